@@ -1,0 +1,168 @@
+//! JSON that stays text until someone asks for a part of it.
+
+mod walk;
+mod write;
+
+use std::borrow::Cow;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+
+pub(crate) use walk::{Members, nests_deeper_than, walk};
+pub(crate) use write::JsonWriter;
+
+/// One valid JSON value, borrowed from the message that holds it.
+///
+/// ```
+/// use mcp_session_core::Json;
+///
+/// let params = Json::new(r#"{"uri": "file:///a", "size": 3}"#)?;
+/// assert_eq!(params.get("uri").and_then(Json::string).as_deref(), Some("file:///a"));
+/// assert_eq!(params.get("size").map(Json::text), Some("3"));
+/// # Ok::<(), serde_json::Error>(())
+/// ```
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Json<'a>(&'a str);
+
+impl<'a> Json<'a> {
+    /// `{}`
+    pub const EMPTY_OBJECT: Json<'static> = Json("{}");
+
+    /// Checks that `text` is one JSON value.
+    pub fn new(text: &'a str) -> serde_json::Result<Self> {
+        serde_json::from_str::<&RawValue>(text).map(Self::from)
+    }
+
+    /// For text that is known to be one value with no space around it.
+    pub(crate) const fn trusted(text: &'a str) -> Self {
+        Self(text)
+    }
+
+    /// The value as it was written.
+    pub fn text(self) -> &'a str {
+        self.0
+    }
+
+    /// Decodes the value.
+    pub fn parse<T: Deserialize<'a>>(self) -> serde_json::Result<T> {
+        serde_json::from_str(self.0)
+    }
+
+    /// The value's contents, if it is a string.
+    pub fn string(self) -> Option<Cow<'a, str>> {
+        let contents = self.0.strip_prefix('"')?.strip_suffix('"')?;
+        match memchr::memchr(b'\\', contents.as_bytes()) {
+            None => Some(Cow::Borrowed(contents)),
+            Some(_) => self.parse().ok().map(Cow::Owned),
+        }
+    }
+
+    /// The member called `key`, if the value is an object that has one. Of several, the last counts.
+    pub fn get(self, key: &str) -> Option<Self> {
+        let mut found = None;
+        self.for_each_member(|name, value| {
+            if name == key {
+                found = Some(value);
+            }
+        });
+        found
+    }
+
+    /// Calls `visit` with each member, if the value is an object.
+    pub fn for_each_member(self, visit: impl FnMut(&str, Json<'a>)) {
+        struct Flat<F>(F);
+        impl<'a, F: FnMut(&str, Json<'a>)> Members<'a> for Flat<F> {
+            type Scope = ();
+            fn enter(&self, (): (), _: &str) -> Option<()> {
+                None
+            }
+            fn member(&mut self, (): (), key: &str, value: Json<'a>) {
+                (self.0)(key, value);
+            }
+        }
+        // Valid JSON fails the walk only by not being an object, and then it has no members.
+        let _ = walk(self.0, (), &mut Flat(visit));
+    }
+
+    /// Whether the value is an object.
+    pub fn is_object(self) -> bool {
+        self.0.starts_with('{')
+    }
+
+    /// Whether the value is a string.
+    pub fn is_string(self) -> bool {
+        self.0.starts_with('"')
+    }
+
+    /// Whether the value is a number.
+    pub fn is_number(self) -> bool {
+        matches!(self.0.as_bytes().first(), Some(b'-' | b'0'..=b'9'))
+    }
+
+    /// Whether the value is `null`.
+    pub fn is_null(self) -> bool {
+        self.0 == "null"
+    }
+
+    /// Whether this is how some encoder says "no object": `null`, or the `[]` that PHP and Lua write for
+    /// an empty map.
+    pub(crate) fn is_nothing(self) -> bool {
+        self.is_null() || self.0.strip_prefix('[').is_some_and(|rest| rest.trim_ascii_start() == "]")
+    }
+
+    /// Whether two request IDs or progress tokens are the same, however their strings were escaped.
+    pub(crate) fn same_id(self, other: Json<'_>) -> bool {
+        self.0 == other.0 || self.string().is_some_and(|text| other.string() == Some(text))
+    }
+}
+
+impl<'a> From<&'a RawValue> for Json<'a> {
+    fn from(raw: &'a RawValue) -> Self {
+        Self(raw.get())
+    }
+}
+
+impl Serialize for Json<'_> {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.parse::<&RawValue>().map_err(serde::ser::Error::custom)?.serialize(serializer)
+    }
+}
+
+impl fmt::Display for Json<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.0)
+    }
+}
+
+impl fmt::Debug for Json<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.0)
+    }
+}
+
+/// Where a part of a text lies, so that the text's owner can keep it without borrowing from itself.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Span {
+    start: u32,
+    end: u32,
+}
+
+impl Span {
+    /// The longest text that spans can describe.
+    pub(crate) const MAX_TEXT: usize = u32::MAX as usize;
+
+    /// `part` must be a slice of `whole`.
+    pub(crate) fn within(whole: &[u8], part: &[u8]) -> Self {
+        let start = part.as_ptr().addr() - whole.as_ptr().addr();
+        Self { start: start as u32, end: (start + part.len()) as u32 }
+    }
+
+    pub(crate) fn range(self) -> std::ops::Range<usize> {
+        self.start as usize..self.end as usize
+    }
+
+    pub(crate) fn is_empty(self) -> bool {
+        self.start == self.end
+    }
+}

@@ -1,0 +1,359 @@
+//! Reads a message once, and remembers where its parts are.
+
+use std::ops::Deref;
+use std::sync::Arc;
+
+use serde::de::{Deserializer, SeqAccess, Visitor};
+use serde_json::value::RawValue;
+
+use super::{RpcError, meta};
+use crate::json::{Json, Members, Span, nests_deeper_than, walk};
+
+/// What a message is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// It has a method and an ID, and wants a response.
+    Request,
+    /// It has a method and no ID.
+    Notification,
+    /// It has a result or an error.
+    Response,
+}
+
+/// The parts that the session layer reads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Field {
+    Jsonrpc,
+    Id,
+    Method,
+    Params,
+    Result,
+    Error,
+    ConnectionId,
+    // In `params`:
+    Name,
+    Uri,
+    Arguments,
+    ParamsConnectionId,
+    InputResponses,
+    RequestState,
+    Meta,
+    // In `params._meta`:
+    ProgressToken,
+    ProtocolVersion,
+    ClientCapabilities,
+    ClientInfo,
+    LogLevel,
+}
+
+/// One JSON-RPC message, over text `T` that it borrows or shares.
+#[derive(Clone)]
+pub struct Envelope<T> {
+    text: T,
+    spans: [Span; Field::LogLevel as usize + 1],
+    /// Set only where the method's name was written with escapes, as in `tools\/call`.
+    unescaped_method: Option<Arc<str>>,
+    kind: Kind,
+}
+
+/// The contents of one POST, event or line.
+#[derive(Clone, Debug)]
+pub enum Payload<T> {
+    /// A message by itself.
+    One(Envelope<T>),
+    /// An array of at least one message.
+    Batch(Vec<Envelope<T>>),
+}
+
+/// Why some text is not JSON-RPC.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message is the description")]
+pub enum Malformed {
+    #[error("the message is not valid UTF-8")]
+    Encoding,
+    #[error("the message is not valid JSON: {0}")]
+    Syntax(String),
+    #[error("arrays and objects nest more than {0} deep")]
+    TooDeep(usize),
+    #[error("the message is longer than 4 GiB")]
+    TooLong,
+    #[error("a JSON-RPC message must be an object")]
+    NotAnObject,
+    #[error("a batch must hold at least one message")]
+    EmptyBatch,
+    #[error("a batch may hold at most {0} messages: split it")]
+    LongBatch(usize),
+    #[error("the key `{0}` appears twice")]
+    DuplicateKey(String),
+    #[error("`jsonrpc` must be \"2.0\"")]
+    Version,
+    #[error("`id` must be a string or a number; a notification leaves it out")]
+    Id,
+    #[error("`method` must be a string")]
+    Method,
+    #[error("`params` must be an object")]
+    Params,
+    #[error("a message must have exactly one of `method`, `result` and `error`")]
+    Shape,
+}
+
+impl Malformed {
+    /// The JSON-RPC error code that reports it.
+    pub fn code(&self) -> i64 {
+        match self {
+            Self::Encoding | Self::Syntax(_) => RpcError::PARSE_ERROR,
+            _ => RpcError::INVALID_REQUEST,
+        }
+    }
+}
+
+/// A [`Malformed`] message, with the ID to answer it under if one could be read.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{reason}")]
+pub struct Rejected {
+    /// What is wrong.
+    pub reason: Malformed,
+    /// The ID, as JSON text.
+    pub id: Option<Box<str>>,
+}
+
+impl From<Malformed> for Rejected {
+    fn from(reason: Malformed) -> Self {
+        Self { reason, id: None }
+    }
+}
+
+impl<T: Deref<Target = str> + Clone> Payload<T> {
+    /// Validates `text` and finds the parts of each message in it.
+    ///
+    /// ```
+    /// use mcp_session_core::jsonrpc::{Kind, Payload};
+    ///
+    /// let payload = Payload::parse(r#"{"jsonrpc":"2.0","id":"7","method":"ping"}"#, 128, 16)?;
+    /// let ping = &payload.messages()[0];
+    /// assert_eq!((ping.kind(), ping.method()), (Kind::Request, "ping"));
+    /// # Ok::<(), mcp_session_core::jsonrpc::Rejected>(())
+    /// ```
+    pub fn parse(text: T, max_depth: usize, max_batch: usize) -> Result<Self, Rejected> {
+        if text.len() > Span::MAX_TEXT {
+            return Err(Malformed::TooLong.into());
+        }
+        if nests_deeper_than(&text, max_depth) {
+            return Err(Malformed::TooDeep(max_depth).into());
+        }
+        // RFC 8259 lets a parser skip the byte order mark that Windows tools write.
+        let json = text.strip_prefix('\u{feff}').unwrap_or(&text);
+        if !json.trim_ascii_start().starts_with('[') {
+            return Envelope::parse(&text, json).map(Self::One);
+        }
+        let mut parser = serde_json::Deserializer::from_str(json);
+        let items = parser.deserialize_seq(FirstItems(max_batch.saturating_add(1))).map_err(syntax)?;
+        parser.end().map_err(syntax)?;
+        match items.len() {
+            0 => Err(Malformed::EmptyBatch.into()),
+            len if len > max_batch => Err(Malformed::LongBatch(max_batch).into()),
+            _ => items
+                .iter()
+                .map(|item| Envelope::parse(&text, item.get()))
+                .collect::<Result<_, _>>()
+                .map(Self::Batch),
+        }
+    }
+}
+
+impl<T> Payload<T> {
+    /// The messages, in order. There is at least one.
+    pub fn messages(&self) -> &[Envelope<T>] {
+        match self {
+            Self::One(message) => std::slice::from_ref(message),
+            Self::Batch(messages) => messages,
+        }
+    }
+}
+
+impl<T: Deref<Target = str> + Clone> Envelope<T> {
+    /// `json` is the part of `text` that holds the message.
+    fn parse(text: &T, json: &str) -> Result<Self, Rejected> {
+        let mut found = Found { text, spans: Default::default(), duplicate: None };
+        walk(json, Scope::Message, &mut found).map_err(|error| match Json::new(json) {
+            Ok(_) => Malformed::NotAnObject,
+            Err(invalid) => syntax(if error.is_data() { invalid } else { error }),
+        })?;
+        let mut message =
+            Self { text: text.clone(), spans: found.spans, unescaped_method: None, kind: Kind::Request };
+        if let Some(key) = found.duplicate {
+            return Err(Malformed::DuplicateKey(key).into());
+        }
+        match message.classify() {
+            Ok(()) => Ok(message),
+            Err(reason) => Err(Rejected { reason, id: message.id().map(|id| id.text().into()) }),
+        }
+    }
+
+    fn classify(&mut self) -> Result<(), Malformed> {
+        if self.field(Field::Jsonrpc).and_then(Json::string).as_deref() != Some("2.0") {
+            return Err(Malformed::Version);
+        }
+        let has_id = self.field(Field::Id).is_some();
+        self.kind = match (self.present(Field::Method), self.present(Field::Result), self.error()) {
+            (Some(method), None, None) => {
+                if let std::borrow::Cow::Owned(name) = method.string().ok_or(Malformed::Method)? {
+                    self.unescaped_method = Some(name.into());
+                }
+                if has_id { Kind::Request } else { Kind::Notification }
+            }
+            (None, None, Some(_)) => Kind::Response,
+            (None, _, None) if self.field(Field::Result).is_some() => Kind::Response,
+            _ => return Err(Malformed::Shape),
+        };
+        // Only an error may lack an ID: it can answer a request whose ID was unreadable.
+        if self.id().is_none() && self.kind != Kind::Notification && self.error().is_none() {
+            return Err(Malformed::Id);
+        }
+        if self.params().is_some_and(|params| !params.is_object()) {
+            return Err(Malformed::Params);
+        }
+        Ok(())
+    }
+}
+
+impl<T: Deref<Target = str>> Envelope<T> {
+    /// Whether this is a request, a notification or a response.
+    pub fn kind(&self) -> Kind {
+        self.kind
+    }
+
+    /// The ID, exactly as it was written.
+    pub fn id(&self) -> Option<Json<'_>> {
+        self.field(Field::Id).filter(|id| id.is_string() || id.is_number())
+    }
+
+    /// The method; empty for a response.
+    pub fn method(&self) -> &str {
+        match (&self.unescaped_method, self.field(Field::Method)) {
+            (Some(name), _) => name,
+            (None, Some(name)) if name.is_string() => &name.text()[1..name.text().len() - 1],
+            (None, _) => "",
+        }
+    }
+
+    /// The parameters, which are an object.
+    pub fn params(&self) -> Option<Json<'_>> {
+        self.field(Field::Params).filter(|params| !params.is_nothing())
+    }
+
+    /// The result of a response that succeeded.
+    pub fn result(&self) -> Option<Json<'_>> {
+        self.field(Field::Result).filter(|_| self.kind == Kind::Response && self.error().is_none())
+    }
+
+    /// The error of a response that failed.
+    pub fn error(&self) -> Option<Json<'_>> {
+        self.present(Field::Error)
+    }
+
+    #[inline]
+    pub(crate) fn field(&self, field: Field) -> Option<Json<'_>> {
+        let span = self.spans[field as usize];
+        (!span.is_empty()).then(|| Json::trusted(&self.text[span.range()]))
+    }
+
+    /// Like [`Self::field`], where `null` is how many encoders write "absent".
+    #[inline]
+    pub(crate) fn present(&self, field: Field) -> Option<Json<'_>> {
+        self.field(field).filter(|value| !value.is_null())
+    }
+
+    /// The length of the text that this message keeps alive.
+    pub(crate) fn text_len(&self) -> usize {
+        self.text.len()
+    }
+}
+
+/// Payloads can hold secrets, so they are left out.
+impl<T> std::fmt::Debug for Envelope<T> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Envelope").field("kind", &self.kind).finish_non_exhaustive()
+    }
+}
+
+fn syntax(error: serde_json::Error) -> Malformed {
+    Malformed::Syntax(error.to_string())
+}
+
+#[derive(Clone, Copy)]
+enum Scope {
+    Message,
+    Params,
+    Meta,
+}
+
+struct Found<'a> {
+    text: &'a str,
+    spans: [Span; Field::LogLevel as usize + 1],
+    duplicate: Option<String>,
+}
+
+impl<'a> Members<'a> for Found<'_> {
+    type Scope = Scope;
+
+    fn enter(&self, scope: Scope, key: &str) -> Option<Scope> {
+        match (scope, key) {
+            (Scope::Message, "params") => Some(Scope::Params),
+            (Scope::Params, "_meta") => Some(Scope::Meta),
+            _ => None,
+        }
+    }
+
+    fn member(&mut self, scope: Scope, key: &str, value: Json<'a>) {
+        let field = match (scope, key) {
+            (Scope::Message, "jsonrpc") => Field::Jsonrpc,
+            (Scope::Message, "id") => Field::Id,
+            (Scope::Message, "method") => Field::Method,
+            (Scope::Message, "params") => Field::Params,
+            (Scope::Message, "result") => Field::Result,
+            (Scope::Message, "error") => Field::Error,
+            (Scope::Message, "connection_id") => Field::ConnectionId,
+            (Scope::Params, "name") => Field::Name,
+            (Scope::Params, "uri") => Field::Uri,
+            (Scope::Params, "arguments") => Field::Arguments,
+            (Scope::Params, "connection_id") => Field::ParamsConnectionId,
+            (Scope::Params, "inputResponses") => Field::InputResponses,
+            (Scope::Params, "requestState") => Field::RequestState,
+            (Scope::Params, "_meta") => Field::Meta,
+            (Scope::Meta, "progressToken") => Field::ProgressToken,
+            (Scope::Meta, meta::PROTOCOL_VERSION) => Field::ProtocolVersion,
+            (Scope::Meta, meta::CLIENT_CAPABILITIES) => Field::ClientCapabilities,
+            (Scope::Meta, meta::CLIENT_INFO) => Field::ClientInfo,
+            (Scope::Meta, meta::LOG_LEVEL) => Field::LogLevel,
+            _ => return,
+        };
+        let span = Span::within(self.text.as_bytes(), value.text().as_bytes());
+        // A proxy in front of us might read the other copy.
+        if !std::mem::replace(&mut self.spans[field as usize], span).is_empty() {
+            self.duplicate.get_or_insert_with(|| key.to_owned());
+        }
+    }
+}
+
+/// Keeps an array's first items, so that a huge batch is refused without being stored.
+struct FirstItems(usize);
+
+impl<'a> Visitor<'a> for FirstItems {
+    type Value = Vec<&'a RawValue>;
+
+    fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("an array")
+    }
+
+    fn visit_seq<A: SeqAccess<'a>>(self, mut array: A) -> Result<Self::Value, A::Error> {
+        let mut items = Vec::new();
+        while let Some(item) = array.next_element()? {
+            if items.len() < self.0 {
+                items.push(item);
+            }
+        }
+        Ok(items)
+    }
+}

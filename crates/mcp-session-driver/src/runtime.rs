@@ -1,0 +1,64 @@
+//! What an adapter supplies: sockets, timers and spawning.
+
+use std::io;
+use std::net::SocketAddr;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::Instant;
+
+/// A future that can move between threads, with its type erased.
+pub type BoxFuture<T> = Pin<Box<dyn Future<Output = T> + Send>>;
+
+/// An executor with timers and TCP.
+pub trait Runtime: Clone + Send + Sync + 'static {
+    /// A TCP connection.
+    type Socket: Socket;
+    /// What [`Self::sleep_until`] returns.
+    type Sleep: Future<Output: Sized> + Send + 'static;
+
+    /// Whether application code may block its thread. Where it may not, a handler is polled once on
+    /// its connection's task, and is spawned only if it has to wait.
+    const HANDLERS_BLOCK: bool = false;
+
+    /// Runs `task` to its end, in the background.
+    fn spawn(&self, task: impl Future<Output = ()> + Send + 'static);
+
+    /// Finishes at `deadline`.
+    fn sleep_until(&self, deadline: Instant) -> Self::Sleep;
+
+    /// Resolves `host` and connects to it, with Nagle's algorithm off.
+    fn connect(&self, host: &str, port: u16) -> impl Future<Output = io::Result<Self::Socket>> + Send;
+
+    /// Runs one poll of application code. A runtime whose handlers block moves this thread's other work
+    /// elsewhere first.
+    fn run_application<T>(poll: impl FnOnce() -> T) -> T {
+        poll()
+    }
+}
+
+/// A byte stream.
+pub trait Socket: Send + Unpin + 'static {
+    /// Reads bytes that are expected soon. Zero means that the peer has closed its side.
+    fn poll_read(&mut self, cx: &mut Context<'_>, buffer: &mut [u8]) -> Poll<io::Result<usize>>;
+
+    /// Like [`Self::poll_read`], while the task waits for other things too. A runtime with blocking
+    /// sockets may wait a little in `poll_read`, but never here.
+    fn poll_read_now(&mut self, cx: &mut Context<'_>, buffer: &mut [u8]) -> Poll<io::Result<usize>> {
+        self.poll_read(cx, buffer)
+    }
+
+    /// Writes some of `bytes`, and says how many.
+    fn poll_write(&mut self, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>>;
+
+    /// Tells the peer that nothing more will be written.
+    fn close_write(&mut self);
+}
+
+/// A source of incoming connections.
+pub trait Listener: Send + 'static {
+    /// An accepted connection.
+    type Socket: Socket;
+
+    /// Accepts a connection, with Nagle's algorithm off.
+    fn poll_accept(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<(Self::Socket, SocketAddr)>>;
+}
