@@ -1,0 +1,131 @@
+# Sourced by every step: installs tools on demand, and starts servers that end with the step.
+# shellcheck shell=bash
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+# Several clones can share one folder of tools.
+TOOLS=${MCP_SESSION_TOOLS:-$PWD/.tools}
+TARGET=${CARGO_TARGET_DIR:-$PWD/target}
+SCRATCH=$(mktemp -d)
+RUNTIMES=${MCP_SESSION_RUNTIMES:-tokio smol std}
+
+die() { echo "$*" >&2; exit 1; }
+have() { command -v "$1" >/dev/null; }
+digest() { cat "$@" | sha256sum | cut -c1-12; }
+
+# install_once DIR COMMAND...: runs COMMAND to fill DIR, unless it has already succeeded.
+install_once() {
+  local dir=$1; shift
+  mkdir -p "$TOOLS"
+  (
+    flock 9
+    [[ -e $dir/.installed ]] && exit
+    echo "installing ${dir##*/}" >&2
+    rm -rf "$dir"
+    "$@" >&2
+    touch "$dir/.installed"
+  ) 9>"$dir.lock"
+}
+
+# use_conda NAME=VERSION...: puts these conda-forge packages first on PATH.
+use_conda() {
+  local dir=$TOOLS/${1/=/-}
+  have micromamba || die "install $*, or micromamba to fetch it"
+  install_once "$dir" micromamba create -qy -p "$dir" -c conda-forge "$@"
+  PATH=$dir/bin:$PATH
+}
+
+# use_debian PROGRAM: installs the Debian package of that name, if the program is missing.
+use_debian() {
+  PATH=$PATH:/usr/sbin
+  have "$1" && return
+  ((EUID == 0)) || die "install $1"
+  apt-get -qq update
+  DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends "$1" >/dev/null
+}
+
+# Node 22 or later, with the packages of interop/package.json and their programs on PATH.
+use_node() {
+  node -e 'process.exit(+(parseInt(process.versions.node) < 22))' 2>/dev/null || use_conda nodejs=22.22.3
+  local dir
+  dir=$TOOLS/npm-$(digest interop/package-lock.json)
+  install_once "$dir" install_npm "$dir"
+  ln -sfT "$dir/node_modules" interop/node_modules
+  PATH=$dir/node_modules/.bin:$PATH
+}
+
+install_npm() {
+  mkdir "$1"
+  cp interop/package.json interop/package-lock.json "$1"
+  npm ci --prefix "$1" --ignore-scripts --loglevel error
+}
+
+# use_python NAME: sets PYTHON to an interpreter with the packages of interop/python/NAME.txt.
+use_python() {
+  local requirements=interop/python/$1.txt dir
+  dir=$TOOLS/python-$1-$(digest "$requirements")
+  install_once "$dir" install_python "$dir" "$requirements"
+  PYTHON=$dir/bin/python
+}
+
+install_python() {
+  python3 -m venv "$1"
+  "$1/bin/pip" install -qr "$2"
+}
+
+# A compiler that has the wasm32 standard library.
+use_wasm() {
+  [[ -d $(rustc --print target-libdir --target wasm32-unknown-unknown) ]] && return
+  use_conda rust=1.96.0 rust-std-wasm32-unknown-unknown=1.96.0
+  # conda-forge's rustc looks for conda's own C compiler, which build scripts do not need.
+  export CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_LINKER=cc
+}
+
+# Builds the demo programs, once for all steps. EVERYTHING_SERVER names another build to check.
+use_everything() {
+  [[ -v EVERYTHING_SERVER ]] && return
+  cargo build --locked --quiet -p everything --all-features
+  EVERYTHING_SERVER=$TARGET/debug/everything-server
+}
+
+# start_server COMMAND...: runs a server whose first line of output is `listening on URL`,
+# and sets MCP_URL and SERVER_PID.
+start_server() {
+  local out deadline=$((SECONDS + 120))
+  out=$(mktemp "$SCRATCH/server.XXXX")
+  "$@" >"$out" 2>"$out.log" &
+  SERVER_PID=$!
+  until read -r _ _ MCP_URL <"$out"; do
+    kill -0 "$SERVER_PID" 2>/dev/null && ((SECONDS < deadline)) || die "did not start: $*"
+    sleep 0.05
+  done
+  export MCP_URL SERVER_PID
+}
+
+# start_everything FLAG...: the demo server on a free port.
+start_everything() { start_server "$EVERYTHING_SERVER" --listen 127.0.0.1:0 "$@"; }
+
+# stop_server [PID]: stops that server, by default the last one started. It must still be running.
+stop_server() {
+  local pid=${1:-$SERVER_PID}
+  kill "$pid" || die "the server ended before it was asked to"
+  wait "$pid" || true
+}
+
+# on_each_runtime COMMAND...: runs COMMAND against a default demo server on each runtime.
+on_each_runtime() {
+  for RUNTIME in $RUNTIMES; do
+    echo "--- $RUNTIME"
+    start_everything --runtime "$RUNTIME"
+    "$@"
+    stop_server
+  done
+}
+
+clean_up() {
+  local status=$?
+  jobs -pr | xargs -r kill 2>/dev/null || true
+  ((status == 0)) || find "$SCRATCH" -name '*.log' -size +0 -exec tail -v -n 20 {} + >&2
+  rm -rf "$SCRATCH"
+}
+trap clean_up EXIT
