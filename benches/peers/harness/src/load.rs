@@ -1,0 +1,181 @@
+//! Runs one workload against one server.
+
+use std::{
+    fmt,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+use tokio::task::JoinSet;
+
+use crate::{
+    call::Call,
+    client::{Client, Scope},
+    http::Connection,
+    rows::{Dialect, Metric, Operation, Workload},
+    samples,
+    server::Server,
+};
+
+/// One measurement.
+pub struct Sample {
+    /// Microseconds or bytes.
+    pub figure: f64,
+    /// The server's CPU time over the elapsed time. Well under 1, the generator or another process held it back.
+    pub busy: Option<f64>,
+}
+
+impl fmt::Display for Sample {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:10.2}", self.figure)?;
+        self.busy.map_or(Ok(()), |busy| write!(f, "  server {:.0}% busy", busy * 100.0))
+    }
+}
+
+/// One connection, which makes one operation at a time.
+struct Worker {
+    client: Client,
+    workload: Workload,
+    call: Arc<Call>,
+    sessions: Vec<String>,
+    streams: Vec<Connection>,
+    operations: usize,
+    latencies: Vec<f64>,
+}
+
+impl Worker {
+    async fn open_sessions(mut self, count: usize) -> Result<Self> {
+        let initialize = Call::initialize();
+        for _ in 0..count {
+            let session = self.client.open_session(&initialize).await?;
+            if self.workload.metric == (Metric::IdleMemory { open_get: true }) {
+                self.streams.push(self.client.listen(Scope::Session(&session)).await?);
+            }
+            self.sessions.push(session);
+        }
+        Ok(self)
+    }
+
+    async fn operate(&mut self) -> Result<()> {
+        if self.workload.operation == Operation::Handshake {
+            let session = self.client.open_session(&self.call).await?;
+            return self.client.end_session(&session).await;
+        }
+        let scope = match self.workload.dialect {
+            Dialect::Stateless => Scope::Stateless,
+            Dialect::Legacy => Scope::Legacy,
+            Dialect::Sessions(_) => Scope::Session(&self.sessions[self.operations % self.sessions.len()]),
+        };
+        self.client.call(scope, &self.call).await.map(drop)
+    }
+
+    async fn operate_until(mut self, deadline: Instant) -> Result<Self> {
+        self.latencies.clear();
+        let mut now = Instant::now();
+        while now < deadline {
+            self.operate().await?;
+            self.operations += 1;
+            let start = std::mem::replace(&mut now, Instant::now());
+            self.latencies.push((now - start).as_secs_f64() * 1e6);
+        }
+        Ok(self)
+    }
+}
+
+/// Runs a step on all workers at once, and returns them when no request is in flight.
+async fn on_each<F>(workers: Vec<Worker>, step: impl Fn(usize, Worker) -> F) -> Result<Vec<Worker>>
+where
+    F: Future<Output = Result<Worker>> + Send + 'static,
+{
+    let mut tasks: JoinSet<_> =
+        workers.into_iter().enumerate().map(|(index, worker)| step(index, worker)).collect();
+    let mut workers = Vec::new();
+    while let Some(worker) = tasks.join_next().await {
+        workers.push(worker??);
+    }
+    Ok(workers)
+}
+
+async fn open_sessions(workers: Vec<Worker>, total: usize) -> Result<Vec<Worker>> {
+    let count = workers.len();
+    on_each(workers, |index, worker| worker.open_sessions((total + index) / count)).await
+}
+
+async fn operate_for(workers: Vec<Worker>, duration: Duration) -> Result<Vec<Worker>> {
+    let deadline = Instant::now() + duration;
+    on_each(workers, |_, worker| worker.operate_until(deadline)).await
+}
+
+async fn connect(server: &Server, workload: Workload, listed_tools: usize) -> Result<Vec<Worker>> {
+    let call = Arc::new(match workload.operation {
+        Operation::SmallEcho | Operation::GatewayEcho => Call::echo(samples::SHORT_TEXT, None),
+        Operation::NestedEcho => Call::echo(samples::SHORT_TEXT, Some(samples::nested())),
+        Operation::Echo { bytes } => Call::echo(&samples::document(bytes), None),
+        Operation::Count { n, interval_ms } => Call::count(n, interval_ms),
+        Operation::List => Call::list(listed_tools),
+        Operation::Handshake => Call::initialize(),
+    });
+    let headers =
+        if workload.operation == Operation::GatewayEcho { samples::gateway_headers() } else { String::new() };
+    let mut workers = Vec::new();
+    for _ in 0..workload.connections {
+        let mut client = Client::connect(server.address, &headers).await?;
+        if workload.dialect == Dialect::Legacy {
+            client.open_legacy_session(&Call::initialize()).await?;
+        }
+        let (call, sessions, streams, latencies) = (call.clone(), Vec::new(), Vec::new(), Vec::new());
+        workers.push(Worker { client, workload, call, sessions, streams, operations: 0, latencies });
+    }
+    Ok(workers)
+}
+
+pub async fn measure(
+    server: &Server,
+    workload: Workload,
+    duration: Duration,
+    listed_tools: usize,
+) -> Result<Sample> {
+    let workers = connect(server, workload, listed_tools).await?;
+    let sessions = if let Dialect::Sessions(count) = workload.dialect { count } else { 0 };
+    if let Metric::IdleMemory { .. } = workload.metric {
+        // The first sessions also pay for code pages and for the buffers of the workers' connections.
+        let workers = open_sessions(workers, 256).await?;
+        let before = server.resident_bytes()?;
+        let _workers = open_sessions(workers, sessions).await?;
+        return Ok(Sample { figure: (server.resident_bytes()? - before) / sessions as f64, busy: None });
+    }
+    let (warm_up, duration) = match workload.second {
+        Some(second) => (Duration::from_secs(second - 1), Duration::from_secs(1)),
+        None => (duration / 4, duration),
+    };
+    let workers = operate_for(open_sessions(workers, sessions).await?, warm_up).await?;
+    let (start, cpu_before) = (Instant::now(), server.cpu_time()?);
+    let workers = operate_for(workers, duration).await?;
+    let cpu = server.cpu_time()? - cpu_before;
+    let busy = Some(cpu.div_duration_f64(start.elapsed()));
+    let latencies: Vec<f64> = workers.into_iter().flat_map(|worker| worker.latencies).collect();
+    anyhow::ensure!(!latencies.is_empty(), "no operation fitted into the duration");
+    let figure = match workload.metric {
+        Metric::Cpu { parts } => cpu.as_secs_f64() * 1e6 / latencies.len() as f64 / f64::from(parts),
+        _ => median(latencies).context("no latency")?,
+    };
+    Ok(Sample { figure, busy })
+}
+
+/// The tools that the server lists.
+pub async fn listed_tools(server: &Server) -> Result<Vec<Value>> {
+    let mut response = Value::Null;
+    let keep = |message: &[u8]| {
+        response = serde_json::from_slice(message)?;
+        Ok(true)
+    };
+    Client::connect(server.address, "").await?.call_with(Scope::Stateless, &Call::list(0), keep).await?;
+    response["result"]["tools"].as_array().cloned().with_context(|| format!("no tools in {response}"))
+}
+
+pub fn median(mut values: Vec<f64>) -> Option<f64> {
+    values.sort_by(f64::total_cmp);
+    Some(f64::midpoint(*values.get(values.len() / 2)?, values[(values.len() - 1) / 2]))
+}

@@ -1,0 +1,157 @@
+//! The rows of the table: what each sends, to whom, and its target.
+
+use crate::server::Program::{self, Floor, Ours, Rmcp, Turbomcp};
+
+/// How the calls of a workload reach the server.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Dialect {
+    Stateless,
+    /// Streamable HTTP, taking turns in this many sessions.
+    Sessions(usize),
+    /// HTTP+SSE, with a session for each connection.
+    Legacy,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Operation {
+    SmallEcho,
+    Echo { bytes: usize },
+    NestedEcho,
+    GatewayEcho,
+    Count { n: u32, interval_ms: u32 },
+    List,
+    Handshake,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Metric {
+    /// Server CPU time for each of this many parts of an operation.
+    Cpu {
+        parts: u32,
+    },
+    MedianLatency,
+    /// Resident memory for each session, with no operation made.
+    IdleMemory {
+        open_get: bool,
+    },
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub struct Workload {
+    pub dialect: Dialect,
+    pub operation: Operation,
+    pub metric: Metric,
+    pub connections: usize,
+    pub server_threads: usize,
+    /// Measure just this second of the server's life under load, counting from 1.
+    pub second: Option<u64>,
+}
+
+/// What a row's figure for mcp-session is compared with.
+#[derive(Clone, Copy)]
+pub enum Baseline {
+    BetterPeer,
+    Peer(Program),
+    /// Its own figure in the row of this name.
+    Row(&'static str),
+}
+
+#[derive(Clone, Copy)]
+pub struct Row {
+    pub set: &'static str,
+    pub name: &'static str,
+    pub title: &'static str,
+    pub workload: Workload,
+    pub programs: &'static [Program],
+    /// Further flags for mcp-session's server.
+    pub flags: &'static [&'static str],
+    pub baseline: Baseline,
+    /// The least that baseline ÷ mcp-session may be.
+    pub target: Option<f64>,
+}
+
+impl Row {
+    fn target(self, times: f64) -> Self {
+        Self { target: Some(times), ..self }
+    }
+
+    fn flags(self, flags: &'static [&'static str]) -> Self {
+        Self { flags, ..self }
+    }
+
+    fn against(self, baseline: Baseline) -> Self {
+        Self { baseline, ..self }
+    }
+
+    fn only(self, programs: &'static [Program]) -> Self {
+        Self { programs, ..self }
+    }
+}
+
+/// A cost counts as flat if it keeps this ratio to its first value, which allows for noise.
+const FLAT: f64 = 0.85;
+
+#[rustfmt::skip]
+pub fn all() -> Vec<Row> {
+    use {Dialect::*, Operation::*};
+
+    let in_set = |set| move |name, title, workload| Row {
+        set, name, title, workload,
+        programs: &[Ours, Rmcp, Turbomcp, Floor], flags: &[], baseline: Baseline::BetterPeer, target: None,
+    };
+    let (main, wide, flat, stacks) = (in_set("main"), in_set("wide"), in_set("flat"), in_set("stacks"));
+
+    let stateless = Workload {
+        dialect: Stateless, operation: SmallEcho, metric: Metric::Cpu { parts: 1 },
+        connections: 64, server_threads: 1, second: None,
+    };
+    let sessions = |count| Workload { dialect: Sessions(count), ..stateless };
+    let session = sessions(64);
+    let of = |operation| Workload { operation, ..stateless };
+    let echo = |bytes, connections| Workload { connections, ..of(Echo { bytes }) };
+    let events = |dialect| Workload {
+        dialect, connections: 16, metric: Metric::Cpu { parts: 1000 }, ..of(Count { n: 1000, interval_ms: 0 })
+    };
+    let idle = |open_get| Workload { metric: Metric::IdleMemory { open_get }, connections: 16, ..sessions(10_000) };
+    let round_trip = Workload { metric: Metric::MedianLatency, connections: 1, ..stateless };
+    let waiting = Workload { connections: 256, dialect: Sessions(256), ..of(Count { n: 1, interval_ms: 5 }) };
+    // Calls with events are the ones that fill the replay buffers.
+    let second = |n| Workload { second: Some(n), operation: Count { n: 10, interval_ms: 0 }, ..session };
+    let (smol, std): (&[_], &[_]) = (&["--runtime", "smol"], &["--runtime", "std"]);
+
+    vec![
+        main("stateless", "small call, stateless", stateless).target(3.0),
+        main("session", "small call in a session", session).target(3.5),
+        main("handshake", "handshake and DELETE", of(Handshake)).target(2.0),
+        main("events", "streamed event, stateless", events(Stateless)).target(8.0),
+        main("events-session", "streamed event in a session", events(Sessions(16))).target(6.0),
+        main("echo-64k", "echo of 64 KiB", echo(64 << 10, 16)).target(2.0),
+        main("echo-1m", "echo of 1 MiB", echo(1 << 20, 4)).target(2.0),
+        main("round-trip", "round trip, p50", round_trip).target(2.0),
+        main("idle", "idle session", idle(false)).target(1.5),
+        main("idle-get", "idle session with an open GET", idle(true)).target(8.0),
+        main("smol", "small call on smol, stateless", stateless).flags(smol).target(2.5),
+        main("smol-session", "small call on smol, in a session", session).flags(smol).target(3.0),
+        main("std", "small call on std, stateless", stateless).flags(std).target(2.0),
+
+        // Neither peer serves HTTP+SSE.
+        wide("legacy", "small call over HTTP+SSE", Workload { dialect: Legacy, ..stateless }).only(&[Ours, Floor]),
+        wide("nested", "2 KiB of nested arguments", of(NestedEcho)),
+        wide("headers", "2 KiB token and 21 more headers", of(GatewayEcho)),
+        wide("waiting", "call that waits 5 ms and sends an event", waiting),
+        wide("list", "tools/list", Workload { connections: 16, ..of(List) }),
+        wide("threads", "small call in a session, two threads", Workload { server_threads: 2, ..session }),
+
+        flat("sessions-100", "small call among 100 sessions", sessions(100)),
+        // rmcp would need gigabytes.
+        flat("sessions-100k", "small call among 100,000 sessions", sessions(100_000))
+            .only(&[Ours, Turbomcp, Floor]).against(Baseline::Row("sessions-100")).target(FLAT),
+        flat("second-1", "call with 10 events, first second", second(1)),
+        flat("second-60", "call with 10 events, sixtieth second", second(60))
+            .against(Baseline::Row("second-1")).target(FLAT),
+
+        stacks("axum", "small call through axum", stateless).flags(&["--host", "axum"]).target(2.0),
+        stacks("rmcp-handler", "small call to an rmcp handler", stateless)
+            .flags(&["--handler", "rmcp"]).against(Baseline::Peer(Rmcp)).target(1.5),
+    ]
+}
