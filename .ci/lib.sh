@@ -54,6 +54,9 @@ use_node() {
   PATH=$dir/node_modules/.bin:$PATH
 }
 
+# node_test FILE: runs a file of node:test checks, so that a hang is a failure.
+node_test() { timeout 300 node --no-warnings --test-reporter spec "$1"; }
+
 install_npm() {
   mkdir "$1"
   cp interop/package.json interop/package-lock.json "$1"
@@ -81,11 +84,11 @@ use_wasm() {
   export CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_LINKER=cc
 }
 
-# Builds the demo programs, once for all steps. EVERYTHING_SERVER names another build to check.
+# use_everything [release]: builds the demo programs, unless EVERYTHING_SERVER names another build to check.
 use_everything() {
   [[ -v EVERYTHING_SERVER ]] && return
-  cargo build --locked --quiet -p everything --all-features
-  EVERYTHING_SERVER=$TARGET/debug/everything-server
+  cargo build --locked --quiet -p everything --all-features --profile "${1:-dev}"
+  EVERYTHING_SERVER=$TARGET/${1:-debug}/everything-server
 }
 
 # start_server COMMAND...: runs a server whose first line of output is `listening on URL`,

@@ -1,0 +1,45 @@
+// Bare requests to MCP_URL, for loads that an SDK is too slow or too well behaved to make.
+import assert from "node:assert/strict";
+import { once } from "node:events";
+import http from "node:http";
+
+export const url = process.env.MCP_URL;
+export const JSON_HEADERS = { "content-type": "application/json", accept: "application/json, text/event-stream" };
+
+/** Resolves to the response once its head has come. The body is left unread. */
+export async function request(method, headers, message) {
+  const sent = http.request(url, { method, headers: { ...JSON_HEADERS, ...headers } }).end(message);
+  const [response] = await once(sent, "response");
+  return response;
+}
+
+export const jsonrpc = (fields) => JSON.stringify({ jsonrpc: "2.0", ...fields });
+
+export const toolCall = (name, args, _meta) =>
+  jsonrpc({ id: 1, method: "tools/call", params: { name, arguments: args, _meta } });
+
+/** Sends `initialize` alone, and returns the headers that name the new session. */
+export async function initialize() {
+  const params = { protocolVersion: "2025-11-25", capabilities: {}, clientInfo: { name: "raw", version: "1" } };
+  const response = await request("POST", {}, jsonrpc({ id: 0, method: "initialize", params }));
+  await once(response.resume(), "end");
+  assert.equal(response.statusCode, 200);
+  return { "mcp-session-id": response.headers["mcp-session-id"] };
+}
+
+export async function openSession() {
+  const session = await initialize();
+  (await request("POST", session, jsonrpc({ method: "notifications/initialized" }))).resume();
+  return session;
+}
+
+/** Starts a `count` call at 2026-07-28. */
+export function countStateless(args) {
+  const headers = { "mcp-protocol-version": "2026-07-28", "mcp-method": "tools/call", "mcp-name": "count" };
+  const meta = {
+    progressToken: 1,
+    "io.modelcontextprotocol/protocolVersion": "2026-07-28",
+    "io.modelcontextprotocol/clientCapabilities": {},
+  };
+  return request("POST", headers, toolCall("count", args, meta));
+}
