@@ -1,7 +1,6 @@
 //! The session layer of the Model Context Protocol, as state machines that do no I/O.
 
 #![forbid(unsafe_code)]
-#![allow(dead_code, unused_imports)]
 
 mod dialect;
 mod entropy;
@@ -10,6 +9,7 @@ mod json;
 pub mod jsonrpc;
 mod log_level;
 pub mod mirror;
+pub mod server;
 mod time;
 
 pub use dialect::{Dialect, Facts, Version};

@@ -264,10 +264,29 @@ impl<T: Deref<Target = str>> Envelope<T> {
     pub(crate) fn present(&self, field: Field) -> Option<Json<'_>> {
         self.field(field).filter(|value| !value.is_null())
     }
+}
 
+impl Envelope<Arc<str>> {
     /// The length of the text that this message keeps alive.
     pub(crate) fn text_len(&self) -> usize {
         self.text.len()
+    }
+
+    pub(crate) fn shared_id(&self) -> SharedId {
+        SharedId { text: self.text.clone(), span: self.spans[Field::Id as usize] }
+    }
+}
+
+/// A request's ID, kept by sharing its message's text in place of a copy.
+#[derive(Clone)]
+pub(crate) struct SharedId {
+    text: Arc<str>,
+    span: Span,
+}
+
+impl SharedId {
+    pub(crate) fn json(&self) -> Json<'_> {
+        Json::trusted(&self.text[self.span.range()])
     }
 }
 

@@ -4,8 +4,8 @@ mod envelope;
 mod error;
 pub(crate) mod write;
 
-pub(crate) use envelope::Field;
 pub use envelope::{Envelope, Kind, Malformed, Payload, Rejected};
+pub(crate) use envelope::{Field, SharedId};
 pub use error::RpcError;
 
 /// The keys that 2026-07-28 reserves in `_meta`.

@@ -1,0 +1,376 @@
+//! The session table: opening, the records that change a session, expiry and eviction.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use smallvec::SmallVec;
+
+use super::Endpoint;
+use super::streams::Stream;
+use super::subscriptions::Watcher;
+use crate::server::event::{SessionKey, StreamKey};
+use crate::server::record::{Record, StreamKind};
+use crate::server::{
+    CallId, CancelReason, Change, EndReason, Event, Limits, Reason, Refusal, SendError, SessionId,
+    SessionInfo, Usage,
+};
+use crate::{Dialect, LogLevel, Time, Version};
+
+/// The stream numbers that are the same in every session.
+pub(super) const QUEUE: u64 = 0;
+pub(super) const SHARED: u64 = 1;
+/// Cursors from this many earlier epochs stay valid.
+const EPOCHS_KEPT: usize = 256;
+
+pub(super) struct Session {
+    // Changed only by `Endpoint::apply`:
+    pub(super) info: Arc<SessionInfo>,
+    pub(super) tag: u32,
+    pub(super) epoch: u32,
+    pub(super) confirmed: bool,
+    pub(super) log_level: LogLevel,
+    pub(super) resources: BTreeSet<Box<str>>,
+    pub(super) value: Box<[u8]>,
+    pub(super) streams: BTreeMap<u64, StreamKey>,
+    pub(super) next_stream: u64,
+    pub(super) state_bytes: usize,
+
+    pub(super) calls: SmallVec<[CallId; 2]>,
+    /// The attached streams that can draw from the queue. The last one does.
+    pub(super) listeners: SmallVec<[StreamKey; 2]>,
+    /// A listen stream that had carried messages has broken, and none has been resumed since.
+    pub(super) tail_in_doubt: bool,
+    pub(super) asks_made: u32,
+    /// Written notifications that are kept for replay.
+    pub(super) replay_bytes: usize,
+    /// The journal batch that holds its latest record.
+    pub(super) batch: u64,
+    last_active: Time,
+    queued: Option<EvictionRank>,
+}
+
+/// The kinds of idle session, in the order in which they are evicted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Idle {
+    Unconfirmed,
+    Detached,
+    Established,
+}
+
+impl Idle {
+    const ALL: [Self; 3] = [Self::Unconfirmed, Self::Detached, Self::Established];
+
+    fn ends(self, limits: &Limits) -> (Duration, EndReason) {
+        match self {
+            Self::Unconfirmed => (limits.handshake_timeout, EndReason::HandshakeTimeout),
+            Self::Detached => (limits.replay_time, EndReason::NotResumed),
+            Self::Established => (limits.idle_session_timeout, EndReason::Idle),
+        }
+    }
+}
+
+/// Orders sessions for eviction, across shards: the lowest goes first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct EvictionRank(Idle, Time);
+
+/// Sessions by when they were last active. A request only notes its time on the session, and the entry
+/// here is corrected when it reaches the front.
+#[derive(Default)]
+pub(super) struct IdleQueues([BTreeSet<(Time, SessionKey)>; 3]);
+
+impl IdleQueues {
+    #[inline]
+    pub(super) fn deadline(&self, limits: &Limits) -> Time {
+        let first = |idle: Idle| self.0[idle as usize].first().map(|&(since, _)| since + idle.ends(limits).0);
+        Idle::ALL.into_iter().filter_map(first).min().unwrap_or(Time::NEVER)
+    }
+
+    fn set(&mut self, key: SessionKey, session: &mut Session, rank: Option<EvictionRank>) {
+        if let Some(EvictionRank(idle, since)) = std::mem::replace(&mut session.queued, rank) {
+            self.0[idle as usize].remove(&(since, key));
+        }
+        if let Some(EvictionRank(idle, since)) = rank {
+            self.0[idle as usize].insert((since, key));
+        }
+    }
+}
+
+impl Session {
+    /// `None` while a call or a listener holds off expiry.
+    fn rank(&self) -> Option<EvictionRank> {
+        let idle = match self.info.dialect {
+            Dialect::HttpSse => Idle::Detached,
+            _ if self.confirmed => Idle::Established,
+            _ => Idle::Unconfirmed,
+        };
+        (self.calls.is_empty() && self.listeners.is_empty()).then_some(EvictionRank(idle, self.last_active))
+    }
+
+    pub(super) fn queue(&self) -> Option<StreamKey> {
+        self.streams.get(&QUEUE).copied()
+    }
+
+    pub(super) fn shared_stream(&self) -> Option<StreamKey> {
+        (self.info.dialect == Dialect::HttpSse).then(|| self.streams.get(&SHARED).copied())?
+    }
+}
+
+/// What a subscription to `uri` adds to a session's state: it is held twice, in two trees.
+pub(super) fn subscription_bytes(uri: &str) -> usize {
+    2 * uri.len() + 128
+}
+
+impl Endpoint {
+    /// What the handshake of a live session settled.
+    pub fn session(&self, id: SessionId) -> Option<&Arc<SessionInfo>> {
+        Some(&self.sessions[*self.by_id.get(&id)?].info)
+    }
+
+    /// The value that the application attached to a session; empty if there is none.
+    pub fn session_value(&self, id: SessionId) -> Option<&[u8]> {
+        Some(&self.sessions[*self.by_id.get(&id)?].value)
+    }
+
+    /// Attaches a small value to a session. It is stored and restored with it.
+    pub fn set_session_value(&mut self, now: Time, id: SessionId, value: &[u8]) -> Result<(), SendError> {
+        let key = *self.by_id.get(&id).ok_or(SendError::Gone)?;
+        if !self.has_room_in(key, value.len().saturating_sub(self.sessions[key].value.len())) {
+            return Err(SendError::TooLarge);
+        }
+        self.record(now, key, Record::Value(value));
+        Ok(())
+    }
+
+    /// Ends a session, with [`EndReason::Closed`] or [`EndReason::Released`]. Says whether it was live.
+    pub fn end_session(&mut self, now: Time, id: SessionId, reason: EndReason) -> bool {
+        self.by_id.get(&id).copied().map(|key| self.remove_session(now, key, reason)).is_some()
+    }
+
+    /// The rank of the session that [`Self::evict`] would end.
+    pub fn eviction_rank(&mut self) -> Option<EvictionRank> {
+        self.next_to_evict().and_then(|key| self.sessions[key].queued)
+    }
+
+    /// Ends the session that is least missed. Says whether any was idle.
+    pub fn evict(&mut self, now: Time) -> bool {
+        self.next_to_evict().map(|key| self.remove_session(now, key, EndReason::Evicted)).is_some()
+    }
+
+    fn next_to_evict(&mut self) -> Option<SessionKey> {
+        Idle::ALL.into_iter().find_map(|idle| self.longest_idle(idle, Time::NEVER))
+    }
+
+    /// The session of this kind that has been idle for longest, if that is since `cutoff` or before.
+    fn longest_idle(&mut self, idle: Idle, cutoff: Time) -> Option<SessionKey> {
+        loop {
+            let &(_, key) = self.idle.0[idle as usize].first().filter(|(since, _)| *since <= cutoff)?;
+            let session = &mut self.sessions[key];
+            match session.rank() {
+                rank if rank == session.queued => return Some(key),
+                rank => self.idle.set(key, session, rank),
+            }
+        }
+    }
+
+    pub(super) fn expire_sessions(&mut self, now: Time) {
+        for idle in Idle::ALL {
+            let (timeout, reason) = idle.ends(self.limits());
+            let Some(cutoff) = (now - Time::EPOCH).checked_sub(timeout) else { continue };
+            while let Some(key) = self.longest_idle(idle, Time::EPOCH + cutoff) {
+                self.remove_session(now, key, reason);
+            }
+        }
+    }
+
+    /// Notes activity. It also follows the end of anything that held off expiry.
+    pub(super) fn touch(&mut self, now: Time, key: SessionKey) {
+        let session = &mut self.sessions[key];
+        session.last_active = session.last_active.max(now);
+        if let Some(rank) =
+            session.rank().filter(|rank| session.queued.is_none_or(|queued| queued.0 != rank.0))
+        {
+            self.idle.set(key, session, Some(rank));
+        }
+    }
+
+    pub(super) fn has_room_in(&self, key: SessionKey, bytes: usize) -> bool {
+        let total = self.usage.session_state_bytes + self.elsewhere.session_state_bytes;
+        bytes == 0
+            || self.sessions[key].state_bytes + bytes <= self.limits().session_state_bytes
+                && total <= self.limits().total_session_state_bytes
+    }
+
+    /// Evicts until a new session fits. `counted` is 1 if that is in the table already.
+    pub(super) fn make_room(&mut self, now: Time, counted: usize) -> Result<(), Refusal> {
+        while self.limits().sessions_full(
+            &(Usage { sessions: self.sessions.len() - counted, ..self.usage } + self.elsewhere),
+        ) {
+            // Another shard may have a session that is missed less.
+            if self.shards > 1 || !self.evict(now) {
+                return Err(Reason::SessionsFull.because(
+                    "the server has reached `limits.sessions`, and none is idle: try again shortly",
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn open_session(
+        &mut self,
+        now: Time,
+        id: Option<SessionId>,
+        dialect: Dialect,
+        version: Version,
+        principal: Option<&str>,
+    ) -> Result<SessionKey, Refusal> {
+        self.make_room(now, 0)?;
+        let [a, b, c, d, random @ ..] = self.entropy.draw::<20>();
+        let key =
+            self.insert_session(now, id.unwrap_or(SessionId::generate(random, self.shard, self.shards)));
+        self.record(
+            now,
+            key,
+            Record::Opened { dialect, version, tag: u32::from_le_bytes([a, b, c, d]), principal },
+        );
+        self.touch(now, key);
+        Ok(key)
+    }
+
+    /// A blank session, for [`Record::Opened`] to fill in.
+    pub(super) fn insert_session(&mut self, now: Time, id: SessionId) -> SessionKey {
+        let (dialect, version) = (Dialect::Streamable, Version::LATEST_HANDSHAKE);
+        let key = self.sessions.insert(Session {
+            info: Arc::new(SessionInfo {
+                id,
+                principal: None,
+                dialect,
+                version,
+                client: "".into(),
+                capabilities_len: 0,
+            }),
+            tag: 0,
+            epoch: 0,
+            confirmed: false,
+            log_level: LogLevel::Info,
+            resources: BTreeSet::new(),
+            value: Box::default(),
+            streams: BTreeMap::new(),
+            next_stream: SHARED,
+            state_bytes: 0,
+            calls: SmallVec::new(),
+            listeners: SmallVec::new(),
+            tail_in_doubt: false,
+            asks_made: 0,
+            replay_bytes: 0,
+            batch: 0,
+            last_active: now,
+            queued: None,
+        });
+        self.by_id.insert(id, key);
+        key
+    }
+
+    /// The only way in which a session's durable state changes.
+    pub(super) fn record(&mut self, now: Time, key: SessionKey, record: Record<'_>) {
+        self.journal_record(key, record);
+        self.apply(now, key, record);
+    }
+
+    pub(super) fn apply(&mut self, now: Time, key: SessionKey, record: Record<'_>) {
+        let session = &mut self.sessions[key];
+        let (mut added, mut freed) = (0, 0);
+        match record {
+            Record::Opened { dialect, version, tag, principal } => {
+                let info = Arc::make_mut(&mut session.info);
+                (info.dialect, info.version, info.principal) = (dialect, version, principal.map(Arc::from));
+                session.tag = tag;
+                added = principal.map_or(0, str::len);
+            }
+            Record::Initialized { version, capabilities, client_info } => {
+                let info = Arc::make_mut(&mut session.info);
+                (added, freed) = (capabilities.len() + client_info.len(), info.client.len());
+                (info.version, info.client) = (version, [capabilities, client_info].concat().into());
+                info.capabilities_len = capabilities.len() as u32;
+            }
+            Record::Confirmed => session.confirmed = true,
+            Record::LogLevel(level) => session.log_level = level,
+            Record::Subscribed(uri) if session.resources.insert(uri.into()) => {
+                added = subscription_bytes(uri);
+                self.watch(Change::Resource(uri.into()), Watcher::Session(key));
+            }
+            Record::Unsubscribed(uri) if session.resources.remove(uri) => {
+                freed = subscription_bytes(uri);
+                self.unwatch(&Change::Resource(uri.into()), Watcher::Session(key));
+            }
+            Record::Subscribed(_) | Record::Unsubscribed(_) => {}
+            Record::Value(value) => {
+                (added, freed) = (value.len(), std::mem::replace(&mut session.value, value.into()).len())
+            }
+            Record::Epoch(epoch) => {
+                let ended = std::mem::replace(&mut session.epoch, epoch);
+                for &stream in session.streams.values() {
+                    let stream = &mut self.streams[stream];
+                    stream.earlier_epochs.push((ended, stream.log.appended()));
+                    stream.earlier_epochs.drain(..stream.earlier_epochs.len().saturating_sub(EPOCHS_KEPT));
+                }
+            }
+            Record::NextStream(number) => session.next_stream = session.next_stream.max(number),
+            Record::StreamOpened(number, kind) => {
+                // A call's stream exists before it turns out to need a number.
+                let stream = *session
+                    .streams
+                    .entry(number)
+                    .or_insert_with(|| self.streams.insert(Stream::new(now, kind, Some(key))));
+                self.streams[stream].number = Some(number);
+                session.next_stream = session.next_stream.max(number + 1);
+            }
+            Record::Stream(number, record) => {
+                if let Some(&stream) = session.streams.get(&number) {
+                    self.apply_to_stream(now, stream, record);
+                }
+            }
+            Record::StreamDropped(number) => {
+                if let Some(stream) = session.streams.remove(&number) {
+                    self.remove_stream(stream);
+                }
+            }
+        }
+        let session = &mut self.sessions[key];
+        session.state_bytes = session.state_bytes + added - freed;
+        self.usage.session_state_bytes = self.usage.session_state_bytes + added - freed;
+    }
+
+    pub(super) fn open_stream(&mut self, now: Time, key: SessionKey, kind: StreamKind) -> StreamKey {
+        let number = if kind == StreamKind::Queue { QUEUE } else { self.sessions[key].next_stream };
+        self.record(now, key, Record::StreamOpened(number, kind));
+        self.sessions[key].streams[&number]
+    }
+
+    pub(super) fn remove_session(&mut self, now: Time, key: SessionKey, reason: EndReason) {
+        for call in self.sessions[key].calls.clone() {
+            self.cancel(now, call, CancelReason::SessionEnded);
+        }
+        self.fail_session_asks(now, key);
+        if reason != EndReason::Released {
+            self.journal_end(key);
+        }
+        let info = self.discard_session(now, key);
+        self.events.push_back(Event::SessionEnded(info, reason));
+    }
+
+    /// Frees a session that has no calls. Connections still get what is ready for them, and then end.
+    pub(super) fn discard_session(&mut self, now: Time, key: SessionKey) -> Arc<SessionInfo> {
+        for stream in std::mem::take(&mut self.sessions[key].streams).into_values() {
+            self.orphan(now, stream);
+        }
+        let mut session = self.sessions.remove(key).expect("the key is live");
+        for uri in std::mem::take(&mut session.resources) {
+            self.unwatch(&Change::Resource(uri.into()), Watcher::Session(key));
+        }
+        self.idle.set(key, &mut session, None);
+        self.by_id.remove(&session.info.id);
+        self.usage.session_state_bytes -= session.state_bytes;
+        session.info
+    }
+}

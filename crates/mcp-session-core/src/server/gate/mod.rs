@@ -1,0 +1,71 @@
+//! The one gate in front of every dialect. It holds no state, so it runs outside any lock.
+
+mod admit;
+mod cors;
+mod resolve;
+mod screen;
+mod seal;
+
+pub use admit::Admitted;
+pub(super) use admit::{Action, Post};
+pub(super) use resolve::{COOKIE, Named};
+pub use resolve::{Carrier, Fallback, Resolution};
+pub(super) use screen::Accept;
+pub use screen::Screened;
+
+use serde_json::{Value, json};
+
+use super::{Config, Reply};
+use crate::entropy::Entropy;
+use crate::jsonrpc::meta;
+use crate::{Seed, Version};
+
+/// A [`Config`] made ready to use. It decides what each request is, and encodes what goes back.
+#[derive(Debug)]
+pub struct Gate {
+    config: Config,
+    pub(super) sealer: seal::Sealer,
+    /// The `_meta` member that names the server in each 2026-07-28 result.
+    pub(super) server_info_member: String,
+    pub(super) declares_logging: bool,
+    /// In the order of [`Version::ALL`].
+    introductions: [Reply; Version::ALL.len()],
+}
+
+impl Gate {
+    /// `seed` gives the key for `requestState`, unless the configuration has one.
+    pub fn new(config: Config, seed: Seed) -> Self {
+        let mut entropy = Entropy::new(seed);
+        let key = config.state_key.as_ref().map_or_else(|| entropy.draw(), |key| key.0);
+        Self {
+            sealer: seal::Sealer::new(key, entropy.draw()),
+            server_info_member: format!(r#""{}":{}"#, meta::SERVER_INFO, config.server_info),
+            declares_logging: config.capabilities.contains_key("logging"),
+            introductions: Version::ALL.map(|version| introduction(&config, version)),
+            config,
+        }
+    }
+
+    /// The settings.
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    pub(super) fn introduction(&self, version: Version) -> Reply {
+        self.introductions[Version::ALL.iter().position(|&known| known == version).unwrap_or(0)].clone()
+    }
+}
+
+/// The result of `initialize` at `version`, or of `server/discover` where that has no handshake.
+fn introduction(config: &Config, version: Version) -> Reply {
+    let mut result = if version.has_handshake() {
+        json!({ "protocolVersion": version.as_str(), "serverInfo": config.server_info })
+    } else {
+        json!({ "supportedVersions": Version::ALL.map(Version::as_str) })
+    };
+    result["capabilities"] = Value::from(config.capabilities.clone());
+    if let Some(instructions) = &config.instructions {
+        result["instructions"] = instructions.as_str().into();
+    }
+    Reply::object(result.to_string())
+}

@@ -1,0 +1,153 @@
+//! The checks that need only a request's head, and so run before its body is read.
+
+use std::net::IpAddr;
+
+use super::Gate;
+use crate::Excerpt;
+use crate::server::http::Header;
+use crate::server::{Reason, Refusal, RequestHead, Response};
+
+/// Where a request goes after its head has passed.
+#[derive(Debug)]
+pub enum Screened {
+    /// It is for the endpoint: authenticate it, read its body, and [`Gate::admit`] it.
+    Endpoint,
+    /// It is for some other path, which is the host's to answer.
+    OtherPath,
+    /// It is a browser's preflight, which carries no credentials. Send this.
+    Preflight(Response),
+}
+
+impl Gate {
+    /// Checks the path, `Host`, `Origin`, HTTP method, media type and any declared length.
+    pub fn screen(&self, head: &RequestHead, body_len: Option<usize>) -> Result<Screened, Refusal> {
+        let screened =
+            if self.is_endpoint(head.path()) { self.screen_endpoint(head)? } else { Screened::OtherPath };
+        match self.config.limits.message_bytes {
+            limit if body_len.is_some_and(|len| len > limit) => Err(Refusal::message_too_large(limit)),
+            _ => Ok(screened),
+        }
+    }
+
+    /// The refusal for a path that is not the endpoint, and that the host does not serve either.
+    pub fn no_such_path(&self) -> Refusal {
+        Reason::Path.because(format!(
+            "nothing is served here: the MCP endpoint is {}",
+            self.config.paths.join(" or ")
+        ))
+    }
+
+    fn is_endpoint(&self, path: &str) -> bool {
+        let path = path.trim_end_matches('/');
+        self.config.paths.iter().any(|known| known.trim_end_matches('/') == path || known == "*")
+    }
+
+    fn screen_endpoint(&self, head: &RequestHead) -> Result<Screened, Refusal> {
+        use Header::{ConnectionId, ContentType, Host, LastEventId, Origin, ProtocolVersion, SessionId};
+        if let Some(name) =
+            head.repeated(&[SessionId, ConnectionId, ProtocolVersion, LastEventId, Host, Origin, ContentType])
+        {
+            return Err(Reason::DuplicateHeader.because(format!("the {name} header appears twice")));
+        }
+        if let Some(host) = head.get(Host).filter(|host| !self.allows_host(host)) {
+            return Err(Reason::Host
+                .because(format!("Host {} is not allowed: add it to `allowed_hosts`", Excerpt(host))));
+        }
+        if let Some(origin) = head.get(Origin).filter(|origin| !self.allows_origin(origin)) {
+            let origin = Excerpt(origin);
+            return Err(Reason::Origin
+                .because(format!("Origin {origin} is not allowed: add it to `allowed_origins`")));
+        }
+        match head.method() {
+            "POST" => check_media_type(head).map(|()| Screened::Endpoint),
+            "GET" | "DELETE" => Ok(Screened::Endpoint),
+            "OPTIONS" => Ok(Screened::Preflight(super::cors::preflight(head))),
+            _ => Err(Reason::HttpMethod.because("the endpoint serves POST, GET and DELETE")),
+        }
+    }
+
+    /// DNS rebinding needs a name, so any IP literal is safe.
+    fn allows_host(&self, authority: &str) -> bool {
+        let Some(host) = without_port(authority) else { return false };
+        let listed = |entry: &String| {
+            entry == "*" || entry.eq_ignore_ascii_case(host) || entry.eq_ignore_ascii_case(authority)
+        };
+        ip_literal(host).is_some() || is_localhost(host) || self.config.allowed_hosts.iter().any(listed)
+    }
+
+    pub(super) fn allows_origin(&self, origin: &str) -> bool {
+        let host = origin.split_once("://").and_then(|(_, authority)| without_port(authority));
+        let loopback = host
+            .is_some_and(|host| is_localhost(host) || ip_literal(host).is_some_and(|ip| ip.is_loopback()));
+        loopback || self.lists_origin(origin) || self.lists_origin("*")
+    }
+
+    pub(super) fn lists_origin(&self, origin: &str) -> bool {
+        self.config
+            .allowed_origins
+            .iter()
+            .any(|entry| entry.trim_end_matches('/').eq_ignore_ascii_case(origin))
+    }
+}
+
+/// `None` if `authority` holds anything but a host and a port.
+fn without_port(authority: &str) -> Option<&str> {
+    let digits = authority.bytes().rev().take_while(u8::is_ascii_digit).count();
+    let host = authority[..authority.len() - digits].strip_suffix(':').unwrap_or(authority);
+    let is_name =
+        || host.bytes().all(|byte| byte.is_ascii_alphanumeric() || matches!(byte, b'.' | b'-' | b'_'));
+    (host.starts_with('[') && ip_literal(host).is_some() || is_name()).then_some(host)
+}
+
+fn ip_literal(host: &str) -> Option<IpAddr> {
+    host.strip_prefix('[').map_or(Some(host), |rest| rest.strip_suffix(']'))?.parse().ok()
+}
+
+/// RFC 6761 keeps the names below `localhost` on the machine too.
+fn is_localhost(host: &str) -> bool {
+    host.rsplit('.').next().is_some_and(|label| label.eq_ignore_ascii_case("localhost"))
+}
+
+/// A web page can POST other types, or none, without a preflight.
+fn check_media_type(head: &RequestHead) -> Result<(), Refusal> {
+    let essence = head.get(Header::ContentType).and_then(|value| value.split(';').next());
+    if !essence.is_some_and(|essence| essence.trim_ascii().eq_ignore_ascii_case("application/json")) {
+        return Err(Reason::MediaType.because("Content-Type must be application/json"));
+    }
+    if head.list(Header::ContentEncoding).any(|coding| !coding.eq_ignore_ascii_case("identity")) {
+        return Err(
+            Reason::MediaType.because("the body must not be compressed: send it without Content-Encoding")
+        );
+    }
+    Ok(())
+}
+
+/// The forms of reply that a client takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::server) struct Accept {
+    pub(in crate::server) json: bool,
+    pub(in crate::server) sse: bool,
+}
+
+impl Accept {
+    /// For each form the most specific range decides, and `q=0` rules it out (RFC 9110, section 12.5.1).
+    pub(super) fn of(head: &RequestHead) -> Self {
+        const RANGES: [&str; 5] = ["application/json", "text/event-stream", "application/*", "text/*", "*/*"];
+        let mut verdicts = [None; RANGES.len()];
+        let mut unstated = true;
+        for item in head.list(Header::Accept) {
+            unstated = false;
+            let mut parts = item.split(';').map(str::trim_ascii);
+            let range = parts.next().unwrap_or_default();
+            if let Some(index) = RANGES.iter().position(|known| known.eq_ignore_ascii_case(range)) {
+                let weight = parts.find_map(|part| part.strip_prefix(['q', 'Q'])?.strip_prefix('='));
+                verdicts[index] = Some(weight.is_none_or(|weight| weight.parse() != Ok(0.0_f32)));
+            }
+        }
+        let [json, sse, application, text, any] = verdicts;
+        Self {
+            json: json.or(application).or(any).unwrap_or(unstated),
+            sse: sse.or(text).or(any).unwrap_or(unstated),
+        }
+    }
+}

@@ -1,0 +1,177 @@
+//! HTTP/1.1 on the wire: where a head ends, how long a body is, and how a response is delimited.
+
+use std::io::Write;
+use std::time::SystemTime;
+
+use smallvec::{SmallVec, smallvec};
+
+use super::{Header, RequestHead, ResponseHead};
+use crate::Time;
+use crate::json::JsonWriter;
+use crate::server::{Reason, Refusal};
+
+/// What a request's head says about the exchange's framing.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Framing {
+    /// `None` for a chunked body.
+    pub(super) body_len: Option<usize>,
+    pub(super) expects_continue: bool,
+    pub(super) keep_alive: bool,
+    /// Such a peer cannot read chunks, so a stream ends with its connection.
+    pub(super) http_1_0: bool,
+    pub(super) head_only: bool,
+}
+
+/// The length of the head at the front of `input`, if it is all there. `searched` bytes are known to
+/// hold no end.
+pub(super) fn head_len(input: &[u8], searched: usize) -> Option<usize> {
+    memchr::memchr_iter(b'\n', &input[searched..])
+        .map(|at| searched + at)
+        .find(|&at| input[..at].ends_with(b"\n\r") || input[..at].ends_with(b"\n"))
+        .map(|at| at + 1)
+}
+
+pub(super) fn parse_head(bytes: &[u8], head: &mut RequestHead) -> Result<Framing, Refusal> {
+    let lines = memchr::memchr_iter(b'\n', bytes).count();
+    let mut headers: SmallVec<[_; 24]> = smallvec![httparse::EMPTY_HEADER; lines];
+    let mut request = httparse::Request::new(&mut headers);
+    request
+        .parse(bytes)
+        .map_err(|error| Reason::Framing.because(format!("the request is not HTTP/1.1: {error}")))?;
+    let (Some(method), Some(target), Some(minor)) = (request.method, request.path, request.version) else {
+        return Err(Reason::Framing.because("the request line is incomplete"));
+    };
+    let headers = request.headers.iter().map(|header| (header.name, header.value));
+    match split_absolute(target) {
+        None => head.refill(method, target, headers),
+        Some((authority, target)) => {
+            let others = headers.filter(|(name, _)| !name.eq_ignore_ascii_case("host"));
+            head.refill(method, target, others.chain([("host", authority.as_bytes())]));
+        }
+    }
+    let http_1_0 = minor == 0;
+    if !http_1_0 && head.all(Header::Host).next().is_none() {
+        return Err(Reason::Framing.because("an HTTP/1.1 request must have a Host header"));
+    }
+    let has = |header, token: &str| head.list(header).any(|item| item.eq_ignore_ascii_case(token));
+    Ok(Framing {
+        body_len: body_len(head, http_1_0)?,
+        expects_continue: !http_1_0 && has(Header::Expect, "100-continue"),
+        keep_alive: !has(Header::Connection, "close") && (!http_1_0 || has(Header::Connection, "keep-alive")),
+        http_1_0,
+        head_only: method == "HEAD",
+    })
+}
+
+/// A target in absolute form carries the host, in place of the header (RFC 9112, section 3.2.2).
+fn split_absolute(target: &str) -> Option<(&str, &str)> {
+    if target.starts_with('/') {
+        return None;
+    }
+    let (_scheme, rest) = target.split_once("://")?;
+    Some(rest.split_at(rest.find(['/', '?']).unwrap_or(rest.len())))
+}
+
+/// Any doubt here is refused: a proxy in front of us might have settled it the other way.
+fn body_len(head: &RequestHead, http_1_0: bool) -> Result<Option<usize>, Refusal> {
+    if let Some(name) = head.repeated(&[Header::ContentLength, Header::TransferEncoding, Header::Host]) {
+        return Err(Reason::Framing.because(format!("the {name} header appears twice")));
+    }
+    match (head.all(Header::ContentLength).next(), head.all(Header::TransferEncoding).next()) {
+        (None, None) => Ok(Some(0)),
+        (Some(_), Some(_)) => {
+            Err(Reason::Framing.because("send Content-Length or Transfer-Encoding, not both"))
+        }
+        (Some(len), None) if !len.is_empty() && len.bytes().all(|byte| byte.is_ascii_digit()) => {
+            Ok(Some(len.parse().unwrap_or(usize::MAX)))
+        }
+        (Some(_), None) => Err(Reason::Framing.because("Content-Length must be one decimal number")),
+        (None, Some(_)) if http_1_0 => Err(Reason::Framing.because("HTTP/1.0 has no Transfer-Encoding")),
+        (None, Some(coding)) if coding.eq_ignore_ascii_case("chunked") => Ok(None),
+        (None, Some(_)) => {
+            let ends_chunked = head.list(Header::TransferEncoding).last() == Some("chunked");
+            let reason = if ends_chunked { Reason::TransferCoding } else { Reason::Framing };
+            Err(reason.because("the only transfer coding served is `chunked`"))
+        }
+    }
+}
+
+/// The `Date` header's value, formatted once a second.
+#[derive(Debug, Default)]
+pub(super) struct Date {
+    second: Option<u32>,
+    text: [u8; 29],
+}
+
+impl Date {
+    fn at(&mut self, now: Time) -> &[u8] {
+        let since_epoch = now - Time::EPOCH;
+        let second = Some(since_epoch.as_secs() as u32);
+        if std::mem::replace(&mut self.second, second) != second {
+            let date = httpdate::HttpDate::from(SystemTime::UNIX_EPOCH + since_epoch);
+            write!(&mut self.text[..], "{date}").expect("an HTTP date is 29 bytes long");
+        }
+        &self.text
+    }
+}
+
+impl Framing {
+    pub(super) fn write_head(&mut self, head: &ResponseHead, now: Time, date: &mut Date, out: &mut Vec<u8>) {
+        out.text("HTTP/1.1 ").integer(head.status()).text(" ").text(reason_phrase(head.status()));
+        out.text("\r\ndate: ").extend_from_slice(date.at(now));
+        for (name, value) in head.headers() {
+            out.text("\r\n").text(name).text(": ").text(value);
+        }
+        match head.content_length() {
+            Some(_) if matches!(head.status(), 204 | 304) => self.head_only = true,
+            Some(len) => _ = out.text("\r\ncontent-length: ").integer(len),
+            None if self.http_1_0 => self.keep_alive = false,
+            None => _ = out.text("\r\ntransfer-encoding: chunked"),
+        }
+        out.text(match (self.keep_alive, self.http_1_0) {
+            (false, _) => "\r\nconnection: close\r\n\r\n",
+            (true, true) => "\r\nconnection: keep-alive\r\n\r\n",
+            (true, false) => "\r\n\r\n",
+        });
+    }
+}
+
+/// Makes one chunk of whatever `fill` appends, without moving it: the size has a fixed width.
+pub(super) fn chunk<T>(out: &mut Vec<u8>, fill: impl FnOnce(&mut Vec<u8>) -> T) -> T {
+    const SIZE_LINE: &str = "000000\r\n";
+    let start = out.len();
+    let filled = fill(out.text(SIZE_LINE));
+    let len = out.len() - start - SIZE_LINE.len();
+    if len == 0 {
+        out.truncate(start);
+    } else {
+        write!(&mut out[start..start + 6], "{len:06x}").expect("one poll gives far less than 16 MiB");
+        out.text("\r\n");
+    }
+    filled
+}
+
+/// Clients ignore the phrase, and it may be empty; these are for people who read the wire.
+fn reason_phrase(status: u16) -> &'static str {
+    match status {
+        200 => "OK",
+        202 => "Accepted",
+        204 => "No Content",
+        400 => "Bad Request",
+        401 => "Unauthorized",
+        403 => "Forbidden",
+        404 => "Not Found",
+        405 => "Method Not Allowed",
+        406 => "Not Acceptable",
+        408 => "Request Timeout",
+        410 => "Gone",
+        413 => "Content Too Large",
+        415 => "Unsupported Media Type",
+        429 => "Too Many Requests",
+        431 => "Request Header Fields Too Large",
+        500 => "Internal Server Error",
+        501 => "Not Implemented",
+        503 => "Service Unavailable",
+        _ => "",
+    }
+}

@@ -1,0 +1,121 @@
+//! Responses, apart from how they are framed.
+
+use std::borrow::Cow;
+use std::fmt;
+
+use crate::is_token;
+
+/// A response's status and headers. The host adds those that frame the body.
+#[derive(Clone, PartialEq, Eq)]
+pub struct ResponseHead {
+    pub(in crate::server) status: u16,
+    pub(in crate::server) content: Content,
+    extra: Vec<(&'static str, Cow<'static, str>)>,
+}
+
+/// Most responses need no header but those that their content implies, and so no allocation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::server) enum Content {
+    Json(usize),
+    EventStream,
+    Other(usize),
+}
+
+impl ResponseHead {
+    pub(in crate::server) fn new(status: u16) -> Self {
+        Self { status, content: Content::Other(0), extra: Vec::new() }
+    }
+
+    /// The HTTP status.
+    pub fn status(&self) -> u16 {
+        self.status
+    }
+
+    /// The length of the body; `None` for an event stream.
+    pub fn content_length(&self) -> Option<usize> {
+        match self.content {
+            Content::Json(len) | Content::Other(len) => Some(len),
+            Content::EventStream => None,
+        }
+    }
+
+    /// The headers. Names are tokens, and values hold no control characters.
+    pub fn headers(&self) -> impl Iterator<Item = (&'static str, &str)> {
+        let implied: &[_] = match self.content {
+            Content::Json(_) => &[("content-type", "application/json")],
+            Content::EventStream => &[
+                ("content-type", "text/event-stream"),
+                ("cache-control", "no-cache"),
+                ("x-accel-buffering", "no"),
+            ],
+            Content::Other(_) => &[],
+        };
+        implied.iter().copied().chain(self.extra.iter().map(|(name, value)| (*name, &**value)))
+    }
+
+    pub(in crate::server) fn add(&mut self, name: &'static str, value: impl Into<Cow<'static, str>>) {
+        let mut value = value.into();
+        if value.bytes().any(|byte| byte.is_ascii_control()) {
+            value = value.replace(|c: char| c.is_ascii_control(), " ").into();
+        }
+        self.extra.push((name, value));
+    }
+}
+
+/// Headers hold session IDs, so they are left out.
+impl fmt::Debug for ResponseHead {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ResponseHead")
+            .field("status", &self.status)
+            .field("content", &self.content)
+            .finish_non_exhaustive()
+    }
+}
+
+/// A whole HTTP response, such as the answer to a health check or to a request without credentials.
+///
+/// ```
+/// use mcp_session_core::server::Response;
+///
+/// let health = Response::new(200).body("text/plain", "ok");
+/// let challenge = Response::new(401).header("www-authenticate", "Bearer");
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Response {
+    pub(in crate::server) head: ResponseHead,
+    pub(in crate::server) body: Vec<u8>,
+}
+
+impl Response {
+    /// A response with no body. A status outside 200 to 599 becomes 500.
+    pub fn new(status: u16) -> Self {
+        Self {
+            head: ResponseHead::new(if (200..600).contains(&status) { status } else { 500 }),
+            body: Vec::new(),
+        }
+    }
+
+    /// Adds a header. Control characters in `value` become spaces. A name that is not a token, or that
+    /// frames the body, is ignored.
+    #[must_use]
+    pub fn header(mut self, name: &'static str, value: impl Into<Cow<'static, str>>) -> Self {
+        let frames = ["connection", "content-length", "transfer-encoding"];
+        if is_token(name) && !frames.iter().any(|framing| framing.eq_ignore_ascii_case(name)) {
+            self.head.add(name, value);
+        }
+        self
+    }
+
+    /// Sets the body.
+    #[must_use]
+    pub fn body(mut self, content_type: &'static str, body: impl Into<Vec<u8>>) -> Self {
+        self.body = body.into();
+        self.head.content = Content::Other(self.body.len());
+        self.header("content-type", content_type)
+    }
+
+    /// The head and the body, for a host that frames HTTP itself.
+    pub fn into_parts(self) -> (ResponseHead, Vec<u8>) {
+        (self.head, self.body)
+    }
+}

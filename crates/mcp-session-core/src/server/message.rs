@@ -1,0 +1,279 @@
+//! What a handler is given: a message, with who sent it and how.
+
+use std::any::Any;
+use std::borrow::Cow;
+use std::fmt;
+use std::net::SocketAddr;
+use std::ops::Deref;
+use std::sync::Arc;
+
+use super::{CallId, RequestHead, SessionId};
+use crate::jsonrpc::{Envelope, Field, RpcError};
+use crate::mirror::{self, ParamHeaders};
+use crate::{Dialect, Json, Version};
+
+/// Who sent a request, as far as the host knows. The default is an anonymous caller.
+#[derive(Clone, Default)]
+#[non_exhaustive]
+pub struct Caller {
+    /// The authenticated user or service. A session belongs to the principal that opened it, so this
+    /// must outlast a refreshed token.
+    pub principal: Option<Arc<str>>,
+    /// The other end of the connection.
+    pub peer: Option<SocketAddr>,
+    /// Anything else that handlers should see, such as a token's claims.
+    pub extension: Option<Arc<dyn Any + Send + Sync>>,
+}
+
+impl Caller {
+    /// An authenticated caller.
+    pub fn new(principal: impl Into<Arc<str>>) -> Self {
+        Self { principal: Some(principal.into()), ..Self::default() }
+    }
+
+    /// Adds a value for [`Message::extension`].
+    #[must_use]
+    pub fn with(self, extension: impl Any + Send + Sync) -> Self {
+        Self { extension: Some(Arc::new(extension)), ..self }
+    }
+}
+
+/// Some servers use the token itself as the principal, so it is left out.
+impl fmt::Debug for Caller {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Caller").field("peer", &self.peer).finish_non_exhaustive()
+    }
+}
+
+/// What the handshake settled.
+#[derive(Clone, PartialEq, Eq)]
+pub struct SessionInfo {
+    pub(super) id: SessionId,
+    pub(super) principal: Option<Arc<str>>,
+    pub(super) dialect: Dialect,
+    pub(super) version: Version,
+    /// The client's capabilities and then its description, in one allocation. Empty before `initialize`.
+    pub(super) client: Box<str>,
+    pub(super) capabilities_len: u32,
+}
+
+impl SessionInfo {
+    /// The session's ID.
+    pub fn id(&self) -> SessionId {
+        self.id
+    }
+
+    /// Whom the session belongs to.
+    pub fn principal(&self) -> Option<&str> {
+        self.principal.as_deref()
+    }
+
+    /// The dialect that opened it.
+    pub fn dialect(&self) -> Dialect {
+        self.dialect
+    }
+
+    /// The negotiated version.
+    pub fn version(&self) -> Version {
+        self.version
+    }
+
+    /// What the client declared; `{}` before `initialize`.
+    pub fn client_capabilities(&self) -> Json<'_> {
+        non_empty(&self.client[..self.capabilities_len as usize]).unwrap_or(Json::EMPTY_OBJECT)
+    }
+
+    /// How the client described itself.
+    pub fn client_info(&self) -> Option<Json<'_>> {
+        non_empty(&self.client[self.capabilities_len as usize..])
+    }
+
+    pub(super) fn is_initialized(&self) -> bool {
+        self.capabilities_len > 0
+    }
+}
+
+fn non_empty(text: &str) -> Option<Json<'_>> {
+    (!text.is_empty()).then_some(Json::trusted(text))
+}
+
+impl fmt::Debug for SessionInfo {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { id, dialect, version, .. } = self;
+        f.debug_struct("SessionInfo")
+            .field("id", id)
+            .field("dialect", dialect)
+            .field("version", version)
+            .finish_non_exhaustive()
+    }
+}
+
+/// A request or notification from a client, with the HTTP request that carried it. Cloning it is cheap.
+#[derive(Clone, Debug)]
+pub struct Message {
+    pub(super) envelope: Envelope<Arc<str>>,
+    pub(super) head: RequestHead,
+    pub(super) caller: Caller,
+    pub(super) session: Option<Arc<SessionInfo>>,
+    pub(super) dialect: Dialect,
+    pub(super) version: Version,
+}
+
+impl Message {
+    /// The JSON-RPC method, such as `tools/call`.
+    pub fn method(&self) -> &str {
+        self.envelope.method()
+    }
+
+    /// The parameters; `{}` if there are none.
+    pub fn params(&self) -> Json<'_> {
+        self.envelope.params().unwrap_or(Json::EMPTY_OBJECT)
+    }
+
+    /// `params._meta`.
+    pub fn meta(&self) -> Option<Json<'_>> {
+        self.envelope.present(Field::Meta)
+    }
+
+    /// The tool's or prompt's name, or the resource's URI.
+    pub fn name(&self) -> Option<Cow<'_, str>> {
+        let about_resource = self.method().starts_with("resources/");
+        self.envelope.field(if about_resource { Field::Uri } else { Field::Name })?.string()
+    }
+
+    /// The arguments of a tool or prompt; `{}` if there are none.
+    pub fn arguments(&self) -> Json<'_> {
+        self.envelope.field(Field::Arguments).filter(|json| !json.is_nothing()).unwrap_or(Json::EMPTY_OBJECT)
+    }
+
+    /// The method, target and headers of the HTTP request that carried this message.
+    pub fn head(&self) -> &RequestHead {
+        &self.head
+    }
+
+    /// That request's first header called `name`, in any case.
+    pub fn header(&self, name: &str) -> Option<&str> {
+        self.head.header(name)
+    }
+
+    /// The session, in the dialects that have one.
+    pub fn session_id(&self) -> Option<SessionId> {
+        self.session.as_ref().map(|session| session.id)
+    }
+
+    /// Who the host's authentication says that this is.
+    pub fn principal(&self) -> Option<&str> {
+        self.caller.principal.as_deref()
+    }
+
+    /// The other end of the connection, which may be a proxy.
+    pub fn peer(&self) -> Option<SocketAddr> {
+        self.caller.peer
+    }
+
+    /// The value that the host attached with [`Caller::with`], if it is a `T`.
+    pub fn extension<T: Any>(&self) -> Option<&T> {
+        self.caller.extension.as_ref()?.downcast_ref()
+    }
+
+    /// How the message travelled.
+    pub fn dialect(&self) -> Dialect {
+        self.dialect
+    }
+
+    /// The revision that the client speaks.
+    pub fn version(&self) -> Version {
+        self.version
+    }
+
+    /// What the client declared, in its handshake or in this request; `{}` if nothing is known.
+    pub fn client_capabilities(&self) -> Json<'_> {
+        match &self.session {
+            Some(session) if self.version.has_handshake() => session.client_capabilities(),
+            _ => self.stateless(Field::ClientCapabilities).unwrap_or(Json::EMPTY_OBJECT),
+        }
+    }
+
+    /// How the client described itself. Nothing verifies it.
+    pub fn client_info(&self) -> Option<Json<'_>> {
+        self.stateless(Field::ClientInfo).or_else(|| self.session.as_ref()?.client_info())
+    }
+
+    /// A field that only 2026-07-28 gives a meaning.
+    pub(super) fn stateless(&self, field: Field) -> Option<Json<'_>> {
+        self.envelope.present(field).filter(|_| !self.version.has_handshake())
+    }
+}
+
+/// A request that wants exactly one outcome, even if it is cancelled. It dereferences to its [`Message`].
+#[derive(Clone, Debug)]
+pub struct Call {
+    pub(super) id: CallId,
+    pub(super) message: Message,
+    pub(super) round: Option<Arc<Round>>,
+}
+
+/// What a call comes back with after it asked for input.
+pub(super) struct Round {
+    /// An object of the client's results. 2026-07-28 has them in the request itself.
+    pub(super) responses: Option<String>,
+    pub(super) state: Option<String>,
+}
+
+impl fmt::Debug for Round {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Round").finish_non_exhaustive()
+    }
+}
+
+impl Call {
+    /// The handle through which replies reach this call's own exchange.
+    pub fn id(&self) -> CallId {
+        self.id
+    }
+
+    /// The JSON-RPC ID that the client chose. It need not be unique.
+    pub fn request_id(&self) -> Json<'_> {
+        self.envelope.field(Field::Id).unwrap_or(Json::trusted("null"))
+    }
+
+    /// The token for progress notifications, if the client wants any.
+    pub fn progress_token(&self) -> Option<Json<'_>> {
+        self.envelope.field(Field::ProgressToken).filter(|token| token.is_string() || token.is_number())
+    }
+
+    /// The client's results for the previous round's [`Input`](super::Input), by key.
+    pub fn input_responses(&self) -> Option<Json<'_>> {
+        let gathered = self.round.as_ref().and_then(|round| round.responses.as_deref());
+        gathered.map(Json::trusted).or_else(|| self.stateless(Field::InputResponses))
+    }
+
+    /// The client's result for one key of the previous round. A 2026-07-28 client can send one unasked,
+    /// so where that matters, set a [`state`](super::Input::state) and check it.
+    pub fn input(&self, key: &str) -> Option<Json<'_>> {
+        self.input_responses()?.get(key)
+    }
+
+    /// The previous round's [`Input::state`](super::Input::state), which the client cannot forge.
+    pub fn state(&self) -> Option<&str> {
+        self.round.as_ref()?.state.as_deref()
+    }
+
+    /// Checks the `Mcp-Param-*` headers against the arguments, in the dialect that has them.
+    pub fn check_param_headers(&self, params: &ParamHeaders) -> Result<(), RpcError> {
+        if !self.dialect.facts(self.version).mirrors_headers {
+            return Ok(());
+        }
+        params
+            .arguments(self.arguments())
+            .try_for_each(|(name, value)| mirror::check(name, self.head.all_named(name), value))
+    }
+}
+
+impl Deref for Call {
+    type Target = Message;
+
+    fn deref(&self) -> &Message {
+        &self.message
+    }
+}

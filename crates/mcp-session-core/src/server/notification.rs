@@ -1,0 +1,181 @@
+//! Notifications from the server, encoded before they reach an endpoint and its lock.
+
+use std::borrow::Cow;
+
+use serde::Serialize;
+
+use super::{Call, SendError};
+use crate::LogLevel;
+use crate::json::JsonWriter;
+use crate::jsonrpc::write;
+
+/// How far a call has come.
+///
+/// ```
+/// use mcp_session_core::server::Progress;
+///
+/// let progress = Progress::new(3.0).of(10.0).message("indexing");
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Progress<'a> {
+    done: f64,
+    total: Option<f64>,
+    message: Option<&'a str>,
+}
+
+impl<'a> Progress<'a> {
+    /// `done` must grow from one report to the next.
+    pub fn new(done: impl Into<f64>) -> Self {
+        Self { done: done.into(), total: None, message: None }
+    }
+
+    /// Says where `done` will end.
+    #[must_use]
+    pub fn of(self, total: impl Into<f64>) -> Self {
+        Self { total: Some(total.into()), ..self }
+    }
+
+    /// Adds words for the user.
+    #[must_use]
+    pub fn message(self, message: &'a str) -> Self {
+        Self { message: Some(message), ..self }
+    }
+}
+
+/// An encoded notification, for [`Endpoint::send`](super::Endpoint::send). Each constructor overwrites
+/// the buffer that it is given.
+#[derive(Clone)]
+pub struct Notification<'b> {
+    /// The message and a line feed.
+    pub(super) line: Cow<'b, [u8]>,
+    pub(super) level: Option<LogLevel>,
+}
+
+impl<'b> Notification<'b> {
+    /// Any notification. `params` must serialise as an object.
+    pub fn new(
+        buffer: &'b mut Vec<u8>,
+        method: &str,
+        params: &(impl Serialize + ?Sized),
+    ) -> Result<Self, SendError> {
+        buffer.clear();
+        let start = write::open_notification(buffer, method).len();
+        buffer.value(params).map_err(|_| SendError::Unserialisable)?;
+        match &buffer[start..] {
+            b"null" => _ = buffer.splice(start.., *b"{}"),
+            [b'{', ..] => {}
+            _ => return Err(SendError::Unserialisable),
+        }
+        Ok(Self::close(buffer, "}\n", None))
+    }
+
+    /// `notifications/progress`; `None` if `call` wants none, or `done` is not a number.
+    pub fn progress(buffer: &'b mut Vec<u8>, call: &Call, progress: Progress<'_>) -> Option<Self> {
+        let token = call.progress_token().filter(|_| progress.done.is_finite())?;
+        buffer.clear();
+        buffer
+            .text(r#"{"jsonrpc":"2.0","method":"notifications/progress","params":{"progressToken":"#)
+            .json(token);
+        number(buffer.text(r#","progress":"#), progress.done);
+        if let Some(total) = progress.total.filter(|total| total.is_finite()) {
+            number(buffer.text(r#","total":"#), total);
+        }
+        if let Some(message) = progress.message {
+            buffer.text(r#","message":"#).string(message);
+        }
+        Some(Self::close(buffer, "}}\n", None))
+    }
+
+    /// `notifications/message`, which goes only to a client that wants this level.
+    pub fn log(
+        buffer: &'b mut Vec<u8>,
+        level: LogLevel,
+        logger: Option<&str>,
+        data: &(impl Serialize + ?Sized),
+    ) -> Result<Self, SendError> {
+        buffer.clear();
+        write::open_notification(buffer, "notifications/message");
+        buffer
+            .text(r#"{"level":"#)
+            .value(&level)
+            .and_then(|out| out.text(r#","data":"#).value(data))
+            .map_err(|_| SendError::Unserialisable)?;
+        if let Some(logger) = logger {
+            buffer.text(r#","logger":"#).string(logger);
+        }
+        Ok(Self::close(buffer, "}}\n", Some(level)))
+    }
+
+    /// Frees the buffer, for a notification that has to wait.
+    pub fn into_owned(self) -> Notification<'static> {
+        Notification { line: Cow::Owned(self.line.into_owned()), level: self.level }
+    }
+
+    fn close(buffer: &'b mut Vec<u8>, end: &str, level: Option<LogLevel>) -> Self {
+        Self { line: Cow::Borrowed(buffer.text(end)), level }
+    }
+}
+
+/// Whole numbers go without a fraction, for clients that read them as integers.
+fn number(out: &mut Vec<u8>, number: f64) {
+    match number as i64 {
+        whole if whole as f64 == number => out.integer(whole),
+        _ => out.value(&number).expect("a finite float always serialises"),
+    };
+}
+
+impl std::fmt::Debug for Notification<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Notification").field("len", &self.line.len()).finish_non_exhaustive()
+    }
+}
+
+/// Something that changed on the server, for [`Endpoint::announce`](super::Endpoint::announce).
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Change {
+    /// The list of tools.
+    Tools,
+    /// The list of prompts.
+    Prompts,
+    /// The list of resources.
+    Resources,
+    /// The contents of the resource at this URI. Only its subscribers hear of it.
+    Resource(String),
+}
+
+impl Change {
+    /// The capability and flag under which a server may announce it.
+    pub(super) fn capability(&self) -> (&'static str, &'static str) {
+        match self {
+            Self::Tools => ("tools", "listChanged"),
+            Self::Prompts => ("prompts", "listChanged"),
+            Self::Resources => ("resources", "listChanged"),
+            Self::Resource(_) => ("resources", "subscribe"),
+        }
+    }
+
+    /// `subscription` is the ID of a 2026-07-28 `subscriptions/listen` request.
+    pub(super) fn write(&self, subscription: Option<crate::Json<'_>>, line: &mut Vec<u8>) {
+        line.clear();
+        match self {
+            Self::Resource(uri) => write::open_notification(line, "notifications/resources/updated")
+                .text(r#"{"uri":"#)
+                .string(uri),
+            list => {
+                write::open_notification(line, &format!("notifications/{}/list_changed", list.capability().0))
+                    .text("{")
+            }
+        };
+        if let Some(id) = subscription {
+            line.text(if matches!(self, Self::Resource(_)) { "," } else { "" });
+            subscription_meta(line, id).text("}");
+        }
+        line.text("}}\n");
+    }
+}
+
+/// Opens `_meta` with the subscription's ID in it.
+pub(super) fn subscription_meta<'o>(out: &'o mut Vec<u8>, id: crate::Json<'_>) -> &'o mut Vec<u8> {
+    out.text(r#""_meta":{"#).string(crate::jsonrpc::meta::SUBSCRIPTION_ID).text(":").json(id)
+}

@@ -1,0 +1,184 @@
+//! Why a request was turned away, and the HTTP response that says so.
+
+use std::fmt;
+
+use serde_json::json;
+
+use super::http::Response;
+use crate::jsonrpc::{self, Rejected, RpcError};
+use crate::{Excerpt, Json, Version};
+
+/// The kind of a [`Refusal`], which decides its status.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum Reason {
+    /// 400: the HTTP framing is broken or ambiguous.
+    Framing,
+    /// 400: a header that must stand once is repeated.
+    DuplicateHeader,
+    /// 400: the body is not JSON-RPC.
+    Malformed,
+    /// 400: the message is not allowed here, or its parameters are wrong.
+    InvalidRequest,
+    /// 400: the server does not speak this revision.
+    Version,
+    /// 400: an `Mcp-*` header is missing or disagrees with the body.
+    HeaderMismatch,
+    /// 400: the request must name a session.
+    SessionRequired,
+    /// The application's authentication turned it down, with a response of its own.
+    Unauthenticated,
+    /// 403: the `Host` is not allowed.
+    Host,
+    /// 403: the `Origin` is not allowed.
+    Origin,
+    /// 404: the path is not the endpoint.
+    Path,
+    /// 404: the session is unknown, has ended, or is another principal's.
+    UnknownSession,
+    /// 404: 2026-07-28 has no such method.
+    UnknownMethod,
+    /// 405: the endpoint does not serve this HTTP method.
+    HttpMethod,
+    /// 406: the client accepts no form that the reply can take.
+    Accept,
+    /// 408: the request did not arrive in time.
+    Timeout,
+    /// 410: the stream to resume is gone.
+    StreamGone,
+    /// 413: the body, or what it would add to the session, is too large.
+    TooLarge,
+    /// 415: the body is not plain JSON.
+    MediaType,
+    /// 429: the session has too much in flight.
+    SessionBusy,
+    /// 431: the head is too large.
+    HeadTooLarge,
+    /// 501: the transfer coding is not `chunked`.
+    TransferCoding,
+    /// 503: there is no room for another session.
+    SessionsFull,
+    /// 503: another limit on the whole server is reached.
+    Overloaded,
+    /// 503: the server is shutting down.
+    ShuttingDown,
+}
+
+impl Reason {
+    /// The HTTP status.
+    pub fn status(self) -> u16 {
+        match self {
+            Self::Framing
+            | Self::DuplicateHeader
+            | Self::Malformed
+            | Self::InvalidRequest
+            | Self::Version
+            | Self::HeaderMismatch
+            | Self::SessionRequired => 400,
+            Self::Unauthenticated => 401,
+            Self::Host | Self::Origin => 403,
+            Self::Path | Self::UnknownSession | Self::UnknownMethod => 404,
+            Self::HttpMethod => 405,
+            Self::Accept => 406,
+            Self::Timeout => 408,
+            Self::StreamGone => 410,
+            Self::TooLarge => 413,
+            Self::MediaType => 415,
+            Self::SessionBusy => 429,
+            Self::HeadTooLarge => 431,
+            Self::TransferCoding => 501,
+            Self::SessionsFull | Self::Overloaded | Self::ShuttingDown => 503,
+        }
+    }
+
+    /// A refusal for this reason. `message` names the cause and the fix.
+    pub fn because(self, message: impl Into<String>) -> Refusal {
+        let code = if self.status() == 503 { RpcError::INTERNAL_ERROR } else { RpcError::INVALID_REQUEST };
+        self.with_error(RpcError::new(code, message))
+    }
+
+    pub(super) fn with_error(self, error: RpcError) -> Refusal {
+        Refusal(Box::new(Details { reason: self, error, id: None }))
+    }
+}
+
+/// A request that was turned away. No handler ran, and it left no state.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Refusal(Box<Details>);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct Details {
+    reason: Reason,
+    error: RpcError,
+    id: Option<Box<str>>,
+}
+
+impl Refusal {
+    /// The kind of refusal.
+    pub fn reason(&self) -> Reason {
+        self.0.reason
+    }
+
+    /// The JSON-RPC error that the client gets.
+    pub fn error(&self) -> &RpcError {
+        &self.0.error
+    }
+
+    pub(super) fn answering(mut self, id: Option<Json<'_>>) -> Self {
+        self.0.id = id.map(|id| id.text().into());
+        self
+    }
+
+    pub(super) fn invalid_params(cause: impl fmt::Display) -> Self {
+        Reason::InvalidRequest.with_error(RpcError::invalid_params(cause))
+    }
+
+    pub(super) fn unsupported_version(requested: &str) -> Self {
+        let message = format!("this request cannot use protocol version {}", Excerpt(requested));
+        let data = json!({ "supported": Version::ALL.map(Version::as_str), "requested": requested });
+        Reason::Version.with_error(RpcError::new(RpcError::UNSUPPORTED_VERSION, message).with_data(data))
+    }
+
+    /// The same words for every cause, so that nobody learns whether another's session exists.
+    pub(super) fn unknown_session() -> Self {
+        Reason::UnknownSession
+            .because("no such session: send `initialize` without a session ID to start a new one")
+    }
+
+    pub(super) fn overloaded(limit: &str) -> Self {
+        Reason::Overloaded.because(format!("the server has reached `limits.{limit}`: try again shortly"))
+    }
+
+    pub(super) fn message_too_large(limit: usize) -> Self {
+        Reason::TooLarge.because(format!("the body is larger than `limits.message_bytes`, {limit} bytes"))
+    }
+
+    pub(super) fn response(&self) -> Response {
+        let mut body = Vec::new();
+        jsonrpc::write::error(&mut body, self.0.id.as_deref().map(Json::trusted), &self.0.error);
+        let status = self.reason().status();
+        // Caches may otherwise keep a 404, 405 or 410, and give it to other sessions.
+        let response =
+            Response::new(status).header("cache-control", "no-store").body("application/json", body);
+        match status {
+            405 => response.header("allow", "GET, POST, DELETE, OPTIONS"),
+            429 | 503 => response.header("retry-after", "1"),
+            _ => response,
+        }
+    }
+}
+
+impl From<Rejected> for Refusal {
+    fn from(Rejected { reason, id }: Rejected) -> Self {
+        let error = RpcError::new(reason.code(), reason.to_string());
+        Self(Box::new(Details { reason: Reason::Malformed, error, id }))
+    }
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.error.message)
+    }
+}
+
+impl std::error::Error for Refusal {}
