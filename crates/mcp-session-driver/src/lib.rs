@@ -1,7 +1,45 @@
-//! The part of mcp-session that every runtime shares.
+//! The part of mcp-session that every runtime shares: the connection loop, locks and wakers around
+//! [`mcp_session_core`], the [`Handler`] trait and a small tool [`Router`].
+//!
+//! Applications depend on an adapter (`mcp-session-tokio`, `-smol` or `-std`), which re-exports all of
+//! this. Depend on it directly to write a handler for any runtime, or an adapter: see [`runtime`].
+//!
+//! ```
+//! use mcp_session_driver::{Call, Progress, Reply, Router, Tool, Value, json};
+//!
+//! fn tools() -> Router {
+//!     let tool = Tool::new("count", "Counts to three", json!({ "type": "object" }));
+//!     Router::new().tool(tool, async |call: Call, _: Value| {
+//!         for step in 1..=3 {
+//!             call.progress(Progress::new(step).of(3)).await?;
+//!         }
+//!         Ok(Reply::text("done"))
+//!     })
+//! }
+//! ```
 
 #![forbid(unsafe_code)]
-#![allow(dead_code)]
 
 mod clock;
 pub mod runtime;
+mod server;
+
+#[doc(inline)]
+pub use prelude::*;
+
+/// What an application needs, for adapters to re-export.
+pub mod prelude {
+    pub use mcp_session_core::mirror::ParamHeaders;
+    pub use mcp_session_core::server::{
+        AskError, Caller, CancelReason, Carrier, Change, Config, EndReason, Fallback, Gap, Input, Limits,
+        Message, Progress, Reason, Reply, RequestHead, Response, SendError, SessionId, SessionInfo, StateKey,
+    };
+    pub use mcp_session_core::{Dialect, Json, LogLevel, RpcError, Version};
+    pub use serde_json::value::RawValue;
+    pub use serde_json::{Value, json};
+
+    pub use crate::runtime::BoxFuture;
+    pub use crate::server::{
+        Builder, Call, Handler, Router, Server, Session, SessionEvent, Stats, Tool, bind,
+    };
+}

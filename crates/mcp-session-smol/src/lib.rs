@@ -1,7 +1,31 @@
 //! Model Context Protocol servers and clients on smol.
+//!
+//! ```no_run
+#![doc = include_str!("../examples/hello.rs")]
+//! ```
 
-#![allow(dead_code)]
+#![forbid(unsafe_code)]
 
 mod runtime;
 
+use std::io;
+use std::net::TcpListener;
+
+#[doc(inline)]
+pub use mcp_session_driver::prelude::*;
 pub use runtime::{Smol, Socket};
+pub use smol;
+
+/// Serves connections from `listener` on smol's global executor, until [`Server::shut_down`] has drained
+/// them.
+pub async fn serve(listener: TcpListener, server: Server) -> io::Result<()> {
+    Smol::default().serve(listener, server).await
+}
+
+impl Smol {
+    /// Like [`serve`], on this executor.
+    pub async fn serve(self, listener: TcpListener, server: Server) -> io::Result<()> {
+        server.serve_on(self, runtime::Listener(smol::Async::new(listener)?)).await;
+        Ok(())
+    }
+}

@@ -1,0 +1,117 @@
+//! The application's hooks, and putting a server together.
+
+use std::sync::Arc;
+
+use mcp_session_core::server::{
+    Caller, Config, EndReason, Endpoint, Gap, Gate, RequestHead, Response, SessionInfo,
+};
+
+use super::shards::PaddedShard;
+use super::{Handler, Server, Shared};
+use crate::clock;
+use crate::runtime::BoxFuture;
+
+type Authenticate = dyn Fn(RequestHead) -> BoxFuture<Result<Caller, Response>> + Send + Sync;
+type OtherPaths = dyn Fn(RequestHead, Vec<u8>) -> BoxFuture<Option<Response>> + Send + Sync;
+
+#[derive(Default)]
+pub(super) struct Hooks {
+    pub(super) authenticate: Option<Box<Authenticate>>,
+    pub(super) other_paths: Option<Box<OtherPaths>>,
+    pub(super) on_session: Option<Box<dyn Fn(SessionEvent) + Send + Sync>>,
+}
+
+/// News of a session, for [`Builder::on_session`] and [`Handler::session_event`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum SessionEvent {
+    /// It has begun.
+    Opened(Arc<SessionInfo>),
+    /// It has ended.
+    Ended(Arc<SessionInfo>, EndReason),
+    /// Its client has missed messages.
+    Gap(Gap),
+}
+
+/// Adds hooks to a [`Server`].
+///
+/// ```
+/// use mcp_session_driver::{Caller, Config, Response, Router, Server};
+///
+/// let server = Server::builder(Config::new("notes", "1.0.0"), Router::new())
+///     .authenticate(async |head| match head.bearer_token() {
+///         Some("alice's token") => Ok(Caller::new("alice")),
+///         _ => Err(Response::new(401).header("www-authenticate", "Bearer")),
+///     })
+///     .other_paths(async |head, _body| (head.path() == "/health").then(|| Response::new(200)))
+///     .build();
+/// ```
+#[must_use]
+pub struct Builder {
+    config: Config,
+    handler: Arc<dyn Handler>,
+    hooks: Hooks,
+}
+
+impl Builder {
+    pub(super) fn new(config: Config, handler: Arc<dyn Handler>) -> Self {
+        Self { config, handler, hooks: Hooks::default() }
+    }
+
+    /// Says who sent each request to the endpoint, before its body is read, or gives the response that
+    /// turns it down. A session serves only the principal that opened it.
+    pub fn authenticate<F>(mut self, hook: impl Fn(RequestHead) -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Result<Caller, Response>> + Send + 'static,
+    {
+        self.hooks.authenticate = Some(Box::new(move |head| Box::pin(hook(head))));
+        self
+    }
+
+    /// Answers requests for other paths, such as `/health` or `/.well-known/…`; `None` is 404. These are
+    /// not authenticated, and their `Host` and `Origin` are not checked.
+    pub fn other_paths<F>(mut self, hook: impl Fn(RequestHead, Vec<u8>) -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Option<Response>> + Send + 'static,
+    {
+        self.hooks.other_paths = Some(Box::new(move |head, body| Box::pin(hook(head, body))));
+        self
+    }
+
+    /// Hears when a session opens, ends or misses messages. It should return quickly.
+    pub fn on_session(mut self, hook: impl Fn(SessionEvent) + Send + Sync + 'static) -> Self {
+        self.hooks.on_session = Some(Box::new(hook));
+        self
+    }
+
+    /// The server, not yet listening.
+    pub fn build(self) -> Server {
+        let Self { mut config, handler, hooks } = self;
+        for (name, capability) in handler.capabilities() {
+            config.capabilities.entry(name).or_insert(capability);
+        }
+        let count = match std::thread::available_parallelism().map_or(1, usize::from) {
+            _ if config.fallbacks.iter().any(|fallback| fallback.searches_sessions()) => 1,
+            1 => 1,
+            cores => (2 * cores).next_power_of_two().min(64),
+        };
+        let gate = Arc::new(Gate::new(config, clock::seed()));
+        let shard = |index| PaddedShard::new(Endpoint::shard(gate.clone(), clock::seed(), index, count));
+        Server(Arc::new(Shared {
+            shards: (0..count).map(shard).collect(),
+            totals: super::usage::Totals::new(&gate.config().limits, count),
+            gate,
+            handler,
+            hooks,
+            lifecycle: Default::default(),
+            executor: Default::default(),
+            refusals: Default::default(),
+        }))
+    }
+}
+
+impl std::fmt::Debug for Builder {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Builder").field("config", &self.config).finish_non_exhaustive()
+    }
+}

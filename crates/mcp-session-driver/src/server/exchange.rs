@@ -1,0 +1,89 @@
+//! Takes an admitted request to its shard, and holds on to the response.
+
+use std::task::Waker;
+
+use mcp_session_core::Time;
+use mcp_session_core::server::{Admitted, Endpoint, ExchangeId, Reason, Refusal};
+
+use super::Server;
+use crate::clock;
+
+/// A response that is being produced. Dropping it before its end counts as a disconnect.
+pub(super) struct Exchange {
+    server: Server,
+    shard: usize,
+    id: Option<ExchangeId>,
+}
+
+impl Server {
+    /// `home` is the shard for a request that names no session.
+    pub(super) fn open_exchange(
+        &self,
+        now: Time,
+        request: &mut Admitted,
+        home: usize,
+    ) -> Result<Exchange, Refusal> {
+        let shard = request.resolution().session().map_or(home, |session| self.shard_of(session));
+        let limits = &self.config().limits;
+        let beyond_threads = limits.calls - self.capped_by_threads(limits.calls);
+        let opened = loop {
+            let opened = self.with_shard_running(shard, true, |shard| {
+                let mut elsewhere = self.0.totals.besides(&shard.published);
+                elsewhere.calls += beyond_threads;
+                shard.endpoint.set_usage_elsewhere(elsewhere);
+                shard.endpoint.handle_request(now, request)
+            });
+            if !(opened.as_ref().is_err_and(|refusal| refusal.reason() == Reason::SessionsFull)
+                && self.evict())
+            {
+                break opened;
+            }
+        };
+        let resolution = request.resolution();
+        if request.lacks_session(&self.0.gate) && opened.is_ok() {
+            tracing::warn!(%resolution, "a request named no session, so it is served on its own response");
+        } else if !resolution.carriers_tried().is_empty() {
+            tracing::debug!(session = ?resolution.session(), %resolution, "resolved a request's session");
+        }
+        opened.map(|id| Exchange { server: self.clone(), shard, id: Some(id) })
+    }
+
+    /// `limit`, or less on a runtime where each of the things that it counts may need a thread.
+    pub(super) fn capped_by_threads(&self, limit: usize) -> usize {
+        if self.executor().handlers_block() { limit.min(self.config().limits.threads) } else { limit }
+    }
+}
+
+impl Exchange {
+    /// Lets `pull` take output. It says whether the response has ended; if not, `waker` is woken when
+    /// there is more.
+    pub(super) fn pull(
+        &mut self,
+        waker: &Waker,
+        pull: impl FnOnce(&mut Endpoint, ExchangeId) -> bool,
+    ) -> bool {
+        self.id = self.id.filter(|&id| {
+            self.server.with_shard(self.shard, |shard| {
+                let ended = pull(&mut shard.endpoint, id);
+                if ended {
+                    shard.readers.remove(id);
+                } else {
+                    shard.readers.insert(id, waker.clone());
+                }
+                !ended
+            })
+        });
+        self.id.is_none()
+    }
+}
+
+impl Drop for Exchange {
+    fn drop(&mut self) {
+        if let Some(id) = self.id {
+            self.server.with_shard(self.shard, |shard| {
+                shard.endpoint.handle_disconnect(clock::now(), id);
+                shard.readers.remove(id)
+            });
+        }
+    }
+}

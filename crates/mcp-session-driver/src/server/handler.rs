@@ -1,0 +1,114 @@
+//! The application's side of a server, and how its calls are run.
+
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+
+use mcp_session_core::RpcError;
+use mcp_session_core::server::{self as core, Message, Reply, Sender};
+use serde_json::{Map, Value};
+
+use super::{Call, Server, SessionEvent, buffers};
+use crate::clock;
+use crate::runtime::BoxFuture;
+
+/// Serves calls, in every dialect and on every runtime. [`Router`](super::Router) is one, and so is any
+/// async function of a [`Call`].
+///
+/// The session layer answers `initialize`, `server/discover`, `ping` and `logging/setLevel` itself.
+/// `resources/subscribe`, `resources/unsubscribe` and `subscriptions/listen` come here only so that they
+/// can be refused: a result or "method not found" lets them stand.
+///
+/// ```
+/// use mcp_session_driver::{Call, Config, Reply, RpcError, Server};
+///
+/// async fn handle(call: Call) -> Result<Reply, RpcError> {
+///     match call.method() {
+///         "tools/list" => Reply::json(&serde_json::json!({ "tools": [] })),
+///         other => Err(RpcError::method_not_found(other)),
+///     }
+/// }
+///
+/// let server = Server::new(Config::new("empty", "1.0.0"), handle);
+/// ```
+pub trait Handler: Send + Sync + 'static {
+    /// Gives a call its outcome. The future runs to its end even if the call is cancelled, so that no
+    /// side effect is cut in half; [`Call::cancelled`] lets it stop early. A panic fails only this call.
+    fn call(self: Arc<Self>, call: Call) -> BoxFuture<Result<Reply, RpcError>>;
+
+    /// The capabilities to declare, besides those in the configuration.
+    fn capabilities(&self) -> Map<String, Value> {
+        Map::new()
+    }
+
+    /// Hears a client's notification, such as `notifications/initialized`. It should return quickly.
+    fn notified(&self, _server: &Server, _message: Message) {}
+
+    /// Hears when a session opens, ends or misses messages. It should return quickly.
+    fn session_event(&self, _event: &SessionEvent) {}
+}
+
+impl<F, Fut> Handler for F
+where
+    F: Fn(Call) -> Fut + Send + Sync + 'static,
+    Fut: Future<Output = Result<Reply, RpcError>> + Send + 'static,
+{
+    fn call(self: Arc<Self>, call: Call) -> BoxFuture<Result<Reply, RpcError>> {
+        Box::pin(self(call))
+    }
+}
+
+/// The duty to respond. If it is dropped, as when a runtime stops, the call fails and does not hang.
+struct Owed(Option<Call>);
+
+impl Drop for Owed {
+    fn drop(&mut self) {
+        if let Some(call) = self.0.take() {
+            call.server().respond(call.channel.shard, &call, None);
+        }
+    }
+}
+
+impl Server {
+    pub(super) fn start_call(&self, shard: usize, call: core::Call, run_here: bool) {
+        let handle = |call: &core::Call| Call::new(self.clone(), shard, call.clone());
+        let mut started = None;
+        if run_here && !self.executor().handlers_block() {
+            // Most calls finish at once, and need no task. One that does not is polled again by its own.
+            let first_poll = self.run_application(|| {
+                let future = started.insert(self.0.handler.clone().call(handle(&call)));
+                future.as_mut().poll(&mut Context::from_waker(Waker::noop()))
+            });
+            match first_poll {
+                Some(Poll::Pending) => {}
+                Some(Poll::Ready(returned)) => return self.respond(shard, &call, Some(returned)),
+                None => return self.respond(shard, &call, None),
+            }
+        }
+        let mut owed = Owed(Some(Call::new(self.clone(), shard, call)));
+        self.executor().spawn(Box::pin(async move {
+            let Some(call) = &owed.0 else { return };
+            let server = call.server();
+            let start = || started.unwrap_or_else(|| server.0.handler.clone().call(call.clone()));
+            server.respond(shard, call, server.await_application(start).await);
+            std::mem::take(&mut owed.0);
+        }));
+    }
+
+    /// `None` is a handler that ended with no outcome.
+    fn respond(&self, shard: usize, call: &core::Call, returned: Option<Result<Reply, RpcError>>) {
+        let returned = returned.unwrap_or_else(|| {
+            tracing::error!(method = ?call.method(), "a handler panicked or was dropped");
+            Err(RpcError::internal("the handler stopped without an outcome"))
+        });
+        let now = clock::now();
+        let waiting = buffers::with_scratch(|buffer| {
+            let outcome = self.0.gate.encode(now, call, returned, buffer);
+            self.with_shard(shard, |shard| {
+                // An error means that the call was cancelled, and that has been dealt with.
+                let _ = shard.endpoint.respond(now, call.id(), outcome);
+                shard.take_waiting(Sender::Call(call.id()))
+            })
+        });
+        waiting.into_iter().for_each(Waker::wake);
+    }
+}

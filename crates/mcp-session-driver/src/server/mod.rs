@@ -1,0 +1,138 @@
+//! The server: one handler for every dialect and runtime.
+
+mod accept;
+mod buffers;
+mod builder;
+mod call;
+mod channel;
+mod connection;
+mod exchange;
+mod executor;
+mod handler;
+mod lifecycle;
+mod router;
+mod session;
+mod shards;
+mod usage;
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+
+pub use accept::bind;
+pub use builder::{Builder, SessionEvent};
+pub use call::Call;
+pub use handler::Handler;
+use mcp_session_core::server::{self as core, Change, Config, Gate, Reason, Refusal, SessionId};
+pub use router::{Router, Tool};
+pub use session::Session;
+
+use crate::clock;
+
+/// A server for every revision of the protocol. Clones are handles to the same one.
+///
+/// An adapter's `serve` runs it. Keep a clone to announce changes, read statistics or shut it down.
+#[derive(Clone)]
+pub struct Server(Arc<Shared>);
+
+struct Shared {
+    gate: Arc<Gate>,
+    handler: Arc<dyn Handler>,
+    hooks: builder::Hooks,
+    shards: Box<[shards::PaddedShard]>,
+    totals: usage::Totals,
+    lifecycle: lifecycle::Lifecycle,
+    executor: OnceLock<Box<dyn executor::Executor>>,
+    refusals: Mutex<BTreeMap<Reason, u64>>,
+}
+
+/// A reading of a server's gauges and counters.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Open connections.
+    pub connections: usize,
+    /// Live sessions.
+    pub sessions: usize,
+    /// Running calls and subscriptions.
+    pub calls: usize,
+    /// Streams, whether live or kept for replay.
+    pub streams: usize,
+    /// Bytes kept for replay.
+    pub replay_bytes: usize,
+    /// Bytes of requests being read or served, and of output not yet written.
+    pub buffered_bytes: usize,
+    /// Streams resumed so far.
+    pub resumes: u64,
+    /// Gaps reported so far.
+    pub gaps: u64,
+    /// Requests turned away so far.
+    pub refusals: BTreeMap<Reason, u64>,
+}
+
+impl Server {
+    /// A server with no hooks: every caller is anonymous, and other paths get 404.
+    pub fn new(config: Config, handler: impl Handler) -> Self {
+        Self::builder(config, handler).build()
+    }
+
+    /// A server with hooks.
+    pub fn builder(config: Config, handler: impl Handler) -> Builder {
+        Builder::new(config, Arc::new(handler))
+    }
+
+    /// The settings, with the handler's capabilities filled in.
+    pub fn config(&self) -> &Config {
+        self.0.gate.config()
+    }
+
+    /// Tells every session and subscriber that should hear of `change`. It never waits for a client.
+    pub fn announce(&self, change: &Change) {
+        self.each_shard(|shard| shard.endpoint.announce(clock::now(), change));
+    }
+
+    /// A live session.
+    pub fn session(&self, id: SessionId) -> Option<Session> {
+        self.with_shard(self.shard_of(id), |shard| shard.endpoint.session(id).is_some())
+            .then(|| Session::new(self.clone(), id))
+    }
+
+    /// Gauges and counters. The cost does not grow with the load.
+    pub fn stats(&self) -> Stats {
+        let mut sum = core::Stats::default();
+        self.each_shard(|shard| sum = sum + shard.endpoint.stats());
+        Stats {
+            connections: self.0.lifecycle.connections(),
+            sessions: sum.usage.sessions,
+            calls: sum.usage.calls,
+            streams: sum.streams,
+            replay_bytes: sum.usage.replay_bytes,
+            buffered_bytes: sum.usage.buffered_bytes + self.0.totals.in_connections(),
+            resumes: sum.resumes,
+            gaps: sum.gaps,
+            refusals: lock(&self.0.refusals).clone(),
+        }
+    }
+
+    fn note_refusal(&self, refusal: &Refusal) {
+        let reason = refusal.reason();
+        *lock(&self.0.refusals).entry(reason).or_default() += 1;
+        match reason {
+            // Its message quotes a tool's argument, which may be a secret.
+            Reason::HeaderMismatch => tracing::info!(?reason, "refused a request"),
+            Reason::Path | Reason::Unauthenticated => tracing::debug!(?reason, "refused a request"),
+            _ => tracing::info!(?reason, status = reason.status(), "refused a request: {refusal}"),
+        }
+    }
+}
+
+impl std::fmt::Debug for Server {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Server").field("config", self.config()).finish_non_exhaustive()
+    }
+}
+
+/// No application code runs under our locks, so a poisoned one would be our own fault. Carrying on
+/// keeps that from taking every other session with it.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

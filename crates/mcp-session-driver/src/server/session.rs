@@ -1,0 +1,75 @@
+//! A handle to one session, for what belongs to no call.
+
+use std::sync::Arc;
+
+use mcp_session_core::LogLevel;
+use mcp_session_core::server::{AskError, EndReason, SendError, Sender, SessionId, SessionInfo};
+use serde::Serialize;
+use serde_json::value::RawValue;
+
+use super::Server;
+use super::channel::Channel;
+use crate::clock;
+
+/// One client's session. Cloning it is cheap, and holding it does not keep the session alive.
+///
+/// Messages go to the client's listen stream. While that is attached, sending waits for a slow reader.
+/// While it is not, they queue, and past [`Limits::queue_bytes`](crate::Limits::queue_bytes) the oldest
+/// become a reported gap.
+#[derive(Clone)]
+pub struct Session {
+    id: SessionId,
+    channel: Channel,
+}
+
+impl Session {
+    pub(super) fn new(server: Server, id: SessionId) -> Self {
+        Self { id, channel: Channel { shard: server.shard_of(id), server, sender: Sender::Session(id) } }
+    }
+
+    /// The session's ID.
+    pub fn id(&self) -> SessionId {
+        self.id
+    }
+
+    /// What its handshake settled; `None` once it has ended.
+    pub fn info(&self) -> Option<Arc<SessionInfo>> {
+        self.channel.with_shard(|shard| shard.endpoint.session(self.id).cloned())
+    }
+
+    /// Sends a log message, if the client wants this level.
+    pub async fn log(&self, level: LogLevel, data: impl Serialize) -> Result<(), SendError> {
+        self.channel.log(level, data).await
+    }
+
+    /// Sends any other notification.
+    pub async fn notify(&self, method: &str, params: impl Serialize) -> Result<(), SendError> {
+        self.channel.notify(method, params).await
+    }
+
+    /// Sends the client a request, and gives its result.
+    pub async fn request(&self, method: &str, params: impl Serialize) -> Result<Box<RawValue>, AskError> {
+        self.channel.request(method, params).await
+    }
+
+    /// The value that was attached with [`Self::set_value`]; empty if there is none.
+    pub fn value(&self) -> Vec<u8> {
+        self.channel.with_shard(|shard| shard.endpoint.session_value(self.id).unwrap_or_default().to_vec())
+    }
+
+    /// Attaches a small value, which lives and ends with the session.
+    pub fn set_value(&self, value: &[u8]) -> Result<(), SendError> {
+        self.channel.with_shard(|shard| shard.endpoint.set_session_value(clock::now(), self.id, value))
+    }
+
+    /// Ends the session. Its running calls are cancelled, and its client gets 404 from now on.
+    pub fn close(&self) {
+        self.channel.with_shard(|shard| shard.endpoint.end_session(clock::now(), self.id, EndReason::Closed));
+    }
+}
+
+impl std::fmt::Debug for Session {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Session").field(&self.id).finish()
+    }
+}
