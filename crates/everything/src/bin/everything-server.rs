@@ -1,0 +1,88 @@
+//! The demo server.
+
+use std::error::Error;
+use std::num::NonZeroUsize;
+
+use clap::Parser;
+use everything::Runtime;
+use mcp_session_driver::{Caller, Fallback, RequestHead, Response, Server, bind, json};
+use tracing_subscriber::{filter::Targets, fmt, prelude::*};
+
+/// Serves every revision of the Model Context Protocol on one URL.
+#[derive(Parser)]
+struct Options {
+    /// The address to listen on; port 0 picks a free one
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8808")]
+    listen: String,
+    /// The adapter to run on
+    #[arg(long, value_enum, default_value = "tokio")]
+    runtime: Runtime,
+    /// Worker threads of tokio or smol [default: one per usable core]
+    #[arg(long, value_name = "N")]
+    threads: Option<NonZeroUsize>,
+    /// Guesses for requests that name no session: any of cookie,principal,sole,peer,adopt
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    fallback: Vec<Fallback>,
+    /// Issue no sessions for Streamable HTTP
+    #[arg(long)]
+    stateless: bool,
+    /// Require `Authorization: Bearer NAME`; NAME is the principal
+    #[arg(long)]
+    auth_demo: bool,
+    /// The path that HTTP+SSE clients POST to, behind a proxy that adds a prefix
+    #[arg(long, value_name = "PATH")]
+    public_path: Option<String>,
+    /// Also allow this web origin
+    #[arg(long, value_name = "ORIGIN")]
+    allow_origin: Vec<String>,
+    /// Also allow this name in the Host header
+    #[arg(long, value_name = "HOST")]
+    allow_host: Vec<String>,
+    /// What to log, such as `debug`
+    #[arg(long, value_name = "FILTER", env = "RUST_LOG", default_value = "info")]
+    log: Targets,
+}
+
+fn main() -> Result<(), Box<dyn Error>> {
+    let options = Options::parse();
+    tracing_subscriber::registry()
+        .with(fmt::layer().with_writer(std::io::stderr))
+        .with(options.log.clone())
+        .init();
+
+    let server = build(&options);
+    let draining = server.clone();
+    ctrlc::set_handler(move || draining.shut_down())?;
+    let listener =
+        bind(&options.listen).map_err(|error| format!("cannot listen on {}: {error}", options.listen))?;
+    let url = format!("http://{}/mcp", listener.local_addr()?);
+    println!("listening on {url}");
+    print_hints(&url, options.auth_demo);
+    let threads = options.threads.map_or_else(std::thread::available_parallelism, Ok)?;
+    Ok(options.runtime.serve(threads, listener, server)?)
+}
+
+fn build(options: &Options) -> Server {
+    let mut config = everything::config();
+    config.fallbacks.clone_from(&options.fallback);
+    config.issue_sessions = !options.stateless;
+    config.public_path.clone_from(&options.public_path);
+    config.allowed_origins.clone_from(&options.allow_origin);
+    config.allowed_hosts.clone_from(&options.allow_host);
+    let builder = Server::builder(config, everything::router());
+    if options.auth_demo { builder.authenticate(token_as_name) } else { builder }.build()
+}
+
+async fn token_as_name(head: RequestHead) -> Result<Caller, Response> {
+    head.bearer_token().map(Caller::new).ok_or_else(|| {
+        let error = json!({ "jsonrpc": "2.0", "error": { "code": -32600, "message": "send `Authorization: Bearer NAME`" } });
+        Response::new(401).header("www-authenticate", "Bearer").body("application/json", error.to_string())
+    })
+}
+
+fn print_hints(url: &str, auth: bool) {
+    let call = json!({ "jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": { "name": "echo", "arguments": { "text": "hello" } } });
+    let credentials = if auth { " -H 'Authorization: Bearer alice'" } else { "" };
+    eprintln!("Try it:\n  curl {url}{credentials} -H 'Content-Type: application/json' -d '{call}'");
+    eprintln!("Or add it to a client:\n  {}", json!({ "mcpServers": { "everything": { "url": url } } }));
+}

@@ -1,0 +1,20 @@
+//! The demo server, built on mcp-session's public API alone.
+
+mod fixtures;
+mod runtime;
+mod tools;
+
+use mcp_session_driver::{Config, Router, json};
+pub use runtime::Runtime;
+
+/// The library's defaults, and resources that can be subscribed to.
+pub fn config() -> Config {
+    let mut config = Config::new("everything", env!("CARGO_PKG_VERSION"));
+    config.capabilities.insert("resources".into(), json!({ "subscribe": true, "listChanged": true }));
+    config
+}
+
+/// The demo's own four tools, and what the conformance suite expects of a server.
+pub fn router() -> Router {
+    tools::add_to(fixtures::router())
+}

@@ -1,0 +1,107 @@
+//! The demo's own tools.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use mcp_session_driver::{Call, LogLevel, Progress, Reply, Router, RpcError, Tool, Value, json};
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+
+pub(crate) fn add_to(router: Router) -> Router {
+    let count_of = |description: &str| json!({ "type": "integer", "minimum": 0, "description": description });
+    let (n, interval_ms) = (count_of("How many to send"), count_of("The pause before each"));
+    let echo_schema =
+        json!({ "type": "object", "properties": { "text": { "type": "string" } }, "required": ["text"] });
+    let series = |properties: Value| json!({ "type": "object", "properties": properties, "required": ["n"] });
+    let count_schema =
+        series(json!({ "n": n, "interval_ms": interval_ms, "pad": count_of("The length of each message") }));
+    let notify_schema = series(json!({ "n": n, "interval_ms": interval_ms }));
+    router
+        .tool(Tool::new("echo", "Returns its text", echo_schema), echo)
+        .tool(Tool::new("count", "Reports progress from 1 to n", count_schema), count)
+        .tool(
+            Tool::new("notify", "Returns at once, then logs 1 to n outside any call", notify_schema),
+            notify,
+        )
+        .tool(
+            Tool::new(
+                "request_info",
+                "Describes the request that carried this call",
+                json!({ "type": "object" }),
+            ),
+            request_info,
+        )
+}
+
+#[derive(Deserialize)]
+struct Echo {
+    text: String,
+}
+
+async fn echo(_: Call, Echo { text }: Echo) -> Result<Reply, RpcError> {
+    Ok(Reply::text(text))
+}
+
+#[derive(Deserialize)]
+struct Series {
+    n: u32,
+    #[serde(default)]
+    interval_ms: u64,
+    #[serde(default)]
+    pad: usize,
+}
+
+async fn count(call: Call, Series { n, interval_ms, pad }: Series) -> Result<Reply, RpcError> {
+    if pad > call.server().config().limits.message_bytes {
+        return Ok(Reply::tool_error("`pad` is larger than a message may be"));
+    }
+    let message = "x".repeat(pad);
+    for step in 1..=n {
+        if interval_ms > 0 {
+            call.sleep(Duration::from_millis(interval_ms)).await?;
+        }
+        call.progress(Progress::new(step).of(n).message(&message)).await?;
+    }
+    Ok(Reply::text(format!("counted {n}")))
+}
+
+async fn notify(call: Call, Series { n, interval_ms, .. }: Series) -> Result<Reply, RpcError> {
+    let Some(session) = call.session() else {
+        return Ok(Reply::tool_error("`notify` needs a session, and this request has none"));
+    };
+    let server = call.server().clone();
+    call.server().spawn({
+        let call = call.clone();
+        async move {
+            // "Cancelled" includes "ended": the result goes first.
+            call.cancelled().await;
+            drop(call);
+            for step in 1..=n {
+                if interval_ms > 0 {
+                    server.sleep(Duration::from_millis(interval_ms)).await;
+                }
+                if session.log(LogLevel::Info, step).await.is_err() {
+                    break;
+                }
+            }
+        }
+    });
+    Ok(Reply::text("started"))
+}
+
+async fn request_info(call: Call, _: IgnoredAny) -> Result<Reply, RpcError> {
+    let mut headers = BTreeMap::<&str, String>::new();
+    for (name, value) in call.head().headers() {
+        headers
+            .entry(name)
+            .and_modify(|earlier| earlier.extend([", ", value]))
+            .or_insert_with(|| value.into());
+    }
+    let info = json!({
+        "session_id": call.session_id().map(|id| id.to_string()),
+        "protocol_version": call.version().as_str(),
+        "headers": headers,
+        "principal": call.principal(),
+    });
+    Ok(Reply::text(info.to_string()))
+}
