@@ -26,6 +26,7 @@ mod server;
 
 #[doc(inline)]
 pub use prelude::*;
+pub use server::hosted;
 
 /// What an application needs, for adapters to re-export.
 pub mod prelude {

@@ -36,6 +36,22 @@ impl Caller {
     pub fn with(self, extension: impl Any + Send + Sync) -> Self {
         Self { extension: Some(Arc::new(extension)), ..self }
     }
+
+    /// Adds what `other` knows besides. The extensions of both reach handlers.
+    #[must_use]
+    pub fn or(self, other: Self) -> Self {
+        let extension = match (self.extension, other.extension) {
+            (Some(first), Some(second)) => Some(Arc::new(Both([first, second])) as _),
+            (first, second) => first.or(second),
+        };
+        Self { principal: self.principal.or(other.principal), peer: self.peer.or(other.peer), extension }
+    }
+}
+
+struct Both([Arc<dyn Any + Send + Sync>; 2]);
+
+fn find_extension<T: Any>(extension: &Arc<dyn Any + Send + Sync>) -> Option<&T> {
+    extension.downcast_ref().or_else(|| extension.downcast_ref::<Both>()?.0.iter().find_map(find_extension))
 }
 
 /// Some servers use the token itself as the principal, so it is left out.
@@ -173,7 +189,7 @@ impl Message {
 
     /// The value that the host attached with [`Caller::with`], if it is a `T`.
     pub fn extension<T: Any>(&self) -> Option<&T> {
-        self.caller.extension.as_ref()?.downcast_ref()
+        find_extension(self.caller.extension.as_ref()?)
     }
 
     /// How the message travelled.

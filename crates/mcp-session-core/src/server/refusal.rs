@@ -124,6 +124,11 @@ impl Refusal {
         &self.0.error
     }
 
+    /// The refusal of a request that stopped arriving.
+    pub fn timed_out() -> Self {
+        Reason::Timeout.because("the request stopped arriving")
+    }
+
     pub(super) fn answering(mut self, id: Option<Json<'_>>) -> Self {
         self.0.id = id.map(|id| id.text().into());
         self
@@ -147,6 +152,10 @@ impl Refusal {
 
     pub(super) fn overloaded(limit: &str) -> Self {
         Reason::Overloaded.because(format!("the server has reached `limits.{limit}`: try again shortly"))
+    }
+
+    pub(super) fn head_too_large(limit: usize) -> Self {
+        Reason::HeadTooLarge.because(format!("the head is larger than `limits.head_bytes`, {limit} bytes"))
     }
 
     pub(super) fn message_too_large(limit: usize) -> Self {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use mcp_session_core::server::{
-    Caller, Config, EndReason, Endpoint, Gap, Gate, RequestHead, Response, SessionInfo,
+    Caller, Config, EndReason, Endpoint, Gap, Gate, Reason, Refusal, RequestHead, Response, SessionInfo,
 };
 
 use super::shards::PaddedShard;
@@ -19,6 +19,30 @@ pub(super) struct Hooks {
     pub(super) authenticate: Option<Box<Authenticate>>,
     pub(super) other_paths: Option<Box<OtherPaths>>,
     pub(super) on_session: Option<Box<dyn Fn(SessionEvent) + Send + Sync>>,
+}
+
+impl Server {
+    pub(super) async fn authenticate(&self, head: RequestHead) -> Result<Caller, Response> {
+        let Some(hook) = &self.0.hooks.authenticate else { return Ok(Caller::default()) };
+        let verdict = self.await_application(|| hook(head)).await.ok_or_else(|| Response::new(500))?;
+        verdict.inspect_err(|_| {
+            self.note_refusal(&Reason::Unauthenticated.because("the application turned it down"))
+        })
+    }
+
+    pub(super) async fn answer_other_path(
+        &self,
+        head: RequestHead,
+        body: Vec<u8>,
+    ) -> Result<Response, Refusal> {
+        let answer = match &self.0.hooks.other_paths {
+            Some(hook) => {
+                self.await_application(|| hook(head, body)).await.unwrap_or(Some(Response::new(500)))
+            }
+            None => None,
+        };
+        answer.ok_or_else(|| self.0.gate.no_such_path())
+    }
 }
 
 /// News of a session, for [`Builder::on_session`] and [`Handler::session_event`].

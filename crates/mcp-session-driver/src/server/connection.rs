@@ -7,7 +7,7 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use mcp_session_core::Time;
-use mcp_session_core::server::{self as core, Caller, Reason, Refusal, RequestHead, Response, Step};
+use mcp_session_core::server::{self as core, Caller, Refusal, RequestHead, Response, Step};
 
 use super::exchange::Exchange;
 use super::lifecycle::{Phase, Ticket};
@@ -145,27 +145,16 @@ impl<R: Runtime, S: Socket> Connection<'_, R, S> {
     }
 
     async fn authenticate(&mut self, head: RequestHead) {
-        let Some(hook) = &self.server.0.hooks.authenticate else { return };
-        match self.server.await_application(|| hook(head)).await {
-            Some(Ok(caller)) => self.http.identify(clock::now(), caller, &mut self.out),
-            Some(Err(response)) => {
-                self.server.note_refusal(&Reason::Unauthenticated.because("the application turned it down"));
-                self.respond(response);
-            }
-            None => self.respond(Response::new(500)),
+        match self.server.authenticate(head).await {
+            Ok(caller) => self.http.identify(clock::now(), caller, &mut self.out),
+            Err(response) => self.respond(response),
         }
     }
 
     async fn answer_other_path(&mut self, head: RequestHead, body: Vec<u8>) {
-        let answer = match &self.server.0.hooks.other_paths {
-            Some(hook) => {
-                self.server.await_application(|| hook(head, body)).await.unwrap_or(Some(Response::new(500)))
-            }
-            None => None,
-        };
-        match answer {
-            Some(response) => self.respond(response),
-            None => _ = self.refuse(&self.server.0.gate.no_such_path()),
+        match self.server.answer_other_path(head, body).await {
+            Ok(response) => self.respond(response),
+            Err(refusal) => _ = self.refuse(&refusal),
         }
     }
 

@@ -46,8 +46,9 @@ impl Server {
         self.executor().sleep_until(clock::instant(clock::now() + span))
     }
 
-    /// Gives the server its runtime, and starts its timers. Only the first runtime counts.
-    pub(super) fn attach(&self, runtime: &impl Runtime) {
+    /// Gives the server its runtime, and starts its timers. Only the first runtime counts. An adapter's
+    /// `serve` does this; a host that calls [`Self::handle`] does it first.
+    pub fn attach(&self, runtime: &impl Runtime) {
         if self.0.executor.set(Box::new(runtime.clone())).is_ok() {
             (0..self.0.shards.len())
                 .for_each(|shard| Runtime::spawn(runtime, self.keep_time(shard, runtime.clone())));

@@ -116,8 +116,9 @@ impl Server {
         self.0.lifecycle.enter(Phase::Draining);
     }
 
-    /// Waits for [`Self::shut_down`], and sees it through.
-    pub(super) async fn drain(&self) {
+    /// Waits for [`Self::shut_down`], and sees it through. An adapter's `serve` does this; a host that
+    /// calls [`Self::handle`] stops accepting connections once it returns.
+    pub async fn drain(&self) {
         let lifecycle = &self.0.lifecycle;
         poll_fn(|cx| {
             lifecycle.watch(cx);

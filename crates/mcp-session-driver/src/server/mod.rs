@@ -9,6 +9,7 @@ mod connection;
 mod exchange;
 mod executor;
 mod handler;
+pub mod hosted;
 mod lifecycle;
 mod router;
 mod session;

@@ -21,11 +21,35 @@ pub enum Screened {
 impl Gate {
     /// Checks the path, `Host`, `Origin`, HTTP method, media type and any declared length.
     pub fn screen(&self, head: &RequestHead, body_len: Option<usize>) -> Result<Screened, Refusal> {
-        let screened =
-            if self.is_endpoint(head.path()) { self.screen_endpoint(head)? } else { Screened::OtherPath };
-        match self.config.limits.message_bytes {
-            limit if body_len.is_some_and(|len| len > limit) => Err(Refusal::message_too_large(limit)),
-            _ => Ok(screened),
+        if self.is_endpoint(head.path()) {
+            return self.screen_routed(head, body_len);
+        }
+        self.check_sizes(head, body_len).map(|()| Screened::OtherPath)
+    }
+
+    /// [`Self::screen`], for a request that the host's own router has sent to the endpoint.
+    pub fn screen_routed(&self, head: &RequestHead, body_len: Option<usize>) -> Result<Screened, Refusal> {
+        let screened = self.screen_endpoint(head)?;
+        self.check_sizes(head, body_len).map(|()| screened)
+    }
+
+    /// For a host that reads bodies itself: whether to go on after `received` bytes of one. `buffered` is
+    /// the whole server's [`Usage::buffered_bytes`](crate::server::Usage::buffered_bytes).
+    pub fn check_body(&self, received: usize, buffered: usize) -> Result<(), Refusal> {
+        let limits = &self.config.limits;
+        if received > limits.message_bytes {
+            Err(Refusal::message_too_large(limits.message_bytes))
+        } else if buffered >= limits.buffered_bytes {
+            Err(Refusal::overloaded("buffered_bytes"))
+        } else {
+            Ok(())
+        }
+    }
+
+    fn check_sizes(&self, head: &RequestHead, body_len: Option<usize>) -> Result<(), Refusal> {
+        match self.config.limits.head_bytes {
+            limit if head.text_len() > limit => Err(Refusal::head_too_large(limit)),
+            _ => self.check_body(body_len.unwrap_or(0), 0),
         }
     }
 

@@ -250,7 +250,7 @@ impl Connection {
                     self.state = State::Closed;
                     Ok(Step::Close)
                 }
-                Some(Step::Read) if late() => Err(Reason::Timeout.because("the request stopped arriving")),
+                Some(Step::Read) if late() => Err(Refusal::timed_out()),
                 Some(Step::Read) if !self.is_idle() && buffered >= limits.buffered_bytes => {
                     Err(Refusal::overloaded("buffered_bytes"))
                 }
@@ -276,9 +276,7 @@ impl Connection {
         }
         let Some(len) = framing::head_len(&input[..input.len().min(limits.head_bytes)], searched) else {
             if input.len() >= limits.head_bytes {
-                let limit = limits.head_bytes;
-                return Err(Reason::HeadTooLarge
-                    .because(format!("the head is larger than `limits.head_bytes`, {limit} bytes")));
+                return Err(Refusal::head_too_large(limits.head_bytes));
             }
             self.state = State::Head { searched: input.len() };
             return Ok(Some(Step::Read));

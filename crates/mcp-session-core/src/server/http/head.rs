@@ -195,6 +195,10 @@ impl RequestHead {
         self.0.lines.iter().find(|line| line.header == header).map(|line| self.slice(line.start, line.middle))
     }
 
+    pub(in crate::server) fn text_len(&self) -> usize {
+        self.0.text.len()
+    }
+
     pub(in crate::server) fn len(&self) -> usize {
         self.0.text.len() + self.0.lines.len() * size_of::<Line>()
     }

@@ -1,0 +1,211 @@
+//! The entry for a host that has parsed HTTP itself, such as hyper.
+
+use std::cell::Cell;
+use std::future::poll_fn;
+use std::io;
+use std::task::{Context, Poll, ready};
+
+pub use mcp_session_core::server::ResponseHead;
+use mcp_session_core::server::{Caller, Output, Reason, Refusal, RequestHead, Response, Screened};
+
+use super::exchange::Exchange;
+use super::{Server, buffers};
+use crate::clock;
+
+thread_local!(static NEXT_HOME: Cell<usize> = const { Cell::new(0) });
+
+/// A request whose head has been parsed, for [`Server::handle`].
+#[derive(Debug)]
+pub struct Request {
+    /// The method, the target as the client sent it, and the headers.
+    pub head: RequestHead,
+    /// What the host knows of the sender. The authentication hook still runs, and what it says comes first.
+    pub caller: Caller,
+    /// Whether the host's own router chose the endpoint, so that [`Config::paths`](crate::Config::paths)
+    /// does not apply.
+    pub routed: bool,
+}
+
+/// The body of a [`Request`]. A byte slice is one.
+pub trait RequestBody {
+    /// The length, where the request declares it.
+    fn declared_len(&self) -> Option<usize>;
+
+    /// Appends the next bytes to `buffer`, and says whether they were the last.
+    fn poll_append(&mut self, cx: &mut Context<'_>, buffer: &mut Vec<u8>) -> Poll<io::Result<bool>>;
+}
+
+impl RequestBody for &[u8] {
+    fn declared_len(&self) -> Option<usize> {
+        Some(self.len())
+    }
+
+    fn poll_append(&mut self, _: &mut Context<'_>, buffer: &mut Vec<u8>) -> Poll<io::Result<bool>> {
+        buffer.extend_from_slice(std::mem::take(self));
+        Poll::Ready(Ok(true))
+    }
+}
+
+/// The body of a response. Dropping it before its end counts as a disconnect.
+pub struct ResponseBody {
+    ready: Vec<u8>,
+    rest: Option<Exchange>,
+}
+
+impl ResponseBody {
+    /// The next bytes, or `None` at the end. Poll only when the client can take more: that is what makes
+    /// a sender wait for a slow reader.
+    pub fn poll_chunk(&mut self, cx: &mut Context<'_>) -> Poll<Option<Vec<u8>>> {
+        if self.ready.is_empty() {
+            self.pull(cx, &mut None);
+        }
+        match std::mem::take(&mut self.ready) {
+            chunk if !chunk.is_empty() => Poll::Ready(Some(chunk)),
+            _ if self.rest.is_none() => Poll::Ready(None),
+            _ => Poll::Pending,
+        }
+    }
+
+    /// Whether every byte has been given.
+    pub fn is_finished(&self) -> bool {
+        self.ready.is_empty() && self.rest.is_none()
+    }
+
+    fn pull(&mut self, cx: &Context<'_>, head: &mut Option<ResponseHead>) {
+        let Self { ready, rest } = self;
+        rest.take_if(|exchange| {
+            let now = clock::now();
+            exchange.pull(cx.waker(), |endpoint, id| {
+                loop {
+                    match endpoint.poll_output(now, id, ready) {
+                        Output::Head(first) => *head = Some(first),
+                        output => return output == Output::End,
+                    }
+                }
+            })
+        });
+    }
+}
+
+impl std::fmt::Debug for ResponseBody {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("ResponseBody").field("is_finished", &self.is_finished()).finish_non_exhaustive()
+    }
+}
+
+/// A body that is being read, with its share of the buffer budget.
+struct Received<'s> {
+    server: &'s Server,
+    bytes: Vec<u8>,
+    held: usize,
+}
+
+impl Drop for Received<'_> {
+    fn drop(&mut self) {
+        self.server.0.totals.hold(&mut self.held, 0);
+    }
+}
+
+impl Server {
+    /// Serves one request, with every check, hook and limit that a connection of our own gets. The server
+    /// must have a runtime: see [`Self::attach`]. Dropping the future counts as a disconnect.
+    ///
+    /// ```
+    /// use mcp_session_driver::hosted::Request;
+    /// use mcp_session_driver::{Caller, RequestHead, Server};
+    ///
+    /// async fn ping(server: &Server) -> u16 {
+    ///     let head = RequestHead::new("POST", "/mcp", [("content-type", &b"application/json"[..])]);
+    ///     let mut body = &br#"{"jsonrpc":"2.0","id":1,"method":"ping"}"#[..];
+    ///     let (head, _body) = server.handle(Request { head, caller: Caller::default(), routed: false }, &mut body).await;
+    ///     head.status()
+    /// }
+    /// ```
+    pub async fn handle(
+        &self,
+        request: Request,
+        body: &mut impl RequestBody,
+    ) -> (ResponseHead, ResponseBody) {
+        let request_head = request.head.clone();
+        let response = match self.route(request, body).await {
+            Ok(exchange) => {
+                let (mut head, mut body) = (None, ResponseBody { ready: Vec::new(), rest: Some(exchange) });
+                poll_fn(|cx| {
+                    body.pull(cx, &mut head);
+                    if head.is_some() || body.rest.is_none() { Poll::Ready(()) } else { Poll::Pending }
+                })
+                .await;
+                match head {
+                    Some(head) => return (head, body),
+                    None => Response::new(500),
+                }
+            }
+            Err(response) => response,
+        };
+        let (head, ready) = self.0.gate.reply_to(&request_head, response).into_parts();
+        (head, ResponseBody { ready, rest: None })
+    }
+
+    /// The error is a response that needs no exchange.
+    async fn route(&self, request: Request, body: &mut impl RequestBody) -> Result<Exchange, Response> {
+        let (Request { head, caller, routed }, gate) = (request, &self.0.gate);
+        let refuse = |refusal: Refusal| {
+            self.note_refusal(&refusal);
+            gate.refuse(&head, &refusal)
+        };
+        let screened = if routed {
+            gate.screen_routed(&head, body.declared_len())
+        } else {
+            gate.screen(&head, body.declared_len())
+        };
+        match screened.map_err(refuse)? {
+            Screened::Endpoint => {}
+            Screened::Preflight(response) => return Err(response),
+            Screened::OtherPath => {
+                let bytes = std::mem::take(&mut self.receive(body).await.map_err(refuse)?.bytes);
+                return Err(Box::pin(self.answer_other_path(head.clone(), bytes))
+                    .await
+                    .unwrap_or_else(refuse));
+            }
+        }
+        let caller = match self.0.hooks.authenticate {
+            Some(_) => Box::pin(self.authenticate(head.clone())).await?.or(caller),
+            None => caller,
+        };
+        let mut received = self.receive(body).await.map_err(refuse)?;
+        let now = clock::now();
+        let admitted = gate.admit(now, head.clone(), &received.bytes, caller);
+        buffers::take_back(&mut received.bytes);
+        drop(received);
+        let home = NEXT_HOME.replace(NEXT_HOME.get().wrapping_add(1)) % self.0.shards.len();
+        self.open_exchange(now, &mut admitted.map_err(refuse)?, home).map_err(refuse)
+    }
+
+    async fn receive(&self, body: &mut impl RequestBody) -> Result<Received<'_>, Refusal> {
+        let (gate, totals) = (&self.0.gate, &self.0.totals);
+        let mut received = Received { server: self, bytes: Vec::new(), held: 0 };
+        let Received { bytes, held, .. } = &mut received;
+        let mut stalled = None;
+        poll_fn(|cx| {
+            buffers::borrow_into(bytes);
+            while let Poll::Ready(appended) = body.poll_append(cx, bytes) {
+                let is_last = appended
+                    .map_err(|error| Reason::Framing.because(format!("the body broke off: {error}")))?;
+                if is_last {
+                    return Poll::Ready(gate.check_body(bytes.len(), 0));
+                }
+                stalled = None;
+                totals.hold(held, bytes.len());
+                gate.check_body(bytes.len(), totals.buffered_bytes())?;
+            }
+            if bytes.is_empty() {
+                buffers::take_back(bytes);
+            }
+            let stalled = stalled.get_or_insert_with(|| self.sleep(gate.config().limits.body_timeout));
+            ready!(stalled.as_mut().poll(cx));
+            Poll::Ready(Err(Refusal::timed_out()))
+        })
+        .await?;
+        Ok(received)
+    }
+}
