@@ -113,6 +113,7 @@ stop_server() {
   local pid=${1:-$SERVER_PID}
   kill "$pid" || die "the server ended before it was asked to"
   wait "$pid" || true
+  if grep -s 'panicked at' "$SCRATCH"/*.log; then die "the server panicked"; fi
 }
 
 # on_each_runtime COMMAND...: runs COMMAND against a default demo server on each runtime.

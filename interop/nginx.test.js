@@ -18,8 +18,12 @@ describe(`behind nginx at ${new URL(url).pathname}`, { concurrency: true }, () =
       const stop = new AbortController();
       const call = client.call("count", { n: 600, interval_ms: 2000 }, { onprogress, signal: stop.signal, timeout: 30_000 });
       assert.equal((await Promise.race([first, call])).progress, 1);
+
+      // Sees the cancellation out before the client closes, or the server's shutdown would wait for this call.
+      const send = t.mock.method(client.transport, "send");
       stop.abort();
       await assert.rejects(call);
+      await Promise.all(send.mock.calls.map(({ result }) => result));
     });
   }
 });
