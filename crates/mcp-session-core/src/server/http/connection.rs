@@ -114,7 +114,7 @@ impl Connection {
     /// Whether the peer may still be sending. Closing at once would reset the connection, which can
     /// destroy the response: shut the writing side, and read for a little longer.
     pub fn should_linger(&self) -> bool {
-        self.body_unread || !self.unread().is_empty()
+        self.body_unread
     }
 
     /// The bytes held for requests that are still being read.
@@ -329,7 +329,12 @@ impl Connection {
     fn finish(&mut self, now: Time) {
         self.head.take_if(|head| head.len() > REUSED_HEAD_BYTES);
         (self.since, self.reused) = (now, self.unread().is_empty());
-        self.state = if self.framing.keep_alive { State::Head { searched: 0 } } else { State::Closed };
+        self.state = State::Head { searched: 0 };
+        if !self.framing.keep_alive {
+            // What will never be served must not count against the buffer budget while the connection lingers.
+            self.body_unread |= !self.unread().is_empty();
+            (self.state, self.input, self.consumed) = (State::Closed, Vec::new(), 0);
+        }
     }
 
     fn unread(&self) -> &[u8] {

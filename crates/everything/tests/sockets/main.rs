@@ -1,0 +1,24 @@
+//! The server over real sockets. Each case is written once, and runs on every host that it applies to.
+
+mod connections;
+mod handlers;
+mod host;
+mod resume;
+mod wire;
+
+/// Makes a test of each listed function, for each listed host.
+macro_rules! on_hosts {
+    ($hosts:tt: $($case:ident),+ $(,)?) => { $(on_hosts!(@case $case $hosts);)+ };
+    (@case $case:ident [$($(#[$condition:meta])* $host:ident),+]) => {
+        mod $case {
+            $(
+                $(#[$condition])*
+                #[test]
+                fn $host() {
+                    super::$case(crate::host::Host::$host());
+                }
+            )+
+        }
+    };
+}
+use on_hosts;

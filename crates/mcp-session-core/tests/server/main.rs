@@ -1,0 +1,11 @@
+//! The server as a peer sees it, in virtual time.
+
+mod framing;
+mod input;
+mod limits;
+mod opening;
+mod replay;
+mod resolution;
+mod sessions;
+mod stateless;
+mod world;

@@ -1,0 +1,12 @@
+//! A test's side of the wire. It shares no code with the product, so that the two cannot agree on a mistake.
+
+#![allow(missing_docs, reason = "only tests use this")]
+
+mod request;
+mod response;
+pub mod rpc;
+mod wire;
+
+pub use request::Request;
+pub use response::{Response, SseEvent};
+pub use wire::{Site, Wire, eventually};
