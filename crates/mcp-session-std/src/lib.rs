@@ -7,6 +7,8 @@
 #![forbid(unsafe_code)]
 
 mod blocking;
+#[cfg(feature = "client")]
+pub mod client;
 mod runtime;
 mod sentry;
 mod threads;

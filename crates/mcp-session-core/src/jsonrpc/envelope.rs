@@ -267,6 +267,12 @@ impl<T: Deref<Target = str>> Envelope<T> {
 }
 
 impl Envelope<Arc<str>> {
+    /// The text that holds this message.
+    #[cfg(feature = "client")]
+    pub(crate) fn source(&self) -> &Arc<str> {
+        &self.text
+    }
+
     /// The length of the text that this message keeps alive.
     pub(crate) fn text_len(&self) -> usize {
         self.text.len()

@@ -1,0 +1,103 @@
+//! The client's settings.
+
+use std::time::Duration;
+
+use serde_json::{Value, json};
+
+use crate::{LogLevel, Version};
+
+/// Which revision to speak, where the server offers a choice.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Revision {
+    /// A session if the server issues one, since 2026-07-28 cannot resume a broken call. Otherwise the
+    /// newest.
+    #[default]
+    PreferSession,
+    /// The newest that both sides speak.
+    Newest,
+    /// This one, or fail.
+    Exactly(Version),
+}
+
+/// The client's settings. Start from the default, and assign what differs.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Config {
+    /// The application's `name` and `version`, as the server sees them.
+    pub client_info: Value,
+    /// What the application can answer, such as `{"elicitation": {}}`. None by default.
+    pub capabilities: Value,
+    /// Which revision to speak.
+    pub revision: Revision,
+    /// Go straight to HTTP+SSE, even if the server speaks something newer.
+    pub force_http_sse: bool,
+    /// The least severe log messages to ask for. By default the server chooses.
+    pub log_level: Option<LogLevel>,
+    /// Extra headers for every request.
+    pub headers: Vec<(String, String)>,
+    /// Whether the host answers [`Output::TokenNeeded`](super::Output::TokenNeeded).
+    pub asks_for_tokens: bool,
+    /// Whether to open a session's stream for messages that belong to no call. On by default.
+    pub listen: bool,
+    /// How long a call may go without progress: 60 s.
+    pub call_timeout: Duration,
+    /// How long a call may take, whatever its progress: 1 h.
+    pub max_call_time: Duration,
+    /// How long to wait for an answer to `server/discover` before trying `initialize`: 5 s.
+    pub probe_timeout: Duration,
+    /// How long each other step of the handshake may take: 30 s.
+    pub handshake_timeout: Duration,
+    /// How long opening a connection may take, TLS included: 10 s.
+    pub connect_timeout: Duration,
+    /// How long a message that could not be sent is tried again, once connected: 30 s.
+    pub outage_timeout: Duration,
+    /// The silence after which a connection that can be resumed is replaced: 45 s, three keep-alives.
+    pub read_timeout: Duration,
+    /// The same for one that cannot. That loses its calls, and many servers are silent while they work,
+    /// so by default only the calls' own time-outs apply.
+    pub unresumable_read_timeout: Option<Duration>,
+    /// How long an unused connection is kept: 4 s. Node and uvicorn close theirs at 5 s, and a call that
+    /// crosses such a close has an unknown outcome.
+    pub idle_timeout: Duration,
+    /// The longest message accepted from the server: 32 MiB.
+    pub max_message_bytes: usize,
+    /// Calls in flight, past which the others wait their turn: 256. Also the most requests that the
+    /// server may have open.
+    pub max_in_flight: usize,
+    /// How many times one call may be asked for more input: 32.
+    pub max_input_rounds: u32,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            client_info: json!({"name": "mcp-session", "version": env!("CARGO_PKG_VERSION")}),
+            capabilities: json!({}),
+            revision: Revision::default(),
+            force_http_sse: false,
+            log_level: None,
+            headers: Vec::new(),
+            asks_for_tokens: false,
+            listen: true,
+            call_timeout: Duration::from_secs(60),
+            max_call_time: Duration::from_secs(3600),
+            probe_timeout: Duration::from_secs(5),
+            handshake_timeout: Duration::from_secs(30),
+            connect_timeout: Duration::from_secs(10),
+            outage_timeout: Duration::from_secs(30),
+            read_timeout: Duration::from_secs(45),
+            unresumable_read_timeout: None,
+            idle_timeout: Duration::from_secs(4),
+            max_message_bytes: 32 << 20,
+            max_in_flight: 256,
+            max_input_rounds: 32,
+        }
+    }
+}
+
+/// Headers can hold credentials, so they are left out.
+impl std::fmt::Debug for Config {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Config").field("revision", &self.revision).finish_non_exhaustive()
+    }
+}

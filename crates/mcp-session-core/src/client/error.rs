@@ -1,0 +1,120 @@
+//! Why a call or a connection failed.
+
+use std::fmt;
+use std::time::Duration;
+
+use crate::{Excerpt, RpcError};
+
+/// Why a call, or connecting, failed.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The server answered with a JSON-RPC error.
+    #[error(transparent)]
+    Rpc(RpcError),
+    /// The server, or a proxy, refused the HTTP request.
+    #[error(transparent)]
+    Http(Box<HttpError>),
+    /// The request was sent, and its answer is lost. It is not sent again, because it may have run.
+    #[error("outcome unknown: {0}")]
+    OutcomeUnknown(String),
+    /// No connection could be opened, so nothing was sent.
+    #[error("cannot reach the server: {0}")]
+    Unreachable(String),
+    /// No answer came in time. The server was told to stop.
+    #[error("timed out")]
+    TimedOut,
+    /// The application cancelled the call.
+    #[error("cancelled")]
+    Cancelled,
+    /// The client was closed.
+    #[error("the client is closed")]
+    Closed,
+    /// The server sent something that breaks the protocol or a limit.
+    #[error("bad reply from the server: {0}")]
+    BadReply(String),
+    /// The server asked for input, and the application's callback failed.
+    #[error("the input that the server asked for was not given: {0}")]
+    Input(RpcError),
+    /// No way of opening worked.
+    #[error("found no MCP server there{}", .0.iter().map(|attempt| format!("; {attempt}")).collect::<String>())]
+    Handshake(Vec<Attempt>),
+    /// The application passed something unusable: a URL, a header, parameters or saved state.
+    #[error("{0}")]
+    Invalid(String),
+}
+
+impl Error {
+    /// Whether the server may have acted on the call without saying how it ended. If so, repeat it only
+    /// if it is safe to run twice.
+    pub fn may_have_run(&self) -> bool {
+        match self {
+            Self::Rpc(_) | Self::Unreachable(_) | Self::Handshake(_) | Self::Invalid(_) => false,
+            Self::Http(refusal) => refusal.status >= 500,
+            _ => true,
+        }
+    }
+
+    /// The HTTP status, if the request was refused with one.
+    pub fn status(&self) -> Option<u16> {
+        match self {
+            Self::Http(refusal) => Some(refusal.status),
+            _ => None,
+        }
+    }
+
+    /// The server's JSON-RPC error, whichever HTTP status it came with.
+    pub fn rpc(&self) -> Option<&RpcError> {
+        match self {
+            Self::Rpc(error) => Some(error),
+            Self::Http(refusal) => refusal.error.as_ref(),
+            _ => None,
+        }
+    }
+
+    /// Whether the refusal is about who asks or how often, and so says nothing of the request itself.
+    pub(super) fn is_about_access(&self) -> bool {
+        matches!(self.status(), Some(401 | 403 | 429))
+    }
+}
+
+/// An HTTP response that is not a success.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct HttpError {
+    /// The status code.
+    pub status: u16,
+    /// `WWW-Authenticate`, from which an OAuth flow starts.
+    pub challenge: Option<String>,
+    /// `Retry-After`, if it is given in seconds.
+    pub retry_after: Option<Duration>,
+    /// The JSON-RPC error in the body, if there is one.
+    pub error: Option<RpcError>,
+    /// The start of the body.
+    pub body: String,
+}
+
+impl fmt::Display for HttpError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "HTTP {}", self.status)?;
+        match (&self.error, self.body.trim()) {
+            (Some(error), _) => write!(f, ": {error}")?,
+            (None, "") => {}
+            (None, body) => write!(f, ": {}", Excerpt(body))?,
+        }
+        self.challenge.iter().try_for_each(|challenge| write!(f, " (WWW-Authenticate: {challenge})"))
+    }
+}
+
+impl std::error::Error for HttpError {}
+
+/// One way of opening that was tried.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{step}: {error}")]
+#[non_exhaustive]
+pub struct Attempt {
+    /// `server/discover`, `initialize` or `HTTP+SSE`.
+    pub step: &'static str,
+    /// How it failed.
+    pub error: Error,
+}

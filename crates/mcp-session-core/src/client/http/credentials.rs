@@ -1,0 +1,96 @@
+//! The headers that go with every request: the application's, the token and the origin's cookies.
+
+use std::collections::BTreeMap;
+
+use ureq_proto::http::{HeaderMap, HeaderName, HeaderValue, header};
+
+use crate::Excerpt;
+use crate::client::Error;
+
+const MAX_COOKIES: usize = 32;
+const MAX_COOKIE_BYTES: usize = 4096;
+/// The transport writes these itself.
+const RESERVED: [&str; 10] = [
+    "accept",
+    "connection",
+    "content-length",
+    "content-type",
+    "expect",
+    "last-event-id",
+    "mcp-method",
+    "mcp-protocol-version",
+    "mcp-session-id",
+    "transfer-encoding",
+];
+
+pub(super) struct Credentials {
+    headers: HeaderMap,
+    /// A client has one origin and one endpoint, so names are all that tells cookies apart.
+    pub(super) cookies: BTreeMap<String, String>,
+    /// Counts tokens, so that a 401 can be matched with the one that earned it.
+    pub(super) token_number: u32,
+    pub(super) awaits_token: bool,
+}
+
+impl Credentials {
+    pub(super) fn new(extra: &[(String, String)]) -> Result<Self, Error> {
+        let mut headers = HeaderMap::new();
+        for (name, value) in extra {
+            let invalid = |fault| Error::Invalid(format!("the header {} {fault}", Excerpt(name)));
+            let name = HeaderName::try_from(name).map_err(|_| invalid("has an invalid name"))?;
+            if RESERVED.contains(&name.as_str()) {
+                return Err(invalid("is the client's to set"));
+            }
+            let value = HeaderValue::try_from(value.trim()).map_err(|_| invalid("has an invalid value"))?;
+            headers.try_append(name, value).map_err(|_| invalid("is one too many"))?;
+        }
+        let agent = HeaderValue::from_static(concat!("mcp-session/", env!("CARGO_PKG_VERSION")));
+        headers.entry(header::USER_AGENT).or_insert(agent);
+        Ok(Self { headers, cookies: BTreeMap::new(), token_number: 0, awaits_token: false })
+    }
+
+    pub(super) fn set_token(&mut self, token: &str) -> Result<(), Error> {
+        let value = HeaderValue::try_from(format!("Bearer {}", token.trim()))
+            .map_err(|_| Error::Invalid("the token has characters that a header cannot hold".into()))?;
+        self.headers.insert(header::AUTHORIZATION, value);
+        Ok(())
+    }
+
+    pub(super) fn headers(&self) -> HeaderMap {
+        let mut headers = HeaderMap::with_capacity(self.headers.len() + 10);
+        for (name, value) in &self.headers {
+            headers.append(name, value.clone());
+        }
+        if !self.cookies.is_empty() {
+            let own = self.headers.get(header::COOKIE).and_then(|own| own.to_str().ok()).map(str::to_owned);
+            let pairs =
+                own.into_iter().chain(self.cookies.iter().map(|(name, value)| format!("{name}={value}")));
+            if let Ok(all) = pairs.collect::<Vec<_>>().join("; ").try_into() {
+                headers.insert(header::COOKIE, all);
+            }
+        }
+        headers
+    }
+
+    pub(super) fn keep_cookies(&mut self, response: &HeaderMap) {
+        let lines =
+            response.get_all(header::SET_COOKIE).into_iter().filter(|line| line.len() <= MAX_COOKIE_BYTES);
+        for line in lines.filter_map(|line| line.to_str().ok()) {
+            let mut pairs = line.split(';').map(|pair| pair.split_once('=').unwrap_or_default());
+            let Some((name, value)) = pairs.next().map(|(name, value)| (name.trim(), value.trim())) else {
+                continue;
+            };
+            let removed =
+                pairs.any(|(attribute, value)| match attribute.trim().to_ascii_lowercase().as_str() {
+                    "max-age" => value.trim().parse::<i64>().is_ok_and(|seconds| seconds <= 0),
+                    "expires" => value.contains("1970"),
+                    _ => false,
+                });
+            if removed || name.is_empty() {
+                self.cookies.remove(name);
+            } else if self.cookies.len() < MAX_COOKIES || self.cookies.contains_key(name) {
+                self.cookies.insert(name.into(), value.into());
+            }
+        }
+    }
+}

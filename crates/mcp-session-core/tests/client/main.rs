@@ -1,0 +1,9 @@
+//! The pure client against scripted servers, in virtual time.
+#![cfg(feature = "client")]
+
+mod calls;
+mod finding;
+mod http;
+mod resuming;
+mod sessions;
+mod wire;

@@ -1,0 +1,212 @@
+//! The client, on any [`Runtime`]. Each adapter names it `client::Client`.
+
+mod call;
+mod connection;
+mod options;
+mod state;
+mod tasks;
+#[cfg(feature = "tls")]
+mod tls;
+
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::Poll;
+
+use mcp_session_core::client as core;
+use serde::Serialize;
+
+pub use self::call::Call;
+use self::prelude::*;
+use self::state::Shared;
+use crate::clock;
+use crate::runtime::Runtime;
+
+/// What a client's user needs besides [`Client`] and [`Call`], for adapters to re-export.
+pub mod prelude {
+    pub use mcp_session_core::client::{
+        Attempt, CallId, Config, Error, Event, HttpError, Notification, Progress, Reply, Request, Revision,
+        ServerInfo, ServerRequest, Subscription,
+    };
+    pub use mcp_session_core::{Dialect, Json, LogLevel, RpcError, Version};
+    #[cfg(feature = "tls")]
+    pub use rustls;
+    pub use serde_json::{Value, json};
+
+    pub use super::options::Options;
+}
+
+/// A connection to one server. Clones share it, and calls may run at the same time.
+///
+/// Dropping the last clone and the last [`Call`] closes it in the background. [`Self::close`] waits for that.
+pub struct Client<R: Runtime>(Arc<Owner<R>>);
+
+/// Background tasks hold the [`Shared`] alone, so they do not keep the session open.
+struct Owner<R: Runtime>(Arc<Shared<R>>);
+
+impl<R: Runtime> Drop for Owner<R> {
+    fn drop(&mut self) {
+        self.0.with(|state, now| state.core.close(now));
+    }
+}
+
+impl<R: Runtime + Default> Client<R> {
+    /// Connects to `url`, and finds what the server there speaks.
+    pub async fn connect(url: &str) -> Result<Self, Error> {
+        Self::connect_with(url, Options::default()).await
+    }
+
+    /// Like [`Self::connect`], with settings and callbacks.
+    pub async fn connect_with(url: &str, options: Options) -> Result<Self, Error> {
+        Self::connect_on(R::default(), url, options).await
+    }
+
+    /// Takes up the session and streams of [`Self::save`] or [`Self::suspend`]. The calls are those whose
+    /// outcome had not been taken, under their old [`Call::id`]s.
+    pub fn restore(saved: &[u8], options: Options) -> Result<(Self, Vec<Call<R>>), Error> {
+        Self::restore_on(R::default(), saved, options)
+    }
+}
+
+impl<R: Runtime> Client<R> {
+    /// Like [`Self::connect_with`], on the given runtime.
+    pub async fn connect_on(runtime: R, url: &str, options: Options) -> Result<Self, Error> {
+        let core = core::Client::new(url, options.config.clone(), clock::seed(), clock::now())?;
+        let client = Self(Arc::new(Owner(Shared::start(runtime, core, options, &[])?)));
+        poll_fn(|cx| {
+            let mut state = client.shared().lock();
+            match &state.ending {
+                _ if state.core.server().is_some() => Poll::Ready(Ok(())),
+                Some(error) => Poll::Ready(Err(error.clone())),
+                None => state.watch(cx),
+            }
+        })
+        .await?;
+        Ok(client)
+    }
+
+    /// Like [`Self::restore`], on the given runtime.
+    pub fn restore_on(runtime: R, saved: &[u8], options: Options) -> Result<(Self, Vec<Call<R>>), Error> {
+        let (core, ids) = core::Client::restore(saved, options.config.clone(), clock::seed(), clock::now())?;
+        let client = Self(Arc::new(Owner(Shared::start(runtime, core, options, &ids)?)));
+        let calls = ids.into_iter().map(|id| Call::new(client.clone(), id)).collect();
+        Ok((client, calls))
+    }
+
+    fn shared(&self) -> &Arc<Shared<R>> {
+        &self.0.0
+    }
+
+    /// The dialect, revision and capabilities that the latest handshake found.
+    pub fn server(&self) -> ServerInfo {
+        self.shared()
+            .lock()
+            .core
+            .server()
+            .cloned()
+            .expect("a client is handed out only once it has connected")
+    }
+
+    /// The ID of the Streamable HTTP session. It is a credential.
+    pub fn session_id(&self) -> Option<String> {
+        self.shared().lock().core.session_id().map(str::to_owned)
+    }
+
+    /// Calls a tool. Dropping the future cancels the call.
+    pub async fn call_tool(&self, name: &str, arguments: impl Serialize) -> Result<Reply, Error> {
+        self.start(Request::tool(name, arguments)).finish().await
+    }
+
+    /// Calls a tool, and hands each step of its progress to `on_progress`.
+    pub async fn call_tool_with_progress(
+        &self,
+        name: &str,
+        arguments: impl Serialize,
+        mut on_progress: impl FnMut(Progress),
+    ) -> Result<Reply, Error> {
+        let mut call = self.start(Request::tool(name, arguments).with_progress());
+        while let Some(progress) = call.progress().await {
+            on_progress(progress);
+        }
+        call.finish().await
+    }
+
+    /// Sends a request of any method, such as `tools/list`. `()` stands for no parameters.
+    pub async fn request(&self, method: &str, params: impl Serialize) -> Result<Reply, Error> {
+        self.start(Request::new(method.to_owned(), params)).finish().await
+    }
+
+    /// Sends a notification of any method, and waits until the server has taken it.
+    pub async fn notify(&self, method: &str, params: impl Serialize) -> Result<(), Error> {
+        self.start(Request::notification(method.to_owned(), params)).finish().await.map(drop)
+    }
+
+    /// Sends `request` now, and returns the means to follow it.
+    pub fn start(&self, request: Request) -> Call<R> {
+        self.track(|core, now| core.call(request, now))
+    }
+
+    /// Replaces the client's subscription, in any dialect, and renews it after every break. The changes
+    /// come from [`Self::next_event`].
+    pub async fn subscribe(&self, subscription: Subscription) -> Result<(), Error> {
+        self.track(|core, now| core.subscribe(subscription, now)).finish().await.map(drop)
+    }
+
+    fn track(&self, begin: impl FnOnce(&mut core::Client, mcp_session_core::Time) -> CallId) -> Call<R> {
+        let id = self.shared().with(|state, now| {
+            let id = begin(&mut state.core, now);
+            state.inboxes.insert(id, Default::default());
+            id
+        });
+        Call::new(self.clone(), id)
+    }
+
+    /// The next log message, change notification or notice; `None` once the client has closed.
+    ///
+    /// Nobody need call this. Past [`Options::event_backlog`] the oldest give way to an [`Event::Missed`].
+    pub async fn next_event(&self) -> Option<Event> {
+        poll_fn(|cx| {
+            let mut state = self.shared().lock();
+            match state.events.pop() {
+                None if state.ending.is_none() => state.watch(cx),
+                event => Poll::Ready(event),
+            }
+        })
+        .await
+    }
+
+    /// The session, the calls in flight, and all that has arrived but has not been taken. A client
+    /// restored from it sees again whatever this one takes from now on.
+    ///
+    /// The bytes hold the URL, the session ID and cookies: keep them as you would a password.
+    pub fn save(&self) -> Result<Vec<u8>, Error> {
+        self.shared().lock().save()
+    }
+
+    /// Saves the client and stops it in one step, so that a restored one misses and repeats nothing. The
+    /// session and its calls carry on at the server; here they end with [`Error::Closed`].
+    pub fn suspend(&self) -> Result<Vec<u8>, Error> {
+        self.shared().with(|state, now| state.suspend(now))
+    }
+
+    /// Cancels the calls in flight and ends the session, for every clone. It takes 3 s at most.
+    pub async fn close(&self) {
+        self.shared().with(|state, now| state.core.close(now));
+        poll_fn(|cx| {
+            let mut state = self.shared().lock();
+            if state.ending.is_some() { Poll::Ready(()) } else { state.watch(cx) }
+        })
+        .await;
+    }
+}
+
+impl<R: Runtime> Clone for Client<R> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<R: Runtime> std::fmt::Debug for Client<R> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Client").field("origin", &self.shared().origin).finish_non_exhaustive()
+    }
+}

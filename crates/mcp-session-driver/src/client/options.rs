@@ -1,0 +1,125 @@
+//! A client's settings and callbacks.
+
+use std::sync::Arc;
+
+use serde::Serialize;
+use serde_json::value::{RawValue, to_raw_value};
+use serde_json::{Value, json};
+
+use super::prelude::{Config, Revision, RpcError, ServerRequest};
+use crate::runtime::BoxFuture;
+
+type Callback<In, Out> = Arc<dyn Fn(In) -> BoxFuture<Out> + Send + Sync>;
+
+/// A client's settings and callbacks.
+///
+/// ```
+/// use mcp_session_driver::client::prelude::*;
+///
+/// let options = Options::new()
+///     .client_info("my-agent", "1.0")
+///     .header("X-Tenant", "blue")
+///     .configure(|config| config.log_level = Some(LogLevel::Info))
+///     .on_request(json!({"roots": {}}), async |request| match request.method() {
+///         "roots/list" => Ok(json!({"roots": []})),
+///         method => Err(RpcError::method_not_found(method)),
+///     });
+/// ```
+#[derive(Clone)]
+#[must_use]
+pub struct Options {
+    pub(super) config: Config,
+    pub(super) event_backlog: usize,
+    pub(super) on_request: Option<Callback<ServerRequest, Result<Box<RawValue>, RpcError>>>,
+    pub(super) token_provider: Option<Callback<Option<String>, Option<String>>>,
+    #[cfg(feature = "tls")]
+    pub(super) tls: Option<Arc<rustls::ClientConfig>>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            config: Config::default(),
+            event_backlog: 16 << 20,
+            on_request: None,
+            token_provider: None,
+            #[cfg(feature = "tls")]
+            tls: None,
+        }
+    }
+}
+
+impl Options {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Changes time-outs, limits, or any other part of the [`Config`].
+    pub fn configure(mut self, change: impl FnOnce(&mut Config)) -> Self {
+        change(&mut self.config);
+        self
+    }
+
+    /// How the application introduces itself.
+    pub fn client_info(self, name: &str, version: &str) -> Self {
+        self.configure(|config| config.client_info = json!({"name": name, "version": version}))
+    }
+
+    /// Which revision to speak.
+    pub fn revision(self, revision: Revision) -> Self {
+        self.configure(|config| config.revision = revision)
+    }
+
+    /// Adds a header to every request.
+    pub fn header(self, name: &str, value: &str) -> Self {
+        self.configure(|config| config.headers.push((name.into(), value.into())))
+    }
+
+    /// How many bytes of events may wait for `next_event`: 16 MiB.
+    pub fn event_backlog(self, bytes: usize) -> Self {
+        Self { event_backlog: bytes, ..self }
+    }
+
+    /// Declares `capabilities`, and answers what the server then asks: its requests, and the input
+    /// requests of 2026-07-28. Each answer runs as a task, which is dropped if the server withdraws.
+    pub fn on_request<F, T>(
+        mut self,
+        capabilities: Value,
+        answer: impl Fn(ServerRequest) -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        F: Future<Output = Result<T, RpcError>> + Send + 'static,
+        T: Serialize,
+    {
+        self.config.capabilities = capabilities;
+        self.on_request = Some(Arc::new(move |request| {
+            let answer = answer(request);
+            Box::pin(async { to_raw_value(&answer.await?).map_err(RpcError::internal) })
+        }));
+        self
+    }
+
+    /// Gets a bearer token before the first request, and again after a 401, then with its
+    /// `WWW-Authenticate` challenge. Requests wait meanwhile, and each refused one is sent once more.
+    pub fn token_provider<F>(mut self, provide: impl Fn(Option<String>) -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Option<String>> + Send + 'static,
+    {
+        self.config.asks_for_tokens = true;
+        self.token_provider = Some(Arc::new(move |challenge| Box::pin(provide(challenge))));
+        self
+    }
+
+    /// Replaces the default TLS settings, which trust the system's certificate authorities.
+    #[cfg(feature = "tls")]
+    pub fn tls(self, config: Arc<rustls::ClientConfig>) -> Self {
+        Self { tls: Some(config), ..self }
+    }
+}
+
+impl std::fmt::Debug for Options {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Options").field("config", &self.config).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,137 @@
+//! The client, as plain blocking calls.
+//!
+//! ```no_run
+//! use mcp_session_std::client::{Client, json};
+//!
+//! let client = Client::connect("http://127.0.0.1:8808/mcp")?;
+//! let reply = client.call_tool_with_progress("count", json!({"n": 3}), |step| println!("{}", step.progress()))?;
+//! println!("{}", reply.text());
+//! client.close();
+//! # Ok::<(), mcp_session_std::client::Error>(())
+//! ```
+
+use std::future::{Ready, ready};
+
+use mcp_session_driver::client as driver;
+#[doc(inline)]
+pub use mcp_session_driver::client::prelude::*;
+use serde::Serialize;
+
+use crate::{Threads, block_on};
+
+/// Makes a callback for [`Options::on_request`] or [`Options::token_provider`] out of a plain function,
+/// which has a thread to itself and may block.
+pub fn blocking<In, Out>(callback: impl Fn(In) -> Out) -> impl Fn(In) -> Ready<Out> {
+    move |input| ready(callback(input))
+}
+
+/// A connection to one server. Clones share it, and any number of threads may call at once.
+///
+/// Each method is the blocking form of its namesake on [`driver::Client`], which has the details.
+#[derive(Clone, Debug)]
+pub struct Client(driver::Client<Threads>);
+
+impl Client {
+    /// Connects to `url`, and finds what the server there speaks.
+    pub fn connect(url: &str) -> Result<Self, Error> {
+        Self::connect_with(url, Options::default())
+    }
+
+    /// Like [`Self::connect`], with settings and callbacks.
+    pub fn connect_with(url: &str, options: Options) -> Result<Self, Error> {
+        block_on(driver::Client::connect_with(url, options)).map(Self)
+    }
+
+    /// Takes up the session and the calls of [`Self::save`] or [`Self::suspend`].
+    pub fn restore(saved: &[u8], options: Options) -> Result<(Self, Vec<Call>), Error> {
+        let (client, calls) = driver::Client::restore(saved, options)?;
+        Ok((Self(client), calls.into_iter().map(Call).collect()))
+    }
+
+    /// The dialect, revision and capabilities that the latest handshake found.
+    pub fn server(&self) -> ServerInfo {
+        self.0.server()
+    }
+
+    /// The ID of the Streamable HTTP session. It is a credential.
+    pub fn session_id(&self) -> Option<String> {
+        self.0.session_id()
+    }
+
+    /// Calls a tool.
+    pub fn call_tool(&self, name: &str, arguments: impl Serialize) -> Result<Reply, Error> {
+        block_on(self.0.call_tool(name, arguments))
+    }
+
+    /// Calls a tool, and hands each step of its progress to `on_progress`, on this thread.
+    pub fn call_tool_with_progress(
+        &self,
+        name: &str,
+        arguments: impl Serialize,
+        on_progress: impl FnMut(Progress),
+    ) -> Result<Reply, Error> {
+        block_on(self.0.call_tool_with_progress(name, arguments, on_progress))
+    }
+
+    /// Sends a request of any method, such as `tools/list`. `()` stands for no parameters.
+    pub fn request(&self, method: &str, params: impl Serialize) -> Result<Reply, Error> {
+        block_on(self.0.request(method, params))
+    }
+
+    /// Sends a notification of any method, and waits until the server has taken it.
+    pub fn notify(&self, method: &str, params: impl Serialize) -> Result<(), Error> {
+        block_on(self.0.notify(method, params))
+    }
+
+    /// Sends `request`, and returns at once.
+    pub fn start(&self, request: Request) -> Call {
+        Call(self.0.start(request))
+    }
+
+    /// Replaces the client's subscription. The changes come from [`Self::next_event`].
+    pub fn subscribe(&self, subscription: Subscription) -> Result<(), Error> {
+        block_on(self.0.subscribe(subscription))
+    }
+
+    /// The next log message, change notification or notice; `None` once the client has closed.
+    pub fn next_event(&self) -> Option<Event> {
+        block_on(self.0.next_event())
+    }
+
+    /// The client's state. It holds credentials.
+    pub fn save(&self) -> Result<Vec<u8>, Error> {
+        self.0.save()
+    }
+
+    /// Saves the client and stops it, and leaves the session open for [`Self::restore`].
+    pub fn suspend(&self) -> Result<Vec<u8>, Error> {
+        self.0.suspend()
+    }
+
+    /// Cancels the calls in flight and ends the session, for every clone.
+    pub fn close(&self) {
+        block_on(self.0.close());
+    }
+}
+
+/// A call in flight. Dropping it cancels the call.
+#[derive(Debug)]
+#[must_use = "dropping a call cancels it"]
+pub struct Call(driver::Call<Threads>);
+
+impl Call {
+    /// The name by which events and server requests refer to it.
+    pub fn id(&self) -> CallId {
+        self.0.id()
+    }
+
+    /// The next step of its progress, or `None` once the outcome is there.
+    pub fn progress(&mut self) -> Option<Progress> {
+        block_on(self.0.progress())
+    }
+
+    /// Waits for the outcome.
+    pub fn finish(self) -> Result<Reply, Error> {
+        block_on(self.0.finish())
+    }
+}

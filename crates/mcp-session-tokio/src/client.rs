@@ -1,0 +1,31 @@
+//! The client, on tokio.
+//!
+//! ```no_run
+//! use mcp_session_tokio::client::{Client, Error, json};
+//!
+//! # async fn run() -> Result<(), Error> {
+//! let client = Client::connect("http://127.0.0.1:8808/mcp").await?;
+//! let reply = client.call_tool("echo", json!({"text": "hello"})).await?;
+//! println!("{}", reply.text());
+//! client.close().await;
+//! # Ok(())
+//! # }
+//! ```
+
+use mcp_session_driver::client;
+#[doc(inline)]
+pub use mcp_session_driver::client::prelude::*;
+
+use crate::Tokio;
+
+/// A connection to one server. Its methods are those of [`client::Client`].
+pub type Client = client::Client<Tokio>;
+/// A call in flight. Its methods are those of [`client::Call`].
+pub type Call = client::Call<Tokio>;
+
+/// The runtime that the caller runs on. Panics outside one.
+impl Default for Tokio {
+    fn default() -> Self {
+        Self::current()
+    }
+}
