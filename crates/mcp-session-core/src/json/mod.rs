@@ -1,6 +1,8 @@
 //! JSON that stays text until someone asks for a part of it.
 
-mod walk;
+mod decode;
+mod scan;
+mod strings;
 mod write;
 
 use std::borrow::Cow;
@@ -9,8 +11,11 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-pub(crate) use walk::{Members, nests_deeper_than, walk};
+pub(crate) use scan::{Fault, Scanner};
 pub(crate) use write::JsonWriter;
+
+/// How deep serde_json decodes.
+const SERDE_JSON_DEPTH: usize = 127;
 
 /// One valid JSON value, borrowed from the message that holds it.
 ///
@@ -44,18 +49,17 @@ impl<'a> Json<'a> {
         self.0
     }
 
-    /// Decodes the value.
+    /// Decodes the value, with the same outcome as `serde_json::from_str`.
     pub fn parse<T: Deserialize<'a>>(self) -> serde_json::Result<T> {
-        serde_json::from_str(self.0)
+        // serde_json has the last word on whatever does not go plainly, and words the error.
+        T::deserialize(decode::Decoder(&mut Scanner::new(self.0, SERDE_JSON_DEPTH)))
+            .or_else(|_| serde_json::from_str(self.0))
     }
 
     /// The value's contents, if it is a string.
+    #[inline]
     pub fn string(self) -> Option<Cow<'a, str>> {
-        let contents = self.0.strip_prefix('"')?.strip_suffix('"')?;
-        match memchr::memchr(b'\\', contents.as_bytes()) {
-            None => Some(Cow::Borrowed(contents)),
-            Some(_) => self.parse().ok().map(Cow::Owned),
-        }
+        strings::decode(self.0.strip_prefix('"')?).map(|(text, _)| text)
     }
 
     /// The member called `key`, if the value is an object that has one. Of several, the last counts.
@@ -70,19 +74,10 @@ impl<'a> Json<'a> {
     }
 
     /// Calls `visit` with each member, if the value is an object.
-    pub fn for_each_member(self, visit: impl FnMut(&str, Json<'a>)) {
-        struct Flat<F>(F);
-        impl<'a, F: FnMut(&str, Json<'a>)> Members<'a> for Flat<F> {
-            type Scope = ();
-            fn enter(&self, (): (), _: &str) -> Option<()> {
-                None
-            }
-            fn member(&mut self, (): (), key: &str, value: Json<'a>) {
-                (self.0)(key, value);
-            }
-        }
-        // Valid JSON fails the walk only by not being an object, and then it has no members.
-        let _ = walk(self.0, (), &mut Flat(visit));
+    pub fn for_each_member(self, mut visit: impl FnMut(&str, Json<'a>)) {
+        // Valid JSON fails the scan only by not being an object, and then it has no members.
+        let _ = Scanner::new(self.0, usize::MAX)
+            .object(|scanner, key| scanner.value().map(|value| visit(key, value)));
     }
 
     /// Whether the value is an object.

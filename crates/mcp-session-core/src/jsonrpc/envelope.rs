@@ -3,11 +3,8 @@
 use std::ops::Deref;
 use std::sync::Arc;
 
-use serde::de::{Deserializer, SeqAccess, Visitor};
-use serde_json::value::RawValue;
-
 use super::{RpcError, meta};
-use crate::json::{Json, Members, Span, nests_deeper_than, walk};
+use crate::json::{Fault, Json, Scanner, Span};
 
 /// What a message is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -139,26 +136,47 @@ impl<T: Deref<Target = str> + Clone> Payload<T> {
         if text.len() > Span::MAX_TEXT {
             return Err(Malformed::TooLong.into());
         }
-        if nests_deeper_than(&text, max_depth) {
-            return Err(Malformed::TooDeep(max_depth).into());
-        }
         // RFC 8259 lets a parser skip the byte order mark that Windows tools write.
         let json = text.strip_prefix('\u{feff}').unwrap_or(&text);
-        if !json.trim_ascii_start().starts_with('[') {
-            return Envelope::parse(&text, json).map(Self::One);
+        let mut scanner = Scanner::new(json, max_depth);
+        let scanned = match scanner.peek() {
+            Some(b'[') => Self::scan_batch(&text, &mut scanner, max_batch),
+            _ => Envelope::scan(&text, &mut scanner).map(|message| message.map(Self::One)),
+        };
+        match scanned.and_then(|payload| scanner.end().map(|()| payload)) {
+            Ok(payload) => payload,
+            Err(Fault::TooDeep) => Err(Malformed::TooDeep(max_depth).into()),
+            // The scanner is built for speed, and serde_json for saying what is wrong.
+            Err(Fault::Syntax) => Err(Malformed::Syntax(
+                Json::new(json).err().map(|error| error.to_string()).unwrap_or_default(),
+            )
+            .into()),
         }
-        let mut parser = serde_json::Deserializer::from_str(json);
-        let items = parser.deserialize_seq(FirstItems(max_batch.saturating_add(1))).map_err(syntax)?;
-        parser.end().map_err(syntax)?;
-        match items.len() {
+    }
+
+    /// After the first bad message, the rest are only checked to be JSON.
+    fn scan_batch(
+        text: &T,
+        scanner: &mut Scanner<'_>,
+        max_len: usize,
+    ) -> Result<Result<Self, Rejected>, Fault> {
+        let (mut batch, mut len) = (Ok(Vec::new()), 0);
+        scanner.container(b'[', |scanner| {
+            len += 1;
+            let Some(messages) = batch.as_mut().ok().filter(|_| len <= max_len) else {
+                return scanner.value().map(|_| ());
+            };
+            match Envelope::scan(text, scanner)? {
+                Ok(message) => messages.push(message),
+                Err(rejected) => batch = Err(rejected),
+            }
+            Ok(())
+        })?;
+        Ok(match len {
             0 => Err(Malformed::EmptyBatch.into()),
-            len if len > max_batch => Err(Malformed::LongBatch(max_batch).into()),
-            _ => items
-                .iter()
-                .map(|item| Envelope::parse(&text, item.get()))
-                .collect::<Result<_, _>>()
-                .map(Self::Batch),
-        }
+            len if len > max_len => Err(Malformed::LongBatch(max_len).into()),
+            _ => batch.map(Self::Batch),
+        })
     }
 }
 
@@ -173,22 +191,21 @@ impl<T> Payload<T> {
 }
 
 impl<T: Deref<Target = str> + Clone> Envelope<T> {
-    /// `json` is the part of `text` that holds the message.
-    fn parse(text: &T, json: &str) -> Result<Self, Rejected> {
+    /// The outer error is for text that is not JSON, and the inner one for JSON that is not a message.
+    #[inline]
+    fn scan(text: &T, scanner: &mut Scanner<'_>) -> Result<Result<Self, Rejected>, Fault> {
+        if scanner.peek() != Some(b'{') {
+            return scanner.value().map(|_| Err(Malformed::NotAnObject.into()));
+        }
         let mut found = Found { text, spans: Default::default(), duplicate: None };
-        walk(json, Scope::Message, &mut found).map_err(|error| match Json::new(json) {
-            Ok(_) => Malformed::NotAnObject,
-            Err(invalid) => syntax(if error.is_data() { invalid } else { error }),
-        })?;
+        found.scan(Scope::Message, scanner)?;
         let mut message =
             Self { text: text.clone(), spans: found.spans, unescaped_method: None, kind: Kind::Request };
-        if let Some(key) = found.duplicate {
-            return Err(Malformed::DuplicateKey(key).into());
-        }
-        match message.classify() {
-            Ok(()) => Ok(message),
-            Err(reason) => Err(Rejected { reason, id: message.id().map(|id| id.text().into()) }),
-        }
+        Ok(match (found.duplicate, message.classify()) {
+            (Some(key), _) => Err(Malformed::DuplicateKey(key).into()),
+            (None, Err(reason)) => Err(Rejected { reason, id: message.id().map(|id| id.text().into()) }),
+            (None, Ok(())) => Ok(message),
+        })
     }
 
     fn classify(&mut self) -> Result<(), Malformed> {
@@ -303,10 +320,6 @@ impl<T> std::fmt::Debug for Envelope<T> {
     }
 }
 
-fn syntax(error: serde_json::Error) -> Malformed {
-    Malformed::Syntax(error.to_string())
-}
-
 #[derive(Clone, Copy)]
 enum Scope {
     Message,
@@ -320,18 +333,21 @@ struct Found<'a> {
     duplicate: Option<String>,
 }
 
-impl<'a> Members<'a> for Found<'_> {
-    type Scope = Scope;
-
-    fn enter(&self, scope: Scope, key: &str) -> Option<Scope> {
-        match (scope, key) {
-            (Scope::Message, "params") => Some(Scope::Params),
-            (Scope::Params, "_meta") => Some(Scope::Meta),
-            _ => None,
-        }
+impl Found<'_> {
+    fn scan<'a>(&mut self, scope: Scope, scanner: &mut Scanner<'a>) -> Result<Json<'a>, Fault> {
+        scanner.object(|scanner, key| {
+            let value = match (scope, key, scanner.peek()) {
+                (Scope::Message, "params", Some(b'{')) => self.scan(Scope::Params, scanner)?,
+                (Scope::Params, "_meta", Some(b'{')) => self.scan(Scope::Meta, scanner)?,
+                _ => scanner.value()?,
+            };
+            self.note(scope, key, value);
+            Ok(())
+        })
     }
 
-    fn member(&mut self, scope: Scope, key: &str, value: Json<'a>) {
+    #[inline]
+    fn note(&mut self, scope: Scope, key: &str, value: Json<'_>) {
         let field = match (scope, key) {
             (Scope::Message, "jsonrpc") => Field::Jsonrpc,
             (Scope::Message, "id") => Field::Id,
@@ -359,26 +375,5 @@ impl<'a> Members<'a> for Found<'_> {
         if !std::mem::replace(&mut self.spans[field as usize], span).is_empty() {
             self.duplicate.get_or_insert_with(|| key.to_owned());
         }
-    }
-}
-
-/// Keeps an array's first items, so that a huge batch is refused without being stored.
-struct FirstItems(usize);
-
-impl<'a> Visitor<'a> for FirstItems {
-    type Value = Vec<&'a RawValue>;
-
-    fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("an array")
-    }
-
-    fn visit_seq<A: SeqAccess<'a>>(self, mut array: A) -> Result<Self::Value, A::Error> {
-        let mut items = Vec::new();
-        while let Some(item) = array.next_element()? {
-            if items.len() < self.0 {
-                items.push(item);
-            }
-        }
-        Ok(items)
     }
 }

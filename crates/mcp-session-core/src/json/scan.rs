@@ -1,0 +1,193 @@
+//! Validates JSON in one pass and builds nothing.
+//!
+//! serde_json's raw values check no depth, and give an object's text or its members but not both, so a
+//! large payload would be read once for each level of the envelope.
+
+use std::borrow::Cow;
+
+use smallvec::SmallVec;
+
+use super::{Json, strings};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Fault {
+    Syntax,
+    TooDeep,
+}
+
+pub(crate) struct Scanner<'a> {
+    text: &'a str,
+    at: usize,
+    depth_left: usize,
+}
+
+impl<'a> Scanner<'a> {
+    pub(crate) fn new(text: &'a str, max_depth: usize) -> Self {
+        Self { text, at: 0, depth_left: max_depth }
+    }
+
+    /// The first byte of the next token.
+    #[inline]
+    pub(crate) fn peek(&mut self) -> Option<u8> {
+        loop {
+            match *self.text.as_bytes().get(self.at)? {
+                b' ' | b'\t' | b'\n' | b'\r' => self.at += 1,
+                byte => return Some(byte),
+            }
+        }
+    }
+
+    /// Checks that nothing but white space is left.
+    pub(crate) fn end(&mut self) -> Result<(), Fault> {
+        self.peek().map_or(Ok(()), |_| Err(Fault::Syntax))
+    }
+
+    /// Passes over an object. `member` gets each key, and must pass over its value.
+    #[inline]
+    pub(crate) fn object(
+        &mut self,
+        mut member: impl FnMut(&mut Self, &str) -> Result<(), Fault>,
+    ) -> Result<Json<'a>, Fault> {
+        self.container(b'{', |scanner| {
+            let key = scanner.key()?;
+            member(scanner, &key.unwrap_or_default())
+        })
+    }
+
+    /// Passes over the array or object that `opener` begins. `item` must pass over each item.
+    #[inline]
+    pub(crate) fn container(
+        &mut self,
+        opener: u8,
+        mut item: impl FnMut(&mut Self) -> Result<(), Fault>,
+    ) -> Result<Json<'a>, Fault> {
+        let start = self.enter(opener)?;
+        let mut first = true;
+        while self.has_item(opener, &mut first)? {
+            item(self)?;
+        }
+        Ok(Json::trusted(&self.text[start..self.at]))
+    }
+
+    /// Passes over any value.
+    #[inline]
+    pub(crate) fn value(&mut self) -> Result<Json<'a>, Fault> {
+        let (first, start) = (self.peek().ok_or(Fault::Syntax)?, self.at);
+        if matches!(first, b'{' | b'[') { self.nested() } else { self.scalar(first) }?;
+        Ok(Json::trusted(&self.text[start..self.at]))
+    }
+
+    /// Without recursion, so that no setting for the depth can overflow the stack.
+    fn nested(&mut self) -> Result<(), Fault> {
+        let mut open = SmallVec::<[u8; 128]>::new();
+        loop {
+            let mut first = false;
+            match self.peek().ok_or(Fault::Syntax)? {
+                opener @ (b'{' | b'[') => {
+                    self.enter(opener)?;
+                    open.push(opener);
+                    first = true;
+                }
+                other => self.scalar(other)?,
+            }
+            loop {
+                let Some(&opener) = open.last() else { return Ok(()) };
+                if !self.has_item(opener, &mut first)? {
+                    open.pop();
+                    continue;
+                }
+                if opener == b'{' {
+                    self.string()?;
+                    self.expect(b':')?;
+                }
+                break;
+            }
+        }
+    }
+
+    /// Gives where the container starts.
+    #[inline]
+    pub(super) fn enter(&mut self, opener: u8) -> Result<usize, Fault> {
+        self.expect(opener)?;
+        self.depth_left = self.depth_left.checked_sub(1).ok_or(Fault::TooDeep)?;
+        Ok(self.at - 1)
+    }
+
+    /// Moves to the container's next item, or else past its end.
+    #[inline]
+    pub(super) fn has_item(&mut self, opener: u8, first: &mut bool) -> Result<bool, Fault> {
+        let first = std::mem::take(first);
+        if self.expect(if opener == b'{' { b'}' } else { b']' }).is_ok() {
+            self.depth_left += 1;
+            return Ok(false);
+        }
+        if first { Ok(true) } else { self.expect(b',').map(|()| true) }
+    }
+
+    /// Passes over a key and its colon. `None` is a key that no Rust string can hold.
+    #[inline]
+    pub(super) fn key(&mut self) -> Result<Option<Cow<'a, str>>, Fault> {
+        let (start, is_plain) = self.string()?;
+        let key = match is_plain {
+            true => Some(Cow::Borrowed(&self.text[start..self.at - 1])),
+            false => strings::decode(&self.text[start..self.at]).map(|(key, _)| key),
+        };
+        self.expect(b':').map(|()| key)
+    }
+
+    /// Decodes the next value, which must be a string that has been validated.
+    pub(super) fn decode_string(&mut self) -> Result<Cow<'a, str>, Fault> {
+        self.expect(b'"')?;
+        let (text, end) = strings::decode(&self.text[self.at..]).ok_or(Fault::Syntax)?;
+        self.at += end + 1;
+        Ok(text)
+    }
+
+    /// Gives where its contents start, and whether they are free of escapes.
+    #[inline]
+    fn string(&mut self) -> Result<(usize, bool), Fault> {
+        self.expect(b'"')?;
+        let (start, contents) = (self.at, &self.text.as_bytes()[self.at..]);
+        let plain = strings::plain_len(contents);
+        let is_plain = contents.get(plain) == Some(&b'"');
+        self.at += plain
+            + 1
+            + if is_plain { 0 } else { strings::validate(&contents[plain..]).ok_or(Fault::Syntax)? };
+        Ok((start, is_plain))
+    }
+
+    #[inline]
+    fn scalar(&mut self, first: u8) -> Result<(), Fault> {
+        let rest = &self.text.as_bytes()[self.at..];
+        let after = match first {
+            b'"' => return self.string().map(|_| ()),
+            b't' => rest.strip_prefix(b"true"),
+            b'f' => rest.strip_prefix(b"false"),
+            b'n' => rest.strip_prefix(b"null"),
+            _ => after_number(rest),
+        };
+        self.at = self.text.len() - after.ok_or(Fault::Syntax)?.len();
+        Ok(())
+    }
+
+    #[inline]
+    fn expect(&mut self, token: u8) -> Result<(), Fault> {
+        self.peek().filter(|&next| next == token).map(|_| self.at += 1).ok_or(Fault::Syntax)
+    }
+}
+
+fn after_number(text: &[u8]) -> Option<&[u8]> {
+    fn after_digits(text: &[u8]) -> Option<&[u8]> {
+        let count = text.iter().take_while(|byte| byte.is_ascii_digit()).count();
+        (count > 0).then(|| &text[count..])
+    }
+    let unsigned = text.strip_prefix(b"-").unwrap_or(text);
+    let mut rest = unsigned.strip_prefix(b"0").or_else(|| after_digits(unsigned))?;
+    if let [b'.', fraction @ ..] = rest {
+        rest = after_digits(fraction)?;
+    }
+    match rest {
+        [b'e' | b'E', b'+' | b'-', exponent @ ..] | [b'e' | b'E', exponent @ ..] => after_digits(exponent),
+        _ => Some(rest),
+    }
+}
