@@ -24,20 +24,31 @@ impl Runtime {
     pub fn serve(self, threads: NonZeroUsize, listener: TcpListener, server: Server) -> io::Result<()> {
         match self {
             Self::Tokio => tokio_runtime(threads)?.block_on(mcp_session_tokio::serve(listener, server)),
-            Self::Smol => {
-                let executor = Arc::new(smol::Executor::new());
-                let (stop, stopped) = smol::channel::bounded::<()>(1);
-                for _ in 1..threads.get() {
-                    let (executor, stopped) = (executor.clone(), stopped.clone());
-                    std::thread::spawn(move || smol::block_on(executor.run(stopped.recv())));
-                }
-                let served = smol::block_on(executor.run(Smol::on(executor.clone()).serve(listener, server)));
-                stop.close();
-                served
-            }
+            Self::Smol => on_smol(threads, |smol| smol.serve(listener, server)),
             Self::Std => mcp_session_std::serve(listener, server),
         }
     }
+
+    /// Serves standard input and output, until the input ends or the server has been shut down.
+    pub fn serve_stdio(self, threads: NonZeroUsize, server: Server) -> io::Result<()> {
+        match self {
+            Self::Tokio => tokio_runtime(threads)?.block_on(mcp_session_tokio::serve_stdio(server)),
+            Self::Smol => on_smol(threads, |smol| smol.serve_stdio(server)),
+            Self::Std => mcp_session_std::serve_stdio(server),
+        }
+    }
+}
+
+fn on_smol<F: Future>(threads: NonZeroUsize, serve: impl FnOnce(Smol) -> F) -> F::Output {
+    let executor = Arc::new(smol::Executor::new());
+    let (stop, stopped) = smol::channel::bounded::<()>(1);
+    for _ in 1..threads.get() {
+        let (executor, stopped) = (executor.clone(), stopped.clone());
+        std::thread::spawn(move || smol::block_on(executor.run(stopped.recv())));
+    }
+    let served = smol::block_on(executor.run(serve(Smol::on(executor.clone()))));
+    stop.close();
+    served
 }
 
 fn tokio_runtime(threads: NonZeroUsize) -> io::Result<tokio::runtime::Runtime> {

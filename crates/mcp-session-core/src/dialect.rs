@@ -68,6 +68,8 @@ pub enum Dialect {
     Sessionless,
     /// 2026-07-28 over HTTP: each request stands alone.
     Stateless,
+    /// stdio, any other byte stream, or a WebSocket: one channel carries every message, in either era.
+    Pipe,
 }
 
 /// What a dialect allows at a version.
@@ -85,6 +87,10 @@ pub struct Facts {
     pub disconnect_cancels: bool,
     /// `Mcp-Method`, `Mcp-Name` and `Mcp-Param-*` repeat parts of the body.
     pub mirrors_headers: bool,
+    /// Every call of a session shares one stream.
+    pub one_stream: bool,
+    /// Messages travel bare, one to a line, and not in HTTP bodies or events.
+    pub lines: bool,
 }
 
 impl Dialect {
@@ -95,8 +101,10 @@ impl Dialect {
             batches: version <= Version::V2025_03_26,
             resumable: matches!(self, Self::HttpSse | Self::Streamable),
             priming: self == Self::Streamable && version >= Version::V2025_11_25,
-            disconnect_cancels: self == Self::Stateless,
+            disconnect_cancels: matches!(self, Self::Stateless | Self::Pipe),
             mirrors_headers: self == Self::Stateless,
+            one_stream: matches!(self, Self::HttpSse | Self::Pipe),
+            lines: self == Self::Pipe,
         }
     }
 }

@@ -11,6 +11,7 @@ mod json;
 pub mod jsonrpc;
 mod log_level;
 pub mod mirror;
+pub mod pipe;
 pub mod server;
 mod time;
 

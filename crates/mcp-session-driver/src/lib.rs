@@ -20,9 +20,11 @@
 
 #![forbid(unsafe_code)]
 
+mod alarm;
 #[cfg(feature = "client")]
 pub mod client;
 mod clock;
+mod pipe;
 pub mod runtime;
 mod server;
 

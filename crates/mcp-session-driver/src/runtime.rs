@@ -6,6 +6,8 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Instant;
 
+pub use crate::pipe::Blocking;
+
 /// A future that can move between threads, with its type erased.
 pub type BoxFuture<T> = Pin<Box<dyn Future<Output = T> + Send>>;
 
@@ -52,6 +54,17 @@ pub trait Socket: Send + Unpin + 'static {
 
     /// Tells the peer that nothing more will be written.
     fn close_write(&mut self);
+
+    /// Sends on whatever [`Self::poll_write`] has only buffered.
+    fn poll_flush(&mut self, _cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    /// Like [`Self::close_write`], for a stream that may have to wait.
+    fn poll_close(&mut self, _cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.close_write();
+        Poll::Ready(Ok(()))
+    }
 }
 
 /// A source of incoming connections.

@@ -9,6 +9,7 @@
 mod blocking;
 #[cfg(feature = "client")]
 pub mod client;
+mod pipe;
 mod runtime;
 mod sentry;
 mod threads;
@@ -19,6 +20,7 @@ use std::net::TcpListener;
 pub use blocking::{BlockingHooks, Call, Router, Session};
 #[doc(inline)]
 pub use mcp_session_driver::prelude::*;
+pub use pipe::{serve_pipe, serve_stdio};
 pub use runtime::{Socket, Threads};
 pub use sentry::Sleep;
 pub use threads::block_on;

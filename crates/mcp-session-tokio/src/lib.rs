@@ -8,6 +8,7 @@
 
 #[cfg(feature = "client")]
 pub mod client;
+mod pipe;
 mod runtime;
 
 use std::io;
@@ -15,6 +16,7 @@ use std::net::TcpListener;
 
 #[doc(inline)]
 pub use mcp_session_driver::prelude::*;
+pub use pipe::{serve_pipe, serve_stdio};
 pub use runtime::{Socket, Tokio};
 
 /// Serves connections from `listener` on the current runtime, until [`Server::shut_down`] has drained them.

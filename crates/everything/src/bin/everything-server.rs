@@ -14,6 +14,9 @@ struct Options {
     /// The address to listen on; port 0 picks a free one
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8808")]
     listen: String,
+    /// Serve standard input and output instead
+    #[arg(long)]
+    stdio: bool,
     /// The adapter to run on
     #[arg(long, value_enum, default_value = "tokio")]
     runtime: Runtime,
@@ -53,12 +56,15 @@ fn main() -> Result<(), Box<dyn Error>> {
     let server = build(&options);
     let draining = server.clone();
     ctrlc::set_handler(move || draining.shut_down())?;
+    let threads = options.threads.map_or_else(std::thread::available_parallelism, Ok)?;
+    if options.stdio {
+        return Ok(options.runtime.serve_stdio(threads, server)?);
+    }
     let listener =
         bind(&options.listen).map_err(|error| format!("cannot listen on {}: {error}", options.listen))?;
     let url = format!("http://{}/mcp", listener.local_addr()?);
     println!("listening on {url}");
     print_hints(&url, options.auth_demo);
-    let threads = options.threads.map_or_else(std::thread::available_parallelism, Ok)?;
     Ok(options.runtime.serve(threads, listener, server)?)
 }
 

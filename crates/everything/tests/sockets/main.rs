@@ -4,6 +4,8 @@ mod connections;
 mod handlers;
 mod host;
 mod resume;
+#[cfg(feature = "websocket")]
+mod websocket;
 mod wire;
 
 /// Makes a test of each listed function, for each listed host.

@@ -308,6 +308,11 @@ pub(crate) struct SharedId {
 }
 
 impl SharedId {
+    /// `id` is valid JSON.
+    pub(crate) fn new(id: &str) -> Self {
+        Self { text: id.into(), span: Span::within(id.as_bytes(), id.as_bytes()) }
+    }
+
     pub(crate) fn json(&self) -> Json<'_> {
         Json::trusted(&self.text[self.span.range()])
     }

@@ -132,6 +132,8 @@ pub enum EndReason {
     Closed,
     /// This process let go of it, at shutdown or for another node. A stored copy lives on.
     Released,
+    /// It was a pipe, and that has closed.
+    Disconnected,
 }
 
 /// Why a message was not taken.

@@ -1,7 +1,8 @@
 //! A server for every revision of the protocol, on one URL.
 //!
 //! There are two ways in. A host with sockets uses [`Server`], which takes bytes. A host that has parsed
-//! HTTP already passes each request through a [`Gate`], then to an [`Endpoint`].
+//! HTTP already passes each request through a [`Gate`], then to an [`Endpoint`]. For stdio and
+//! WebSockets, see [`Pipe`].
 //!
 //! ```
 //! use mcp_session_core::Time;
@@ -47,6 +48,7 @@ mod limits;
 mod log;
 mod message;
 mod notification;
+mod pipe;
 mod record;
 mod refusal;
 mod reply;
@@ -66,6 +68,7 @@ pub use input::Input;
 pub use limits::{Limits, Usage};
 pub use message::{Call, Caller, Message, SessionInfo};
 pub use notification::{Change, Notification, Progress};
+pub use pipe::{Pipe, PipeMessage};
 pub use record::RestoreError;
 pub use refusal::{Reason, Refusal};
 pub use reply::{Outcome, Reply};

@@ -39,6 +39,11 @@ pub(super) enum Record<'a> {
     StreamOpened(u64, StreamKind),
     Stream(u64, StreamRecord<'a>),
     StreamDropped(u64),
+    /// A call in flight on a pipe, with its filter if it is a subscription. Only snapshots hold these.
+    PipeCall {
+        id: &'a str,
+        filter: Option<&'a str>,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -159,14 +164,14 @@ impl Record<'_> {
         let json = |text| Json::new(text).ok().filter(|json| json.text() == text);
         match *self {
             Self::Opened { dialect, version, .. } => {
-                dialect.facts(version).resumable && version.has_handshake()
+                (dialect.facts(version).resumable || dialect == Dialect::Pipe) && version.has_handshake()
             }
             Self::Initialized { version, capabilities, client_info } => {
                 let described = client_info.is_empty() || json(client_info).is_some();
                 version.has_handshake() && json(capabilities).is_some_and(Json::is_object) && described
             }
             Self::NextStream(number) | Self::StreamOpened(number, _) => number < MAX_COUNTER,
-            Self::Stream(_, StreamRecord::Awaiting(id)) => {
+            Self::Stream(_, StreamRecord::Awaiting(id)) | Self::PipeCall { id, .. } => {
                 json(id).is_some_and(|id| id.is_string() || id.is_number())
             }
             Self::Stream(_, StreamRecord::Appended { first, count, lines, .. }) => {

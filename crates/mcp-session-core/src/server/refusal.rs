@@ -134,6 +134,11 @@ impl Refusal {
         self
     }
 
+    pub(super) fn or_answering(mut self, id: impl FnOnce() -> Option<Box<str>>) -> Self {
+        self.0.id = self.0.id.take().or_else(id);
+        self
+    }
+
     pub(super) fn invalid_params(cause: impl fmt::Display) -> Self {
         Reason::InvalidRequest.with_error(RpcError::invalid_params(cause))
     }
@@ -159,12 +164,18 @@ impl Refusal {
     }
 
     pub(super) fn message_too_large(limit: usize) -> Self {
-        Reason::TooLarge.because(format!("the body is larger than `limits.message_bytes`, {limit} bytes"))
+        Reason::TooLarge.because(format!("the message is larger than `limits.message_bytes`, {limit} bytes"))
+    }
+
+    /// The JSON-RPC message that tells the client.
+    pub(super) fn message(&self) -> Vec<u8> {
+        let mut text = Vec::new();
+        jsonrpc::write::error(&mut text, self.0.id.as_deref().map(Json::trusted), &self.0.error);
+        text
     }
 
     pub(super) fn response(&self) -> Response {
-        let mut body = Vec::new();
-        jsonrpc::write::error(&mut body, self.0.id.as_deref().map(Json::trusted), &self.0.error);
+        let body = self.message();
         let status = self.reason().status();
         // Caches may otherwise keep a 404, 405 or 410, and give it to other sessions.
         let response =

@@ -4,6 +4,7 @@ mod framing;
 mod input;
 mod limits;
 mod opening;
+mod pipe;
 mod replay;
 mod resolution;
 mod sessions;

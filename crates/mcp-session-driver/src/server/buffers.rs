@@ -13,7 +13,7 @@ thread_local! {
 }
 
 /// Lends the buffer that sockets are read into.
-pub(super) fn with_read_buffer<T>(read: impl FnOnce(&mut [u8]) -> T) -> T {
+pub(crate) fn with_read_buffer<T>(read: impl FnOnce(&mut [u8]) -> T) -> T {
     let mut buffer =
         Some(READ.take()).filter(|buffer| !buffer.is_empty()).unwrap_or_else(|| vec![0; READ_BYTES]);
     let outcome = read(&mut buffer);
@@ -35,7 +35,7 @@ pub(super) fn with_scratch<T>(encode: impl FnOnce(&mut Vec<u8>) -> T) -> T {
 
 /// Gives `buffer` some memory, if it has none.
 #[inline]
-pub(super) fn borrow_into(buffer: &mut Vec<u8>) {
+pub(crate) fn borrow_into(buffer: &mut Vec<u8>) {
     if buffer.capacity() == 0 {
         *buffer = SPARES.with_borrow_mut(Vec::pop).unwrap_or_default();
     }
@@ -43,7 +43,7 @@ pub(super) fn borrow_into(buffer: &mut Vec<u8>) {
 
 /// Takes the memory of a `buffer` whose contents are not needed.
 #[inline]
-pub(super) fn take_back(buffer: &mut Vec<u8>) {
+pub(crate) fn take_back(buffer: &mut Vec<u8>) {
     if buffer.capacity() > 0 {
         let mut buffer = std::mem::take(buffer);
         buffer.clear();

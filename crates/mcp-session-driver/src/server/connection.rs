@@ -2,7 +2,7 @@
 
 use std::future::poll_fn;
 use std::net::SocketAddr;
-use std::pin::Pin;
+
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -11,7 +11,10 @@ use mcp_session_core::server::{self as core, Caller, Refusal, RequestHead, Respo
 
 use super::exchange::Exchange;
 use super::lifecycle::{Phase, Ticket};
+#[cfg(feature = "websocket")]
+use super::websocket::{Upgrade, is_upgrade};
 use super::{Server, buffers, executor};
+use crate::alarm::Alarm;
 use crate::clock;
 use crate::runtime::{Runtime, Socket};
 
@@ -23,24 +26,27 @@ const TURNS_BEFORE_YIELD: u32 = 64;
 /// The connection is over: the peer left, a deadline passed, or the server stopped.
 struct Closed;
 
+#[cfg(not(feature = "websocket"))]
+type Upgrade = std::convert::Infallible;
+
 /// What the loop waits for next. It is small, since an idle stream's memory is mostly this task.
 enum Next {
     Input,
     Authentication(RequestHead),
     OtherPath(RequestHead, Vec<u8>),
     Response(Exchange),
+    #[cfg(feature = "websocket")]
+    Upgrade(RequestHead),
     Flush,
     Close,
 }
 
 struct Connection<'s, R: Runtime, S> {
     server: &'s Server,
-    runtime: R,
-    socket: S,
+    alarm: Alarm<R>,
+    socket: &'s mut S,
     http: core::Connection,
     out: Vec<u8>,
-    /// Set lazily: a timer that is due earlier than needed is left alone, and set again when it fires.
-    timer: Option<(Time, Pin<Box<R::Sleep>>)>,
     /// This connection's share of the buffer budget.
     held: usize,
     home_shard: usize,
@@ -51,7 +57,7 @@ struct Connection<'s, R: Runtime, S> {
 pub(super) async fn serve<R: Runtime>(
     ticket: Ticket,
     runtime: R,
-    socket: impl Socket,
+    mut socket: impl Socket,
     peer: SocketAddr,
     home_shard: usize,
 ) {
@@ -59,20 +65,26 @@ pub(super) async fn serve<R: Runtime>(
     let http = core::Connection::new(clock::now(), Some(peer));
     let mut connection = Connection {
         server: &ticket.server,
-        runtime,
-        socket,
+        alarm: Alarm::new(runtime),
+        socket: &mut socket,
         http,
         out: Vec::new(),
-        timer: None,
+
         held: 0,
         home_shard,
         phase: Phase::Serving,
     };
-    let Err(Closed) = connection.run().await;
+    let _upgrade = connection.run().await;
+    #[cfg(feature = "websocket")]
+    if let Ok(upgrade) = _upgrade {
+        let (runtime, input) = (connection.alarm.runtime.clone(), connection.http.upgrade());
+        drop(connection);
+        Box::pin(ticket.server.serve_websocket(runtime, socket, *upgrade, input)).await;
+    }
 }
 
 impl<R: Runtime, S: Socket> Connection<'_, R, S> {
-    async fn run(&mut self) -> Result<std::convert::Infallible, Closed> {
+    async fn run(&mut self) -> Result<Box<Upgrade>, Closed> {
         let mut turns = 0_u32;
         loop {
             let next = self.advance();
@@ -83,6 +95,12 @@ impl<R: Runtime, S: Socket> Connection<'_, R, S> {
                 Next::Response(exchange) => self.stream(exchange).await?,
                 Next::Authentication(head) => Box::pin(self.authenticate(head)).await,
                 Next::OtherPath(head, body) => Box::pin(self.answer_other_path(head, body)).await,
+                #[cfg(feature = "websocket")]
+                Next::Upgrade(head) => {
+                    if let Some(upgrade) = Box::pin(self.upgrade(head)).await {
+                        return Ok(upgrade);
+                    }
+                }
                 Next::Close => return Err(self.close().await),
             }
             if turns == TURNS_BEFORE_YIELD {
@@ -104,6 +122,8 @@ impl<R: Runtime, S: Socket> Connection<'_, R, S> {
             return match self.http.step(now, &server.0.gate, server.0.totals.buffered_bytes(), &mut self.out)
             {
                 Step::Read => Next::Input,
+                #[cfg(feature = "websocket")]
+                Step::Authenticate(head) if is_upgrade(&head) => Next::Upgrade(head),
                 Step::Authenticate(head) if server.0.hooks.authenticate.is_some() => {
                     Next::Authentication(head)
                 }
@@ -151,6 +171,15 @@ impl<R: Runtime, S: Socket> Connection<'_, R, S> {
         }
     }
 
+    #[cfg(feature = "websocket")]
+    async fn upgrade(&mut self, head: RequestHead) -> Option<Box<Upgrade>> {
+        let mut caller =
+            self.server.authenticate(head.clone()).await.map_err(|response| self.respond(response)).ok()?;
+        caller.peer = caller.peer.or(self.http.peer());
+        let upgrade = self.server.accept_upgrade(self.home_shard, &head, &caller);
+        upgrade.map(Box::new).map_err(|refusal| self.refuse(&refusal)).ok()
+    }
+
     async fn answer_other_path(&mut self, head: RequestHead, body: Vec<u8>) {
         match self.server.answer_other_path(head, body).await {
             Ok(response) => self.respond(response),
@@ -194,7 +223,7 @@ impl<R: Runtime, S: Socket> Connection<'_, R, S> {
         cx: &mut Context<'_>,
         read: impl FnOnce(&mut S, &mut Context<'_>, &mut [u8]) -> Poll<std::io::Result<usize>>,
     ) -> Poll<Result<(), Closed>> {
-        buffers::with_read_buffer(|buffer| match ready!(read(&mut self.socket, cx, buffer)) {
+        buffers::with_read_buffer(|buffer| match ready!(read(self.socket, cx, buffer)) {
             Ok(0) | Err(_) => Poll::Ready(Err(Closed)),
             Ok(len) => {
                 self.http.spare_buffer().into_iter().for_each(buffers::borrow_into);
@@ -212,7 +241,7 @@ impl<R: Runtime, S: Socket> Connection<'_, R, S> {
         poll_fn(|cx| {
             if self.server.0.lifecycle.phase() != self.phase
                 || self.poll_input(cx, S::poll_read)?.is_ready()
-                || self.is_late(cx, deadline)
+                || self.alarm.is_late(cx, deadline)
             {
                 return Poll::Ready(Ok(waited));
             }
@@ -233,8 +262,8 @@ impl<R: Runtime, S: Socket> Connection<'_, R, S> {
                         self.account();
                         let deadline = *deadline
                             .get_or_insert_with(|| clock::now() + self.server.config().limits.write_timeout);
-                        let given_up =
-                            self.is_late(cx, deadline) || self.server.0.lifecycle.phase() == Phase::Stopped;
+                        let given_up = self.alarm.is_late(cx, deadline)
+                            || self.server.0.lifecycle.phase() == Phase::Stopped;
                         return if given_up { Poll::Ready(Err(Closed)) } else { Poll::Pending };
                     }
                 }
@@ -253,7 +282,7 @@ impl<R: Runtime, S: Socket> Connection<'_, R, S> {
             while clock::now() < deadline && self.server.0.lifecycle.phase() < Phase::Drained {
                 let dropped = poll_fn(|cx| match self.poll_input(cx, S::poll_read) {
                     Poll::Pending
-                        if self.is_late(cx, deadline)
+                        if self.alarm.is_late(cx, deadline)
                             || self.server.0.lifecycle.phase() >= Phase::Drained =>
                     {
                         Err(Closed).into()
@@ -267,24 +296,6 @@ impl<R: Runtime, S: Socket> Connection<'_, R, S> {
             }
         }
         Closed
-    }
-
-    /// If `deadline` has not passed, the task is woken by then.
-    fn is_late(&mut self, cx: &mut Context<'_>, deadline: Time) -> bool {
-        loop {
-            self.timer.take_if(|(due, _)| *due > deadline);
-            let (due, sleep) = self.timer.get_or_insert_with(|| {
-                (deadline, Box::pin(self.runtime.sleep_until(clock::instant(deadline))))
-            });
-            if sleep.as_mut().poll(cx).is_pending() {
-                return false;
-            }
-            let late = *due == deadline;
-            self.timer = None;
-            if late {
-                return true;
-            }
-        }
     }
 
     fn release_input(&mut self) {

@@ -6,6 +6,7 @@ use mcp_session_core::Time;
 use mcp_session_core::server::{Admitted, Endpoint, ExchangeId, Reason, Refusal};
 
 use super::Server;
+use super::shards::Shard;
 use crate::clock;
 
 /// A response that is being produced. Dropping it before its end counts as a disconnect.
@@ -24,28 +25,38 @@ impl Server {
         home: usize,
     ) -> Result<Exchange, Refusal> {
         let shard = request.resolution().session().map_or(home, |session| self.shard_of(session));
-        let limits = &self.config().limits;
-        let beyond_threads = limits.calls - self.capped_by_threads(limits.calls);
-        let opened = loop {
-            let opened = self.with_shard_running(shard, true, |shard| {
-                let mut elsewhere = self.0.totals.besides(&shard.published);
-                elsewhere.calls += beyond_threads;
-                shard.endpoint.set_usage_elsewhere(elsewhere);
-                shard.endpoint.handle_request(now, request)
-            });
-            if !(opened.as_ref().is_err_and(|refusal| refusal.reason() == Reason::SessionsFull)
-                && self.evict())
-            {
-                break opened;
-            }
-        };
+        let opened = self.with_room(shard, |shard| shard.endpoint.handle_request(now, request));
         let resolution = request.resolution();
         if request.lacks_session(&self.0.gate) && opened.is_ok() {
             tracing::warn!(%resolution, "a request named no session, so it is served on its own response");
         } else if !resolution.carriers_tried().is_empty() {
             tracing::debug!(session = ?resolution.session(), %resolution, "resolved a request's session");
         }
-        opened.map(|id| Exchange { server: self.clone(), shard, id: Some(id) })
+        opened.map(|id| Exchange::new(self, shard, id))
+    }
+
+    /// Starts new work in a shard, within the limits that all shards share.
+    #[inline]
+    pub(super) fn with_room<T>(
+        &self,
+        shard: usize,
+        mut start: impl FnMut(&mut Shard) -> Result<T, Refusal>,
+    ) -> Result<T, Refusal> {
+        let limits = &self.config().limits;
+        let beyond_threads = limits.calls - self.capped_by_threads(limits.calls);
+        loop {
+            let opened = self.with_shard_running(shard, true, |shard| {
+                let mut elsewhere = self.0.totals.besides(&shard.published);
+                elsewhere.calls += beyond_threads;
+                shard.endpoint.set_usage_elsewhere(elsewhere);
+                start(shard)
+            });
+            if !(opened.as_ref().is_err_and(|refusal| refusal.reason() == Reason::SessionsFull)
+                && self.evict())
+            {
+                return opened;
+            }
+        }
     }
 
     /// `limit`, or less on a runtime where each of the things that it counts may need a thread.
@@ -55,6 +66,10 @@ impl Server {
 }
 
 impl Exchange {
+    pub(super) fn new(server: &Server, shard: usize, id: ExchangeId) -> Self {
+        Self { server: server.clone(), shard, id: Some(id) }
+    }
+
     /// Lets `pull` take output. It says whether the response has ended; if not, `waker` is woken when
     /// there is more.
     pub(super) fn pull(

@@ -1,7 +1,7 @@
 //! The server: one handler for every dialect and runtime.
 
 mod accept;
-mod buffers;
+pub(crate) mod buffers;
 mod builder;
 mod call;
 mod channel;
@@ -11,10 +11,13 @@ mod executor;
 mod handler;
 pub mod hosted;
 mod lifecycle;
+mod pipe;
 mod router;
 mod session;
 mod shards;
 mod usage;
+#[cfg(feature = "websocket")]
+mod websocket;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};

@@ -58,9 +58,12 @@ impl Endpoint {
         round_key: Option<String>,
     ) -> Result<AskId, AskError> {
         let key = match sender {
-            Sender::Call(call) => self.calls[call].session.ok_or(AskError::NoRoute)?,
+            Sender::Call(call) => self.calls[call].governing_session().ok_or(AskError::NoRoute)?,
             Sender::Session(id) => *self.by_id.get(&id).ok_or(SendError::Gone)?,
         };
+        if self.is_deaf(key) {
+            return Err(AskError::NoRoute);
+        }
         let params = if params.is_null() { Json::EMPTY_OBJECT } else { params };
         if !params.is_object() {
             return Err(SendError::Unserialisable.into());

@@ -39,7 +39,7 @@ impl Endpoint {
         }
         let session = match context.session {
             // An HTTP+SSE client cannot tell a resumed stream from a fresh one, so it may shake hands again.
-            Some(session) if context.dialect == Dialect::HttpSse => session,
+            Some(session) if self.facts_of(session).one_stream => session,
             Some(_) => {
                 return Err(Reason::InvalidRequest
                     .because("this session is initialized: for a new one, send no session ID"));

@@ -17,6 +17,8 @@ pub(super) struct CallState {
     pub(super) stream: Option<StreamKey>,
     /// What a 2026-07-28 request asked for.
     pub(super) log_level: Option<LogLevel>,
+    /// It is a 2026-07-28 request. On a pipe it has a session all the same, so that it can be cancelled.
+    pub(super) stands_alone: bool,
     pub(super) role: Role,
     pub(super) blocked: bool,
     /// The wire IDs of its unanswered requests to the client.
@@ -38,6 +40,13 @@ pub(super) enum Role {
     // The endpoint keeps these going:
     Subscription(Vec<Change>),
     Gathering(Box<Gathering>),
+}
+
+impl CallState {
+    /// The session whose log level and capabilities apply to it.
+    pub(super) fn governing_session(&self) -> Option<SessionKey> {
+        self.session.filter(|_| !self.stands_alone)
+    }
 }
 
 impl Role {
@@ -107,6 +116,7 @@ impl Endpoint {
             session,
             stream: Some(stream),
             log_level,
+            stands_alone: false,
             role: Role::Plain,
             blocked: false,
             asks: Vec::new(),
@@ -189,6 +199,7 @@ impl Endpoint {
             && self.start_streaming(now, key)
         {
             self.push(now, key, Lane::Pinned, line);
+            self.tear_down_subscription(now, id, key);
         }
         if self.streams[key].number.is_some() {
             let request_id = self.calls[id].request_id.clone();

@@ -9,7 +9,7 @@ use crate::server::gate::Accept;
 use crate::server::http::Content;
 use crate::server::log::Lane;
 use crate::server::record::{Record, StreamKind, StreamRecord};
-use crate::server::{Admitted, CancelReason, Event, ExchangeId, ResponseHead, sse};
+use crate::server::{Admitted, CancelReason, EndReason, Event, ExchangeId, ResponseHead, sse};
 use crate::{Facts, RpcError, Time};
 
 pub(super) struct Exchange {
@@ -137,6 +137,9 @@ impl Endpoint {
     /// Takes an exchange off its stream, so that it ends once its own bytes are out.
     pub(super) fn detach(&mut self, now: Time, id: ExchangeId) {
         let Some(key) = self.exchanges[id].stream.take() else { return };
+        if let Some(pipe) = self.streams[key].session.filter(|_| self.exchanges[id].facts.lines) {
+            self.remove_session(now, pipe, EndReason::Disconnected);
+        }
         self.leave_joinable(id);
         let stream = &mut self.streams[key];
         (stream.reader, stream.idle_since) = (None, now);

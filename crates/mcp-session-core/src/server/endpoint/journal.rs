@@ -122,7 +122,8 @@ impl Endpoint {
     }
 
     fn snapshot_frame(&self, id: SessionId) -> Option<Frame> {
-        let session = &self.sessions[*self.by_id.get(&id)?];
+        let key = *self.by_id.get(&id)?;
+        let session = &self.sessions[key];
         let (info, mut frame) = (&session.info, Frame::default());
         frame.push(Record::Opened {
             dialect: info.dialect,
@@ -176,6 +177,7 @@ impl Endpoint {
                 push(StreamRecord::Closed);
             }
         }
+        self.snapshot_pipe_calls(key, &mut frame);
         Some(frame)
     }
 
@@ -186,13 +188,16 @@ impl Endpoint {
             return Err(RestoreError::Live);
         }
         let key = self.insert_session(now, id);
-        let mut opened = false;
+        let (mut opened, mut pipe_calls) = (false, Vec::new());
         let replayed = record::decode(stored, |record| {
             // Exactly the first record opens the session.
             if matches!(record, Record::Opened { .. }) == std::mem::replace(&mut opened, true)
                 || !self.fits(key, record)
             {
                 return Err(RestoreError::Corrupt);
+            }
+            if let Record::PipeCall { id, filter } = record {
+                pipe_calls.push((id, filter));
             }
             self.apply(now, key, record);
             Ok(())
@@ -206,6 +211,9 @@ impl Endpoint {
             return Err(error);
         }
         self.revive(now, key);
+        if self.sessions[key].info.dialect == Dialect::Pipe {
+            self.revive_pipe(now, key, &pipe_calls);
+        }
         Ok(())
     }
 
@@ -218,7 +226,9 @@ impl Endpoint {
                 let placed = match kind {
                     StreamKind::Queue => number == QUEUE,
                     StreamKind::Shared => http_sse && number == SHARED,
-                    StreamKind::Call | StreamKind::Listen => !http_sse && number != QUEUE,
+                    StreamKind::Call | StreamKind::Listen => {
+                        !self.facts_of(key).one_stream && number != QUEUE
+                    }
                 };
                 placed && !session.streams.contains_key(&number)
             }
@@ -251,9 +261,7 @@ impl Endpoint {
     fn revive(&mut self, now: Time, key: SessionKey) {
         let epoch = u32::from_le_bytes(self.entropy.draw());
         self.record(now, key, Record::Epoch(epoch));
-        let error = RpcError::internal(
-            "the server restarted during the call, which may or may not have taken effect",
-        );
+        let error = restarted();
         let mut line = Vec::new();
         for stream_key in self.sessions[key].streams.values().copied().collect::<Vec<_>>() {
             let stream = &mut self.streams[stream_key];
@@ -284,6 +292,11 @@ impl Endpoint {
     pub(super) fn journal_record(&mut self, key: SessionKey, record: Record<'_>) {
         let Some(journal) = &mut self.journal else { return };
         let session = &mut self.sessions[key];
+        if session.info.dialect == Dialect::Pipe
+            || matches!(record, Record::Opened { dialect: Dialect::Pipe, .. })
+        {
+            return;
+        }
         session.batch = journal.polled + 1;
         let fresh =
             || Pending::Records { frame: Frame::default(), replace: matches!(record, Record::Opened { .. }) };
@@ -310,7 +323,9 @@ impl Endpoint {
     }
 
     pub(super) fn journal_end(&mut self, key: SessionKey) {
-        if let Some(journal) = &mut self.journal {
+        if let Some(journal) = &mut self.journal
+            && self.sessions[key].info.dialect != Dialect::Pipe
+        {
             journal.pending.insert(self.sessions[key].info.id, Pending::Delete);
         }
     }
@@ -335,4 +350,9 @@ impl Endpoint {
     pub(super) fn is_stored(&self, batch: u64) -> bool {
         self.journal.as_ref().is_none_or(|journal| batch <= journal.stored)
     }
+}
+
+/// The outcome of a call that was running when its session was stored.
+pub(super) fn restarted() -> RpcError {
+    RpcError::internal("the server restarted during the call, which may or may not have taken effect")
 }

@@ -127,7 +127,7 @@ impl Endpoint {
         self.become_joinable(request, session, id);
     }
 
-    fn start_listening(&mut self, now: Time, session: SessionKey, key: StreamKey) {
+    pub(super) fn start_listening(&mut self, now: Time, session: SessionKey, key: StreamKey) {
         let cap = self.limits().listeners_per_session.max(1);
         let state = &mut self.sessions[session];
         state.listeners.retain(|listener| *listener != key);

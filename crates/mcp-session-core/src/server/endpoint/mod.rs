@@ -11,6 +11,7 @@ mod fallbacks;
 mod journal;
 mod listen;
 mod output;
+mod pipe;
 mod requests;
 mod retention;
 mod sessions;

@@ -79,8 +79,12 @@ impl Endpoint {
         }
         let (exchange, stream) = (&mut self.exchanges[id], &self.streams[key]);
         let config = self.gate.config();
-        if !full && stream.log.is_drained() && (stream.closed || self.draining && stream.calls.is_empty()) {
+        if !full && stream.log.is_drained() && (stream.closed || self.draining) && stream.calls.is_empty() {
             return Output::End;
+        }
+        if exchange.facts.lines {
+            let close_at = exchange.close_at;
+            return if full { Output::More } else { self.wait(id, close_at) };
         }
         if exchange.close_at <= now && !stream.log.is_inside_message() {
             sse::retry(out, config.retry);
@@ -100,7 +104,7 @@ impl Endpoint {
     /// Says whether the reader moved.
     fn read_segment(&mut self, id: ExchangeId, key: StreamKey, out: &mut Vec<u8>) -> bool {
         let (exchange, log) = (&self.exchanges[id], &mut self.streams[key].log);
-        if log.read(POLL_BYTES, |piece| sse::message(out, &exchange.id_prefix, piece)) {
+        if log.read(POLL_BYTES, |piece| write_piece(out, exchange.facts.lines, &exchange.id_prefix, piece)) {
             return true;
         }
         let missed = log.skip_gap();
@@ -133,7 +137,8 @@ impl Endpoint {
         let mut buffer = Vec::new();
         let notice = Notification::log(&mut buffer, LogLevel::Warning, Some("mcp-session"), &data);
         if let Some(notice) = notice.ok().filter(|_| self.gate.declares_logging) {
-            sse::message(out, "", Piece { position: 0, starts_message: true, bytes: &notice.line });
+            let bare = self.streams[key].reader.is_some_and(|reader| self.exchanges[reader].facts.lines);
+            write_piece(out, bare, "", Piece { position: 0, starts_message: true, bytes: &notice.line });
         }
     }
 
@@ -148,4 +153,9 @@ impl Endpoint {
         self.timers.arm(&mut exchange.armed, Timer::Exchange(id), deadline);
         Output::Pending
     }
+}
+
+#[inline]
+fn write_piece(out: &mut Vec<u8>, bare: bool, id_prefix: &str, piece: Piece<'_>) {
+    if bare { out.extend_from_slice(piece.bytes) } else { sse::message(out, id_prefix, piece) }
 }

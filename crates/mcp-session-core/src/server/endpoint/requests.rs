@@ -11,9 +11,11 @@ use crate::server::gate::{Action, Named, Post};
 use crate::server::message::Round;
 use crate::server::record::{Record, StreamKind};
 use crate::server::{
-    Admitted, Call, Caller, EndReason, Event, ExchangeId, Message, Reason, Refusal, SessionId,
+    Admitted, Call, CallId, Caller, EndReason, Event, ExchangeId, Message, Reason, Refusal, SessionId,
 };
 use crate::{Dialect, Facts, Time, Version};
+
+type Started = SmallVec<[CallId; 1]>;
 
 /// The session, dialect and version that a POST is served in.
 #[derive(Clone, Copy)]
@@ -35,9 +37,12 @@ impl Endpoint {
         served.map_err(|refusal| refusal.answering(request.request_id()))
     }
 
-    /// Another principal's session is as good as absent.
+    /// Another principal's session is as good as absent, and so is a pipe.
     pub(super) fn session_of(&self, id: SessionId, caller: &Caller) -> Option<SessionKey> {
-        self.by_id.get(&id).copied().filter(|&key| self.sessions[key].info.principal == caller.principal)
+        self.by_id.get(&id).copied().filter(|&key| {
+            let info = &self.sessions[key].info;
+            info.principal == caller.principal && info.dialect != Dialect::Pipe
+        })
     }
 
     /// The session that the request names, which has now been heard from.
@@ -77,8 +82,7 @@ impl Endpoint {
     fn handle_post(&mut self, now: Time, request: &mut Admitted) -> Result<ExchangeId, Refusal> {
         let mut context = self.context_of(now, request)?;
         let Action::Post(post) = &request.action else { unreachable!("the caller matched it") };
-        let messages = post.payload.messages();
-        let calls = messages.iter().filter(|message| message.kind() == Kind::Request).count();
+        let calls = post.calls();
         self.check_post(request, post, context, calls)?;
         let opens_session =
             post.is_initialize() && context.session.is_none() && self.gate.config().issue_sessions;
@@ -90,26 +94,57 @@ impl Endpoint {
         if let Some(session) = context.session.filter(|_| opens_session) {
             self.exchanges[id].head_mut().add("mcp-session-id", self.sessions[session].info.id.to_string());
         }
-        // All of a batch's calls exist before any is answered, so that its stream does not end early.
-        let mut started = SmallVec::<[_; 1]>::new();
-        if let Some(charge) = (post.first().text_len() + request.head.len()).checked_div(calls) {
+        let mut started = Started::new();
+        if calls > 0 {
             let stream = self.stream_for_calls(now, request, post, context, id);
-            for message in messages.iter().filter(|message| message.kind() == Kind::Request) {
-                started.push(self.start_call(now, stream, message.shared_id(), charge, post.log_level));
-            }
+            started = self.start_calls(now, stream, request, post, calls);
         }
         if let Some(session) =
             context.session.filter(|_| opens_session || context.dialect == Dialect::HttpSse)
         {
             self.hold_until_stored(id, session);
         }
+        self.deliver(now, request, post, context, started);
+        Ok(id)
+    }
+
+    /// All of a batch's calls exist before any is answered, so that its stream does not end early.
+    #[inline]
+    pub(super) fn start_calls(
+        &mut self,
+        now: Time,
+        stream: StreamKey,
+        request: &Admitted,
+        post: &Post,
+        calls: usize,
+    ) -> Started {
+        let (mut started, charge) =
+            (Started::new(), (post.first().text_len() + request.head.len()) / calls.max(1));
+        for message in post.payload.messages().iter().filter(|message| message.kind() == Kind::Request) {
+            let id = self.start_call(now, stream, message.shared_id(), charge, post.log_level);
+            self.calls[id].stands_alone = request.is_stateless();
+            started.push(id);
+        }
+        started
+    }
+
+    #[inline]
+    pub(super) fn deliver(
+        &mut self,
+        now: Time,
+        request: &Admitted,
+        post: &Post,
+        context: Context,
+        started: Started,
+    ) {
         let mut started = started.into_iter();
-        for envelope in messages {
+        let shown_session = context.session.filter(|_| context.version.has_handshake());
+        for envelope in post.payload.messages() {
             let message = Message {
                 envelope: envelope.clone(),
                 head: request.head.clone(),
                 caller: request.caller.clone(),
-                session: context.session.map(|session| self.sessions[session].info.clone()),
+                session: shown_session.map(|session| self.sessions[session].info.clone()),
                 dialect: context.dialect,
                 version: context.version,
             };
@@ -128,7 +163,6 @@ impl Endpoint {
                 (Kind::Response, None) => {}
             }
         }
-        Ok(id)
     }
 
     fn context_of(&mut self, now: Time, request: &mut Admitted) -> Result<Context, Refusal> {
@@ -157,7 +191,7 @@ impl Endpoint {
         })
     }
 
-    fn check_post(
+    pub(super) fn check_post(
         &self,
         request: &Admitted,
         post: &Post,
@@ -167,7 +201,7 @@ impl Endpoint {
         let Context { session, dialect, version } = context;
         if matches!(post.payload, Payload::Batch(_)) && !dialect.facts(version).batches {
             return Err(Reason::InvalidRequest
-                .because(format!("{version} has no batches: send one message per POST")));
+                .because(format!("{version} has no batches: send one message at a time")));
         }
         if calls == 0 {
             return Ok(());

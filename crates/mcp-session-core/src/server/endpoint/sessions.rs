@@ -112,7 +112,14 @@ impl Session {
     }
 
     pub(super) fn shared_stream(&self) -> Option<StreamKey> {
-        (self.info.dialect == Dialect::HttpSse).then(|| self.streams.get(&SHARED).copied())?
+        match self.info.dialect {
+            Dialect::HttpSse => self.streams.get(&SHARED).copied(),
+            _ => self.pipe_stream(),
+        }
+    }
+
+    pub(super) fn pipe_stream(&self) -> Option<StreamKey> {
+        self.listeners.first().copied().filter(|_| self.info.dialect == Dialect::Pipe)
     }
 }
 
@@ -303,7 +310,7 @@ impl Endpoint {
                 freed = subscription_bytes(uri);
                 self.unwatch(&Change::Resource(uri.into()), Watcher::Session(key));
             }
-            Record::Subscribed(_) | Record::Unsubscribed(_) => {}
+            Record::Subscribed(_) | Record::Unsubscribed(_) | Record::PipeCall { .. } => {}
             Record::Value(value) => {
                 (added, freed) = (value.len(), std::mem::replace(&mut session.value, value.into()).len())
             }
@@ -348,6 +355,7 @@ impl Endpoint {
     }
 
     pub(super) fn remove_session(&mut self, now: Time, key: SessionKey, reason: EndReason) {
+        self.leave_pipe(now, key, reason);
         for call in self.sessions[key].calls.clone() {
             self.cancel(now, call, CancelReason::SessionEnded);
         }

@@ -89,7 +89,9 @@ impl Endpoint {
             return Err(SendError::TooLarge);
         }
         let (session, mut wanted_level) = match sender {
-            Sender::Call(call) => self.live_call(call).map(|call| (call.session, call.log_level))?,
+            Sender::Call(call) => {
+                self.live_call(call).map(|call| (call.governing_session(), call.log_level))?
+            }
             Sender::Session(id) => (Some(*self.by_id.get(&id).ok_or(SendError::Gone)?), None),
         };
         if let Some(level) = notification.level {

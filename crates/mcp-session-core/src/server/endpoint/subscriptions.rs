@@ -26,7 +26,7 @@ pub(super) enum Watcher {
 /// `params.notifications` of `subscriptions/listen`, and of its acknowledgement.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Filter {
+pub(super) struct Filter {
     #[serde(skip_serializing_if = "Option::is_none")]
     tools_list_changed: Option<bool>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -38,14 +38,14 @@ struct Filter {
 }
 
 impl Filter {
-    fn changes(self) -> impl Iterator<Item = Change> {
+    pub(super) fn changes(self) -> impl Iterator<Item = Change> {
         let flags = [self.tools_list_changed, self.prompts_list_changed, self.resources_list_changed];
         let lists = [Change::Tools, Change::Prompts, Change::Resources].into_iter().zip(flags);
         let uris = self.resource_subscriptions.into_iter().flatten().map(Change::Resource);
         lists.filter(|(_, flag)| *flag == Some(true)).map(|(change, _)| change).chain(uris)
     }
 
-    fn of(changes: &[Change]) -> Self {
+    pub(super) fn of(changes: &[Change]) -> Self {
         let mut filter = Self::default();
         for change in changes {
             match change {
@@ -190,11 +190,15 @@ impl Endpoint {
         if let Some(stream) = self.calls[id].stream.filter(|&stream| self.start_streaming(now, stream)) {
             self.push(now, stream, Lane::Notifications, line);
         }
-        changes.iter().for_each(|change| self.watch(change.clone(), Watcher::Subscription(id)));
-        self.calls[id].role = Role::Subscription(changes);
-        if self.draining {
+        self.subscribe(id, changes);
+        if self.draining || self.calls[id].session.is_some_and(|session| self.is_deaf(session)) {
             self.end_subscription(now, id);
         }
+    }
+
+    pub(super) fn subscribe(&mut self, id: CallId, changes: Vec<Change>) {
+        changes.iter().for_each(|change| self.watch(change.clone(), Watcher::Subscription(id)));
+        self.calls[id].role = Role::Subscription(changes);
     }
 
     /// If `id` is a subscription, gives it the result that says that it ended cleanly.

@@ -46,6 +46,11 @@ impl Post {
         &self.payload.messages()[0]
     }
 
+    /// How many of the messages are requests.
+    pub(in crate::server) fn calls(&self) -> usize {
+        self.payload.messages().iter().filter(|message| message.kind() == Kind::Request).count()
+    }
+
     pub(in crate::server) fn is_initialize(&self) -> bool {
         is_initialize(self.first())
     }
@@ -103,7 +108,7 @@ impl Gate {
         let accept = Accept::of(&head);
         let (version, resolution, action) = if head.method() == "POST" {
             let mut post = Post { payload: self.parse(body)?, log_level: None, state: None };
-            let checked = self.check_post(now, &head, &caller, &mut post);
+            let checked = self.check_post(now, Some(&head), &caller, &mut post);
             let (version, resolution) =
                 checked.map_err(|refusal| refusal.answering(sole_request_id(&post.payload)))?;
             (version, resolution, Action::Post(post))
@@ -115,7 +120,7 @@ impl Gate {
         Ok(Admitted { head, caller, accept, version, resolution, action })
     }
 
-    fn parse(&self, body: &[u8]) -> Result<Payload<Arc<str>>, Refusal> {
+    pub(super) fn parse(&self, body: &[u8]) -> Result<Payload<Arc<str>>, Refusal> {
         let limits = &self.config.limits;
         if body.len() > limits.message_bytes {
             return Err(Refusal::message_too_large(limits.message_bytes));
@@ -146,11 +151,11 @@ impl Gate {
         }
     }
 
-    /// The era is chosen first, so that each is validated by its own rules.
-    fn check_post(
+    /// The era is chosen first, so that each is validated by its own rules. A pipe has no `head`.
+    pub(super) fn check_post(
         &self,
         now: Time,
-        head: &RequestHead,
+        head: Option<&RequestHead>,
         caller: &Caller,
         post: &mut Post,
     ) -> Result<(Option<Version>, Resolution), Refusal> {
@@ -167,10 +172,11 @@ impl Gate {
             }
             // The handshake settles the version, whatever the header hopes for.
             message if is_initialize(message) => None,
-            _ => header_version(head)?,
+            _ => head.map_or(Ok(None), header_version)?,
         };
         if version.is_none_or(Version::has_handshake) {
-            return Ok((version, Resolution::of(&self.config.carriers, head, Some(post.first()))?));
+            let resolution = head.map(|head| Resolution::of(&self.config.carriers, head, Some(post.first())));
+            return Ok((version, resolution.transpose()?.unwrap_or_default()));
         }
         match post.first().kind() {
             _ if is_batch => return Err(Reason::InvalidRequest.because("2026-07-28 has no batches")),
@@ -180,7 +186,9 @@ impl Gate {
             Kind::Notification => {}
             Kind::Request => {
                 post.log_level = check_meta(post.first())?;
-                if version.is_some_and(|version| Dialect::Stateless.facts(version).mirrors_headers) {
+                if let Some(head) = head
+                    && version.is_some_and(|version| Dialect::Stateless.facts(version).mirrors_headers)
+                {
                     check_mirrored(head, post.first())
                         .map_err(|error| Reason::HeaderMismatch.with_error(error))?;
                 }
@@ -222,12 +230,14 @@ fn header_version(head: &RequestHead) -> Result<Option<Version>, Refusal> {
     name.map(|name| Version::parse(name).ok_or_else(|| Refusal::unsupported_version(name))).transpose()
 }
 
-fn meta_version(head: &RequestHead, request: &Envelope<Arc<str>>) -> Result<Version, Refusal> {
+fn meta_version(head: Option<&RequestHead>, request: &Envelope<Arc<str>>) -> Result<Version, Refusal> {
     let field = request.field(Field::ProtocolVersion);
     let name =
         field.and_then(Json::string).ok_or_else(|| missing_meta(meta::PROTOCOL_VERSION, "a string"))?;
-    mirror::check("MCP-Protocol-Version", head.all(Header::ProtocolVersion), field)
-        .map_err(|error| Reason::HeaderMismatch.with_error(error))?;
+    if let Some(head) = head {
+        mirror::check("MCP-Protocol-Version", head.all(Header::ProtocolVersion), field)
+            .map_err(|error| Reason::HeaderMismatch.with_error(error))?;
+    }
     Version::parse(&name)
         .filter(|version| !version.has_handshake())
         .ok_or_else(|| Refusal::unsupported_version(&name))

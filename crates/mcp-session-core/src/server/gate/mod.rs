@@ -2,6 +2,7 @@
 
 mod admit;
 mod cors;
+mod pipe;
 mod resolve;
 mod screen;
 mod seal;

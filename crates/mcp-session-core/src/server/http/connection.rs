@@ -89,6 +89,11 @@ impl Connection {
         }
     }
 
+    /// The other end, if it is known.
+    pub fn peer(&self) -> Option<SocketAddr> {
+        self.peer
+    }
+
     /// When the request being read times out.
     pub fn deadline(&self, limits: &Limits) -> Option<Time> {
         let patience = match self.state {
@@ -144,6 +149,12 @@ impl Connection {
         }
         self.input.drain(..std::mem::take(&mut self.consumed));
         self.input.extend_from_slice(bytes);
+    }
+
+    /// Answers [`Step::Authenticate`] for a host that switches protocols: gives the bytes after the head.
+    pub fn upgrade(&mut self) -> Vec<u8> {
+        (self.state, self.head) = (State::Closed, None);
+        std::mem::take(&mut self.input).split_off(std::mem::take(&mut self.consumed))
     }
 
     /// Makes the current request the last one. A connection that is between requests closes at once.

@@ -1,0 +1,94 @@
+//! Splits a byte stream into messages.
+
+use super::Outline;
+
+/// A buffer that has grown past this is given back once it is empty.
+const KEPT_BYTES: usize = 64 * 1024;
+
+/// What arrived on a pipe.
+#[derive(Debug)]
+pub enum Incoming<'a> {
+    /// The text of one message, not yet checked.
+    Message(&'a [u8]),
+    /// A message past the size limit, which was dropped as it came.
+    TooLarge(Outline),
+}
+
+/// Splits a byte stream at its line feeds, and skips blank lines.
+///
+/// ```
+/// use mcp_session_core::pipe::{Incoming, Lines};
+///
+/// let mut lines = Lines::new(1024);
+/// lines.receive(b"\r\n{\"a\":");
+/// assert!(lines.pop().is_none());
+/// lines.receive(b"1}\r\n");
+/// assert!(matches!(lines.pop(), Some(Incoming::Message(br#"{"a":1}"#))));
+/// ```
+pub struct Lines {
+    limit: usize,
+    input: Vec<u8>,
+    consumed: usize,
+    /// So many bytes after `consumed` hold no line feed.
+    searched: usize,
+    dropping: Option<Outline>,
+}
+
+impl Lines {
+    /// Lines may be `limit` bytes long, not counting their ending.
+    pub fn new(limit: usize) -> Self {
+        Self { limit, input: Vec::new(), consumed: 0, searched: 0, dropping: None }
+    }
+
+    /// Takes bytes from the peer. Memory stays bounded if [`Self::pop`] is drained between calls.
+    pub fn receive(&mut self, bytes: &[u8]) {
+        self.input.drain(..std::mem::take(&mut self.consumed));
+        self.input.extend_from_slice(bytes);
+    }
+
+    /// Says that the input has ended. A last line needs no line feed.
+    pub fn receive_end(&mut self) {
+        self.receive(b"\n");
+    }
+
+    /// The bytes that are held.
+    pub fn buffered(&self) -> usize {
+        self.input.len() - self.consumed
+    }
+
+    /// The next whole line.
+    pub fn pop(&mut self) -> Option<Incoming<'_>> {
+        loop {
+            let (start, unread) = (self.consumed, &self.input[self.consumed..]);
+            let end = memchr::memchr(b'\n', &unread[self.searched..]).map(|at| self.searched + at);
+            let line = &unread[..end.unwrap_or(unread.len())];
+            let text = line.strip_suffix(b"\r").unwrap_or(line);
+            if text.len() > self.limit || self.dropping.is_some() {
+                self.dropping.get_or_insert_default().extend(line);
+            } else if end.is_none() && !line.is_empty() {
+                self.searched = line.len();
+                return None;
+            }
+            (self.consumed, self.searched) = (start + line.len() + usize::from(end.is_some()), 0);
+            if end.is_none() {
+                self.input.clear();
+                self.input.shrink_to(KEPT_BYTES);
+                self.consumed = 0;
+                return None;
+            }
+            if let Some(outline) = self.dropping.take() {
+                return Some(Incoming::TooLarge(outline));
+            }
+            if !text.trim_ascii().is_empty() {
+                let len = text.len();
+                return Some(Incoming::Message(&self.input[start..start + len]));
+            }
+        }
+    }
+}
+
+impl std::fmt::Debug for Lines {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Lines").field("buffered", &self.buffered()).finish_non_exhaustive()
+    }
+}
