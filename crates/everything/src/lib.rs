@@ -1,10 +1,18 @@
 //! The demo server, built on mcp-session's public API alone.
 
+#[cfg(feature = "axum")]
+mod axum_host;
 mod fixtures;
+#[cfg(feature = "rmcp")]
+mod rmcp_tools;
 mod runtime;
 mod tools;
 
+#[cfg(feature = "axum")]
+pub use axum_host::serve_with_axum;
 use mcp_session_driver::{Config, Router, json};
+#[cfg(feature = "rmcp")]
+pub use rmcp_tools::rmcp_handler;
 pub use runtime::Runtime;
 
 /// The library's defaults, and resources that can be subscribed to.

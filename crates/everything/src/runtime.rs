@@ -51,7 +51,7 @@ fn on_smol<F: Future>(threads: NonZeroUsize, serve: impl FnOnce(Smol) -> F) -> F
     served
 }
 
-fn tokio_runtime(threads: NonZeroUsize) -> io::Result<tokio::runtime::Runtime> {
+pub(crate) fn tokio_runtime(threads: NonZeroUsize) -> io::Result<tokio::runtime::Runtime> {
     match threads.get() {
         1 => tokio::runtime::Builder::new_current_thread().enable_all().build(),
         threads => tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build(),

@@ -34,8 +34,9 @@ pub(crate) fn add_to(router: Router) -> Router {
 }
 
 #[derive(Deserialize)]
-struct Echo {
-    text: String,
+#[cfg_attr(feature = "rmcp", derive(schemars::JsonSchema))]
+pub(crate) struct Echo {
+    pub(crate) text: String,
 }
 
 async fn echo(_: Call, Echo { text }: Echo) -> Result<Reply, RpcError> {
@@ -43,12 +44,13 @@ async fn echo(_: Call, Echo { text }: Echo) -> Result<Reply, RpcError> {
 }
 
 #[derive(Deserialize)]
-struct Series {
-    n: u32,
+#[cfg_attr(feature = "rmcp", derive(schemars::JsonSchema))]
+pub(crate) struct Series {
+    pub(crate) n: u32,
     #[serde(default)]
-    interval_ms: u64,
+    pub(crate) interval_ms: u64,
     #[serde(default)]
-    pad: usize,
+    pub(crate) pad: usize,
 }
 
 async fn count(call: Call, Series { n, interval_ms, pad }: Series) -> Result<Reply, RpcError> {
@@ -90,8 +92,12 @@ async fn notify(call: Call, Series { n, interval_ms, .. }: Series) -> Result<Rep
 }
 
 async fn request_info(call: Call, _: IgnoredAny) -> Result<Reply, RpcError> {
+    Ok(Reply::text(describe_request(&call, call.head().headers())))
+}
+
+pub(crate) fn describe_request<'h>(call: &Call, lines: impl Iterator<Item = (&'h str, &'h str)>) -> String {
     let mut headers = BTreeMap::<&str, String>::new();
-    for (name, value) in call.head().headers() {
+    for (name, value) in lines {
         headers
             .entry(name)
             .and_modify(|earlier| earlier.extend([", ", value]))
@@ -103,5 +109,5 @@ async fn request_info(call: Call, _: IgnoredAny) -> Result<Reply, RpcError> {
         "headers": headers,
         "principal": call.principal(),
     });
-    Ok(Reply::text(info.to_string()))
+    info.to_string()
 }

@@ -119,3 +119,26 @@ fn its_flags_turn_off_sessions_and_turn_on_fallbacks() {
     assert_eq!(program.site.fetch(Request::post(&rpc::echo(1, "joined"))).status, 202);
     assert_eq!(text_of(&stream.until(|seen| seen.messages().len() == 2).last()), "joined");
 }
+
+#[test]
+fn a_flag_that_cannot_work_says_why() {
+    for (flag, name, built) in
+        [("--host", "axum", cfg!(feature = "axum")), ("--handler", "rmcp", cfg!(feature = "rmcp"))]
+    {
+        let refused = Command::new(env!("CARGO_BIN_EXE_everything-server"))
+            .args([flag, name, "--runtime", "std"])
+            .output()
+            .unwrap();
+        let fix = if built { "--runtime tokio".into() } else { format!("--features {name}") };
+        assert!(!refused.status.success() && String::from_utf8_lossy(&refused.stderr).contains(&fix));
+    }
+}
+
+#[cfg(all(feature = "axum", feature = "rmcp"))]
+#[test]
+fn an_rmcp_handler_behind_axum_sees_its_request_and_principal() {
+    let program = Program::start(":", "--host axum --handler rmcp --auth-demo");
+    let reply = program.site.fetch(Request::stateless(&rpc::call(1, "request_info", json!({}))).by("alice"));
+    let info: Value = text_of(&reply.last()).parse().unwrap();
+    assert_eq!([&info["principal"], &info["headers"]["authorization"]], ["alice", "Bearer alice"]);
+}

@@ -93,8 +93,12 @@ impl Response {
 
     /// What each progress notification counted, or each log message held.
     pub fn numbers(&self) -> Vec<u64> {
-        let number =
-            |message: &Value| message["params"]["progress"].as_u64().or(message["params"]["data"].as_u64());
+        let number = |message: &Value| {
+            message["params"]["progress"]
+                .as_f64()
+                .map(|number| number as u64)
+                .or(message["params"]["data"].as_u64())
+        };
         self.messages().iter().filter_map(number).collect()
     }
 

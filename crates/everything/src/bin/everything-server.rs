@@ -3,7 +3,7 @@
 use std::error::Error;
 use std::num::NonZeroUsize;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser, error::ErrorKind};
 use everything::Runtime;
 use mcp_session_driver::{Caller, Fallback, RequestHead, Response, Server, bind, json};
 use tracing_subscriber::{filter::Targets, fmt, prelude::*};
@@ -20,6 +20,12 @@ struct Options {
     /// The adapter to run on
     #[arg(long, value_enum, default_value = "tokio")]
     runtime: Runtime,
+    /// What speaks HTTP
+    #[arg(long, value_enum, default_value = "own")]
+    host: Host,
+    /// How the tools are written
+    #[arg(long, value_enum, default_value = "router")]
+    handler: Tools,
     /// Worker threads of tokio or smol [default: one per usable core]
     #[arg(long, value_name = "N")]
     threads: Option<NonZeroUsize>,
@@ -42,12 +48,48 @@ struct Options {
     #[arg(long, value_name = "HOST")]
     allow_host: Vec<String>,
     /// What to log, such as `debug`
-    #[arg(long, value_name = "FILTER", env = "RUST_LOG", default_value = "info")]
+    #[arg(long, value_name = "FILTER", env = "RUST_LOG", default_value = "info,rmcp=warn")]
     log: Targets,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Host {
+    /// The library's own HTTP/1.1
+    Own,
+    /// axum, through the tower entry
+    Axum,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Tools {
+    /// With the library's router
+    Router,
+    /// With rmcp's macros; the demo's own four tools only
+    Rmcp,
+}
+
+impl Options {
+    fn check(&self) -> Result<(), String> {
+        for (chosen, flag, feature, built) in [
+            (self.host == Host::Axum, "--host", "axum", cfg!(feature = "axum")),
+            (self.handler == Tools::Rmcp, "--handler", "rmcp", cfg!(feature = "rmcp")),
+        ] {
+            if chosen && !built {
+                return Err(format!("`{flag} {feature}` needs a build with `--features {feature}`"));
+            }
+            if chosen && self.runtime != Runtime::Tokio {
+                return Err(format!("`{flag} {feature}` needs `--runtime tokio`"));
+            }
+        }
+        Ok(())
+    }
 }
 
 fn main() -> Result<(), Box<dyn Error>> {
     let options = Options::parse();
+    options
+        .check()
+        .unwrap_or_else(|message| Options::command().error(ErrorKind::InvalidValue, message).exit());
     tracing_subscriber::registry()
         .with(fmt::layer().with_writer(std::io::stderr))
         .with(options.log.clone())
@@ -65,6 +107,10 @@ fn main() -> Result<(), Box<dyn Error>> {
     let url = format!("http://{}/mcp", listener.local_addr()?);
     println!("listening on {url}");
     print_hints(&url, options.auth_demo);
+    #[cfg(feature = "axum")]
+    if options.host == Host::Axum {
+        return Ok(everything::serve_with_axum(threads, listener, server)?);
+    }
     Ok(options.runtime.serve(threads, listener, server)?)
 }
 
@@ -75,7 +121,11 @@ fn build(options: &Options) -> Server {
     config.public_path.clone_from(&options.public_path);
     config.allowed_origins.clone_from(&options.allow_origin);
     config.allowed_hosts.clone_from(&options.allow_host);
-    let builder = Server::builder(config, everything::router());
+    let builder = match options.handler {
+        #[cfg(feature = "rmcp")]
+        Tools::Rmcp => Server::builder(config, everything::rmcp_handler()),
+        _ => Server::builder(config, everything::router()),
+    };
     if options.auth_demo { builder.authenticate(token_as_name) } else { builder }.build()
 }
 

@@ -14,11 +14,11 @@ use crate::wire::count;
 on_hosts!([tokio, smol, std]:
     accepting_pauses_at_the_cap,
     a_request_that_stops_arriving_gets_408,
-    a_refusal_is_readable_by_a_client_that_sends_its_whole_body_first,
     a_reader_that_stalls_holds_little_and_is_dropped_in_the_end,
-    partial_bodies_fill_the_buffer_budget_and_free_it,
     ambiguous_framing_closes_the_connection,
 );
+on_hosts!([tokio, smol, std, #[cfg(feature = "axum")] axum]: partial_bodies_fill_the_buffer_budget_and_free_it);
+on_hosts!([tokio, smol, std, mio, #[cfg(feature = "axum")] axum]: a_refusal_is_readable_by_a_client_that_sends_its_whole_body_first);
 
 const SHORT: Duration = Duration::from_millis(100);
 
@@ -58,8 +58,7 @@ fn a_request_that_stops_arriving_gets_408(host: Host) {
 }
 
 fn a_refusal_is_readable_by_a_client_that_sends_its_whole_body_first(host: Host) {
-    let site = host.configured(|config| config.limits.message_bytes = 1000);
-    site.fetch(Request::post_bytes(vec![b' '; 20_000_000])).assert_refused(413, "message_bytes");
+    host.start().fetch(Request::post_bytes(vec![b' '; 34_000_000])).assert_refused(413, "message_bytes");
 }
 
 fn a_reader_that_stalls_holds_little_and_is_dropped_in_the_end(host: Host) {

@@ -15,7 +15,7 @@ use crate::host::{Host, builder};
 use crate::on_hosts;
 use crate::wire::count;
 
-on_hosts!([tokio, smol, std]:
+on_hosts!([tokio, smol, std, #[cfg(feature = "axum")] axum]:
     a_handler_is_told_why_its_call_was_cancelled,
     a_panic_fails_only_its_own_call,
     a_handler_asks_the_client_directly_or_by_a_round,

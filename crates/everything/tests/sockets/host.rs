@@ -5,12 +5,23 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use everything::Runtime;
-use mcp_session_driver::{Builder, Config, Router, Server, bind};
+use mcp_session_driver::{Builder, Config, Handler, Server, bind};
 use testkit::Site;
+
+#[allow(dead_code, reason = "its `main` is not called")]
+#[path = "../../../mcp-session-core/examples/mio.rs"]
+mod mio_example;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Host {
     Adapter(Runtime),
+    #[cfg(feature = "axum")]
+    Axum,
+    /// tokio, with the tools that are written for rmcp.
+    #[cfg(feature = "rmcp")]
+    Rmcp,
+    /// The core's example, which has its own settings and tools, and so leaves [`Running::server`] idle.
+    Mio,
 }
 
 impl Host {
@@ -26,30 +37,57 @@ impl Host {
         Self::Adapter(Runtime::Std)
     }
 
+    #[cfg(feature = "axum")]
+    pub(crate) fn axum() -> Self {
+        Self::Axum
+    }
+
+    #[cfg(feature = "rmcp")]
+    pub(crate) fn rmcp() -> Self {
+        Self::Rmcp
+    }
+
+    pub(crate) fn mio() -> Self {
+        Self::Mio
+    }
+
     /// The demo server.
     pub(crate) fn start(self) -> Running {
         self.configured(|_| {})
     }
 
     pub(crate) fn configured(self, change: impl FnOnce(&mut Config)) -> Running {
+        #[cfg(feature = "rmcp")]
+        if self == Self::Rmcp {
+            return self.serve(builder(change, everything::rmcp_handler()).build());
+        }
         self.serve(builder(change, everything::router()).build())
     }
 
     pub(crate) fn serve(self, server: Server) -> Running {
-        let (Self::Adapter(runtime), listener) = (self, bind("127.0.0.1:0").unwrap());
+        let (threads, listener) = (2.try_into().unwrap(), bind("127.0.0.1:0").unwrap());
         let (site, served) = (Site(listener.local_addr().unwrap()), server.clone());
-        let thread =
-            std::thread::spawn(move || runtime.serve(2.try_into().unwrap(), listener, served).unwrap());
+        let thread = std::thread::spawn(move || {
+            match self {
+                Self::Adapter(runtime) => runtime.serve(threads, listener, served),
+                #[cfg(feature = "axum")]
+                Self::Axum => everything::serve_with_axum(threads, listener, served),
+                #[cfg(feature = "rmcp")]
+                Self::Rmcp => Runtime::Tokio.serve(threads, listener, served),
+                Self::Mio => mio_example::serve(listener),
+            }
+            .unwrap()
+        });
         Running { site, server, thread: Some(thread) }
     }
 }
 
-pub(crate) fn builder(change: impl FnOnce(&mut Config), router: Router) -> Builder {
+pub(crate) fn builder(change: impl FnOnce(&mut Config), handler: impl Handler) -> Builder {
     let mut config = everything::config();
     // Tests leave calls running.
     config.limits.drain_timeout = Duration::ZERO;
     change(&mut config);
-    Server::builder(config, router)
+    Server::builder(config, handler)
 }
 
 pub(crate) struct Running {

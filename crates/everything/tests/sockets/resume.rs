@@ -7,7 +7,7 @@ use crate::host::Host;
 use crate::on_hosts;
 use crate::wire::count;
 
-on_hosts!([tokio, smol, std]:
+on_hosts!([tokio, smol, std, mio, #[cfg(feature = "axum")] axum, #[cfg(feature = "rmcp")] rmcp]:
     a_call_survives_a_cut_on_every_connection,
     a_listen_stream_survives_a_cut_on_every_connection,
     an_event_source_resumes_http_sse_with_its_cursor_alone,
@@ -76,7 +76,7 @@ fn a_resume_takes_over_from_a_stalled_connection(host: Host) {
     // More than the socket buffers and the window hold together.
     let mut stalled = site.start(Request::post(&count(N, json!({ "pad": 40_000 }))).session(&session));
     let before = stalled.until(|seen| seen.cursor().is_some());
-    assert_eq!(rpc::text_of(&site.post(&session, &rpc::echo(2, "not held up")).last()), "not held up");
+    assert_eq!(site.post(&session, &rpc::ping(2)).last()["result"], json!({}), "a ping is not held up");
     let after = site.fetch(Request::get().session(&session).after(&before.cursor().unwrap()));
     assert_eq!([before.numbers(), after.numbers()].concat(), Vec::from_iter(1..=N));
     assert_eq!(site.fetch(Request::get().session(&session).after(&after.cursor().unwrap())).status, 204);

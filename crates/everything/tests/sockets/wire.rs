@@ -8,14 +8,16 @@ use testkit::rpc::{self, LATEST, text_of};
 use crate::host::{Host, builder};
 use crate::on_hosts;
 
-on_hosts!([tokio, smol, std]:
+on_hosts!([tokio, smol, std, mio, #[cfg(feature = "axum")] axum, #[cfg(feature = "rmcp")] rmcp]:
     one_url_serves_every_dialect_with_progress,
-    every_spelling_gets_the_same_reply,
     the_reply_takes_an_accepted_form,
+);
+on_hosts!([tokio, smol, std, #[cfg(feature = "axum")] axum, #[cfg(feature = "rmcp")] rmcp]:
+    every_spelling_gets_the_same_reply,
     bad_requests_are_refused_with_their_cause,
-    hooks_authenticate_and_answer_other_paths,
     a_large_message_makes_the_round_trip,
 );
+on_hosts!([tokio, smol, std, #[cfg(feature = "axum")] axum]: hooks_authenticate_and_answer_other_paths);
 
 pub(crate) fn count(n: u64, more: Value) -> Value {
     let mut call = rpc::call(1, "count", more);

@@ -53,6 +53,10 @@ pub struct Config {
     pub retry: Duration,
     /// The key that seals `requestState`. Random by default; nodes behind one URL must share it.
     pub state_key: Option<StateKey>,
+    /// Whether the host gets every message, for a handler that implements the whole protocol: also
+    /// `initialize`, `server/discover`, `ping`, `logging/setLevel` and cancellations. Subscriptions are then
+    /// ordinary calls, and `requestState` is not sealed. Off by default.
+    pub host_answers_everything: bool,
     /// Sizes, counts and time-outs.
     pub limits: Limits,
 }
@@ -76,6 +80,7 @@ impl Config {
             max_connection_age: None,
             retry: Duration::from_secs(1),
             state_key: None,
+            host_answers_everything: false,
             limits: Limits::default(),
         }
     }

@@ -18,7 +18,7 @@ use crate::jsonrpc::RpcError;
 ///
 /// fn list_roots(call: &Call) -> Reply {
 ///     match call.input("roots") {
-///         Some(roots) => Reply::text(roots.text()),
+///         Some(roots) => Reply::text(roots.text().to_owned()),
 ///         None => Input::new().roots("roots").into(),
 ///     }
 /// }

@@ -143,7 +143,12 @@ impl Message {
 
     /// The parameters; `{}` if there are none.
     pub fn params(&self) -> Json<'_> {
-        self.envelope.params().unwrap_or(Json::EMPTY_OBJECT)
+        self.given_params().unwrap_or(Json::EMPTY_OBJECT)
+    }
+
+    /// The parameters, if the client sent any.
+    pub fn given_params(&self) -> Option<Json<'_>> {
+        self.envelope.params()
     }
 
     /// `params._meta`.

@@ -63,7 +63,7 @@ pub use event::{
 };
 pub use event_id::{EventId, StreamName};
 pub use gate::{Admitted, Carrier, Fallback, Gate, Resolution, Screened};
-pub use http::{Connection, RequestHead, Response, ResponseHead, Step};
+pub use http::{Connection, LINGER, RequestHead, Response, ResponseHead, Step};
 pub use input::Input;
 pub use limits::{Limits, Usage};
 pub use message::{Call, Caller, Message, SessionInfo};

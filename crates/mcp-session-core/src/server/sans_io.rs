@@ -4,18 +4,31 @@ use std::collections::{BTreeSet, VecDeque};
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use serde::Serialize;
 use slotmap::{SecondaryMap, SlotMap};
 
 use super::{
-    Call, Caller, Config, Connection, Endpoint, Event, ExchangeId, Gate, Notification, Progress, Refusal,
-    Reply, RequestHead, Response, SendError, Step, Usage,
+    Call, Caller, Config, Connection, Endpoint, Event, ExchangeId, Gate, LINGER, Notification, Progress,
+    Refusal, Reply, RequestHead, Resolution, Response, SendError, Sender, Step, Usage,
 };
 use crate::entropy::Entropy;
-use crate::{RpcError, Seed, Time};
+use crate::{LogLevel, RpcError, Seed, Time};
 
 slotmap::new_key_type! {
     /// One connection of a [`Server`].
     pub struct ConnectionId;
+}
+
+impl ConnectionId {
+    /// The ID as a number, for a poller's token.
+    pub fn to_bits(self) -> u64 {
+        slotmap::Key::data(&self).as_ffi()
+    }
+
+    /// The ID that [`Self::to_bits`] gave this number for.
+    pub fn from_bits(bits: u64) -> Self {
+        slotmap::KeyData::from_ffi(bits).into()
+    }
 }
 
 /// What a [`Server`] wants from its host.
@@ -25,6 +38,9 @@ slotmap::new_key_type! {
 pub enum Action {
     /// Write [`Server::output`] until it is empty or the socket is full.
     Write(ConnectionId),
+    /// Shut the socket's writing side, and go on reading. The peer may still be sending, and closing now
+    /// would reset the connection, which can destroy the response. [`Action::Close`] follows.
+    CloseWrite(ConnectionId),
     /// Close the socket. The ID is dead already.
     Close(ConnectionId),
     /// Say who sent this request, with [`Server::identify`], or turn it down with [`Server::answer`].
@@ -33,6 +49,13 @@ pub enum Action {
     OtherPath(ConnectionId, RequestHead, Vec<u8>),
     /// A request was turned away. This is only for the log.
     Refused(Refusal),
+    /// How a request's session was looked for. This is only for the log.
+    Resolved {
+        /// The carriers and fallbacks that were tried, and what they found.
+        resolution: Resolution,
+        /// It should have named a session, and is served on its own response. That deserves a warning.
+        lacks_session: bool,
+    },
     /// A call to run, or other news of calls and sessions. It is never [`Event::Output`].
     Event(Event),
 }
@@ -45,6 +68,7 @@ struct Peer {
     last_write: Time,
     deadline: Time,
     buffered: usize,
+    lingers_until: Option<Time>,
 }
 
 /// Bytes and timestamps in; bytes, [`Action`]s and the next deadline out.
@@ -82,7 +106,7 @@ impl Server {
         }
     }
 
-    /// The sessions and calls, for everything that has no shortcut here: logs, requests to clients,
+    /// The sessions and calls, for everything that has no shortcut here: requests to clients,
     /// announcements, statistics and stores.
     pub fn endpoint(&mut self) -> &mut Endpoint {
         &mut self.endpoint
@@ -93,9 +117,11 @@ impl Server {
         self.peers.len() < self.gate.config().limits.connections
     }
 
-    /// Whether to read from a connection. If not, ask again after its next [`Action::Write`].
+    /// Whether to read from a connection. If not, ask again after the next [`Self::poll`].
     pub fn wants_input(&self, id: ConnectionId) -> bool {
-        self.peers.get(id).is_some_and(|peer| peer.http.wants_input(&self.gate.config().limits))
+        self.peers.get(id).is_some_and(|peer| {
+            peer.lingers_until.is_some() || peer.http.wants_input(&self.gate.config().limits)
+        })
     }
 
     /// The bytes to write to a connection next.
@@ -124,6 +150,7 @@ impl Server {
             last_write: now,
             deadline: Time::NEVER,
             buffered: 0,
+            lingers_until: None,
         };
         let id = self.peers.insert(peer);
         self.ready.push_back(id);
@@ -186,6 +213,17 @@ impl Server {
         }
     }
 
+    /// Sends a log message for a call or a session, if its client wants this level.
+    pub fn log(
+        &mut self,
+        now: Time,
+        sender: impl Into<Sender>,
+        level: LogLevel,
+        data: &impl Serialize,
+    ) -> Result<(), SendError> {
+        self.endpoint.send(now, sender.into(), &Notification::log(&mut self.scratch, level, None, data)?)
+    }
+
     /// Starts to drain: see [`Endpoint::shut_down`]. Each connection closes after its current request.
     pub fn shut_down(&mut self, now: Time) {
         self.endpoint.shut_down(now);
@@ -230,7 +268,9 @@ impl Server {
         let Some(peer) = self.peers.get_mut(id) else { return };
         let limits = &self.gate.config().limits;
         let mut close = false;
-        if peer.written < peer.out.len() {
+        if let Some(deadline) = peer.lingers_until {
+            close = deadline <= now;
+        } else if peer.written < peer.out.len() {
             close = peer.last_write + limits.write_timeout <= now;
         } else {
             (peer.out, peer.written, peer.last_write) = (Vec::new(), 0, now);
@@ -248,8 +288,12 @@ impl Server {
                     &mut peer.out,
                 ) {
                     Step::Read | Step::Wait => {}
-                    Step::Close if peer.out.is_empty() => close = true,
-                    Step::Close => {}
+                    Step::Close if !peer.out.is_empty() => {}
+                    Step::Close if peer.http.should_linger() => {
+                        peer.lingers_until = Some(now + LINGER);
+                        self.actions.push_back(Action::CloseWrite(id));
+                    }
+                    Step::Close => close = true,
                     Step::Authenticate(head) => self.actions.push_back(Action::Authenticate(id, head)),
                     Step::OtherPath(head, body) => self.actions.push_back(Action::OtherPath(id, head, body)),
                     Step::Refused(refusal) => self.actions.push_back(Action::Refused(refusal)),
@@ -258,7 +302,15 @@ impl Server {
                             buffered_bytes: self.buffered - peer.buffered,
                             ..Usage::default()
                         });
-                        match self.endpoint.handle_request(now, &mut request) {
+                        let opened = self.endpoint.handle_request(now, &mut request);
+                        if !request.resolution().carriers_tried().is_empty() {
+                            let lacks_session = opened.is_ok() && request.lacks_session(&self.gate);
+                            self.actions.push_back(Action::Resolved {
+                                resolution: request.resolution().clone(),
+                                lacks_session,
+                            });
+                        }
+                        match opened {
                             Ok(exchange) => {
                                 self.readers.insert(*peer.exchange.insert(exchange), id);
                                 self.ready.push_back(id);
@@ -281,7 +333,7 @@ impl Server {
         let deadline = if unwritten > 0 {
             Some(peer.last_write + limits.write_timeout)
         } else {
-            peer.http.deadline(limits)
+            peer.lingers_until.or(peer.http.deadline(limits))
         };
         self.deadlines.remove(&(std::mem::replace(&mut peer.deadline, deadline.unwrap_or(Time::NEVER)), id));
         self.deadlines

@@ -177,3 +177,15 @@ fn long_text_survives_wherever_its_characters_fall() {
         assert_eq!(text_of(&world.fetch(Request::post(&rpc::echo(1, &text))).json()), text);
     }
 }
+
+#[test]
+fn a_connection_lingers_after_refusing_a_body_that_is_still_arriving() {
+    let mut world = World::with(|config| config.limits.connections = 1);
+    let wire = world.start(Request::post_bytes(*b"{").header("Content-Length", "40000000"));
+    world.seen(wire).assert_refused(413, "message_bytes");
+    world.wait(mcp_session_core::server::LINGER - crate::world::TICK);
+    world.feed(wire, &[b' '; 100_000]);
+    assert!(world.wire(wire).closed && world.server.wants_input(wire) && !world.server.can_accept());
+    world.wait(crate::world::TICK);
+    assert!(world.server.can_accept());
+}

@@ -60,7 +60,7 @@ impl World {
         while let Some(action) = self.server.poll(now) {
             match action {
                 Action::Write(id) => self.write(id),
-                Action::Close(id) => self.wire(id).closed = true,
+                Action::CloseWrite(id) | Action::Close(id) => self.wire(id).closed = true,
                 Action::Authenticate(id, head) => {
                     self.server.identify(now, id, head.bearer_token().map(Caller::new).unwrap_or_default());
                 }

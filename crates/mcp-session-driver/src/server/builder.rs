@@ -111,6 +111,7 @@ impl Builder {
     /// The server, not yet listening.
     pub fn build(self) -> Server {
         let Self { mut config, handler, hooks } = self;
+        config.host_answers_everything |= handler.answers_everything();
         for (name, capability) in handler.capabilities() {
             config.capabilities.entry(name).or_insert(capability);
         }

@@ -105,7 +105,7 @@ impl Channel {
     }
 }
 
-/// Frees the place for an answer, also when the future that waits for it is dropped.
+/// Frees the place for an answer. If the future is dropped before that comes, the client is told to stop.
 struct Asked<'c> {
     channel: &'c Channel,
     id: AskId,
@@ -113,6 +113,9 @@ struct Asked<'c> {
 
 impl Drop for Asked<'_> {
     fn drop(&mut self) {
-        self.channel.with_shard(|shard| shard.answers.remove(&self.id));
+        self.channel.with_shard(|shard| {
+            shard.endpoint.withdraw(clock::now(), self.id);
+            shard.answers.remove(&self.id)
+        });
     }
 }

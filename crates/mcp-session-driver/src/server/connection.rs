@@ -4,10 +4,9 @@ use std::future::poll_fn;
 use std::net::SocketAddr;
 
 use std::task::{Context, Poll, ready};
-use std::time::Duration;
 
 use mcp_session_core::Time;
-use mcp_session_core::server::{self as core, Caller, Refusal, RequestHead, Response, Step};
+use mcp_session_core::server::{self as core, Caller, LINGER, Refusal, RequestHead, Response, Step};
 
 use super::exchange::Exchange;
 use super::lifecycle::{Phase, Ticket};
@@ -18,8 +17,6 @@ use crate::alarm::Alarm;
 use crate::clock;
 use crate::runtime::{Runtime, Socket};
 
-/// How long the rest of a refused request is read and dropped, so that the refusal is not lost to a reset.
-const LINGER: Duration = Duration::from_secs(5);
 /// A peer that is always ready gets this many turns before the thread's other tasks get one.
 const TURNS_BEFORE_YIELD: u32 = 64;
 

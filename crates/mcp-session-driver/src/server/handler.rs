@@ -40,6 +40,12 @@ pub trait Handler: Send + Sync + 'static {
         Map::new()
     }
 
+    /// Whether this implements the whole protocol, and so also gets the methods that the session layer would
+    /// answer. See [`Config::host_answers_everything`](crate::Config::host_answers_everything).
+    fn answers_everything(&self) -> bool {
+        false
+    }
+
     /// Hears a client's notification, such as `notifications/initialized`. It should return quickly.
     fn notified(&self, _server: &Server, _message: Message) {}
 

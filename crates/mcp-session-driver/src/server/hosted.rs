@@ -5,8 +5,8 @@ use std::future::poll_fn;
 use std::io;
 use std::task::{Context, Poll, ready};
 
-pub use mcp_session_core::server::ResponseHead;
 use mcp_session_core::server::{Caller, Output, Reason, Refusal, RequestHead, Response, Screened};
+pub use mcp_session_core::server::{LINGER, ResponseHead};
 
 use super::exchange::Exchange;
 use super::{Server, buffers};

@@ -111,6 +111,12 @@ impl Endpoint {
         self.resolve_ask(now, id, answer);
     }
 
+    /// Takes back a request whose answer is no longer wanted, and tells the client. It gets no outcome.
+    pub fn withdraw(&mut self, now: Time, id: AskId) {
+        self.retract(now, id);
+        self.remove_ask(id);
+    }
+
     pub(super) fn ask_timed_out(&mut self, now: Time, id: AskId) {
         self.retract(now, id);
         self.resolve_ask(now, id, Err(AskError::TimedOut));

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use super::Endpoint;
+use super::calls::Role;
 use super::requests::Context;
 use crate::jsonrpc::Envelope;
 use crate::server::record::Record;
-use crate::server::{Admitted, Call, Event, Reason, Refusal, Reply};
+use crate::server::{Admitted, Call, CallId, EndReason, Event, Reason, Refusal, Reply};
 use crate::{Dialect, Json, LogLevel, RpcError, Time, Version};
 
 impl Endpoint {
@@ -59,6 +60,14 @@ impl Endpoint {
 
     /// Answers `call`, or hands it to the host.
     pub(super) fn dispatch(&mut self, now: Time, call: Call) {
+        if self.gate.config().host_answers_everything {
+            self.calls[call.id].role = match (call.method(), call.version.has_handshake()) {
+                ("initialize", _) => Role::Handshake,
+                ("subscriptions/listen", false) => Role::HostSubscription,
+                _ => Role::Plain,
+            };
+            return self.events.push_back(Event::Call(call));
+        }
         let answer = match (call.method(), call.version.has_handshake()) {
             ("initialize", _) | ("server/discover", false) => Ok(self.gate.introduction(call.version)),
             ("ping", _) => Ok(Reply::empty()),
@@ -72,6 +81,29 @@ impl Endpoint {
         let outcome = self.gate.encode(now, &call, answer, &mut buffer);
         // This fails only if an earlier message of the same batch cancelled the call.
         let _ = self.respond(now, call.id, outcome);
+    }
+
+    /// Follows the host's answer to `initialize`, which may refuse the session or choose another version.
+    pub(super) fn conclude_handshake(
+        &mut self,
+        now: Time,
+        id: CallId,
+        line: &mut Vec<u8>,
+        error_code: Option<i64>,
+    ) {
+        let Some(session) = self.calls[id].session else { return self.finish(now, id, line, error_code) };
+        let info = self.sessions[session].info.clone();
+        let response = str::from_utf8(line).ok().map(|line| Json::trusted(line.trim_ascii_end()));
+        let chosen =
+            response.and_then(|json| Version::parse(&json.get("result")?.get("protocolVersion")?.string()?));
+        if let Some(version) = chosen.filter(|&version| version != info.version && version.has_handshake()) {
+            let (capabilities, client_info) = info.client.split_at(info.capabilities_len as usize);
+            self.record_for_call(now, id, Record::Initialized { version, capabilities, client_info });
+        }
+        self.finish(now, id, line, error_code);
+        if error_code.is_some() {
+            self.end_session(now, info.id, EndReason::Closed);
+        }
     }
 
     fn set_log_level(&mut self, now: Time, call: &Call) -> Result<Reply, RpcError> {

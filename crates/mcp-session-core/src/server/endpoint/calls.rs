@@ -37,6 +37,8 @@ pub(super) enum Role {
     Subscribe(String),
     Unsubscribe(String),
     Listen(Vec<Change>),
+    Handshake,
+    HostSubscription,
     // The endpoint keeps these going:
     Subscription(Vec<Change>),
     Gathering(Box<Gathering>),
@@ -65,7 +67,12 @@ impl Endpoint {
         }
         match (outcome.0, std::mem::take(&mut call.role)) {
             (Encoded::Round(round), _) => self.gather(now, id, round.0, round.1),
-            (Encoded::Response { line, error_code }, Role::Plain) => self.finish(now, id, line, error_code),
+            (Encoded::Response { line, error_code }, Role::Plain | Role::HostSubscription) => {
+                self.finish(now, id, line, error_code)
+            }
+            (Encoded::Response { line, error_code }, Role::Handshake) => {
+                self.conclude_handshake(now, id, line, error_code)
+            }
             (Encoded::Response { line, error_code }, role) => {
                 self.decide_subscription(now, id, role, line, error_code)
             }
@@ -172,9 +179,21 @@ impl Endpoint {
         // A client that cancelled wants no response, unless it takes only JSON, where there must be one.
         let undecided = self.streams[stream].reader.and_then(|reader| self.exchanges[reader].undecided);
         let silent = reason == CancelReason::Client && undecided.is_none_or(|undecided| undecided.accept.sse);
-        let (mut line, with_host) = (Vec::new(), call.role.is_with_host());
+        let mut line = Vec::new();
         Outcome::error(call.request_id.json(), &SendError::Cancelled(reason).into(), &mut line);
-        self.leave_stream(now, id, (!silent).then_some((&mut line, None)), SendError::Cancelled(reason));
+        self.cut_short(now, id, (!silent).then_some(&mut line), reason);
+    }
+
+    /// Ends a call with `response`, while the host may still be running it.
+    pub(super) fn cut_short(
+        &mut self,
+        now: Time,
+        id: CallId,
+        response: Option<&mut Vec<u8>>,
+        reason: CancelReason,
+    ) {
+        let with_host = self.calls[id].role.is_with_host();
+        self.leave_stream(now, id, response.map(|line| (line, None)), SendError::Cancelled(reason));
         if with_host {
             self.calls[id].cancelled = Some(reason);
             self.events.push_back(Event::Cancelled(id, reason));

@@ -157,6 +157,9 @@ impl Endpoint {
                 }
                 (Kind::Notification, session) if envelope.method() == "notifications/cancelled" => {
                     session.into_iter().for_each(|session| self.cancel_by_request_id(now, session, &message));
+                    if self.gate.config().host_answers_everything {
+                        self.events.push_back(Event::Notification(message));
+                    }
                 }
                 (Kind::Notification, _) => self.events.push_back(Event::Notification(message)),
                 (Kind::Response, Some(session)) => self.handle_answer(now, session, envelope),

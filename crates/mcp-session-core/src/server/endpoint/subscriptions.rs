@@ -204,14 +204,14 @@ impl Endpoint {
     /// If `id` is a subscription, gives it the result that says that it ended cleanly.
     pub(super) fn end_subscription(&mut self, now: Time, id: CallId) {
         let call = &self.calls[id];
-        if matches!(call.role, Role::Subscription(_)) {
+        if matches!(call.role, Role::Subscription(_) | Role::HostSubscription) && call.stream.is_some() {
             let mut line = Vec::new();
             write::open_result(&mut line, call.request_id.json()).text(r#"{"resultType":"complete","#);
             subscription_meta(&mut line, call.request_id.json())
                 .text(",")
                 .text(&self.gate.server_info_member)
                 .text("}}}\n");
-            self.finish(now, id, &mut line, None);
+            self.cut_short(now, id, Some(&mut line), CancelReason::Shutdown);
         }
     }
 

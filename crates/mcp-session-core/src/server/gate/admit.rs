@@ -215,7 +215,8 @@ impl Gate {
                 return Err(Refusal::invalid_params("`inputResponses` must be an object of objects"));
             }
         }
-        let Some(sealed) = request.present(Field::RequestState) else { return Ok(None) };
+        let sealed = request.present(Field::RequestState).filter(|_| !self.config.host_answers_everything);
+        let Some(sealed) = sealed else { return Ok(None) };
         let state = sealed
             .string()
             .and_then(|sealed| self.sealer.open(&sealed, now, caller.principal.as_deref(), request));

@@ -1,6 +1,7 @@
 //! One HTTP/1.1 connection: bytes in, admitted requests out, and their responses back as bytes.
 
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use super::chunked::Chunked;
 use super::framing::{self, Date, Framing};
@@ -11,6 +12,8 @@ use crate::server::{
 };
 use crate::{Time, is_token};
 
+/// How long the rest of a refused request is read and dropped, so that the refusal is not lost to a reset.
+pub const LINGER: Duration = Duration::from_secs(5);
 /// An idle connection keeps its last head's memory for the next one, unless it is larger than this.
 const REUSED_HEAD_BYTES: usize = 1024;
 

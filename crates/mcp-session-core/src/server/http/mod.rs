@@ -6,7 +6,7 @@ mod framing;
 mod head;
 mod response;
 
-pub use connection::{Connection, Step};
+pub use connection::{Connection, LINGER, Step};
 pub(super) use head::Header;
 pub use head::RequestHead;
 pub(super) use response::Content;

@@ -1,0 +1,299 @@
+//! One session's handler, and the rmcp service that gives it a `Peer`.
+//!
+//! A request to the client names the call that made it only if that call runs on a task of rmcp's. So for
+//! each call the service is sent a stand-in request, under an ID of ours, and runs the call in its place.
+//! The handler sees the client's own ID, and the outcome follows the call's handle.
+
+use std::collections::BTreeMap;
+use std::future::ready;
+use std::io;
+use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
+use std::sync::{Arc, Mutex};
+
+use mcp_session_driver::{AskError, Call, Message, RawValue, RpcError, SendError, Server, Session};
+use rmcp::model::{
+    ClientJsonRpcMessage, ClientNotification, ClientRequest, GetExtensions, InitializeRequest,
+    JsonRpcMessage, PingRequest, ProgressToken, RequestId, ServerConfig, ServerJsonRpcMessage,
+    ServerNotification, ServerRequest, ServerResult,
+};
+use rmcp::service::{
+    NotificationContext, OriginatingRequestId, RequestContext, RunningService, serve_directly,
+};
+use rmcp::transport::Transport;
+use rmcp::{ErrorData, RoleServer, ServerHandler, Service};
+use tokio::sync::{OnceCell, Semaphore, mpsc, oneshot};
+
+use super::{incoming, lock};
+use crate::wire::{self, Untyped};
+
+pub(super) struct Instance<H: ServerHandler> {
+    service: RunningService<RoleServer, Runner<H>>,
+    link: Arc<Link>,
+    next_id: AtomicI64,
+    /// Set once the handler has seen an `initialize`.
+    greeted: OnceCell<()>,
+    /// Bounds the client's notifications that are waiting or being handled.
+    notifications: Arc<Semaphore>,
+}
+
+/// What the instance, its service and its transport share.
+struct Link {
+    session: Session,
+    inbox: mpsc::UnboundedSender<ClientJsonRpcMessage>,
+    /// By the ID of their stand-in, and so oldest first.
+    calls: Mutex<BTreeMap<i64, Running>>,
+    /// Requests to the client, by rmcp's ID. Dropping the sender withdraws one.
+    asks: Mutex<Vec<(RequestId, oneshot::Sender<()>)>>,
+    /// The client cannot answer anything until it has the result of `initialize`.
+    initializing: AtomicBool,
+}
+
+struct Running {
+    call: Call,
+    outcome: oneshot::Sender<Result<ServerResult, RpcError>>,
+}
+
+impl<H: ServerHandler> Instance<H> {
+    pub(super) fn new(handler: H, session: Session, first: &Message, server: &Server) -> Self {
+        let (inbox, received) = mpsc::unbounded_channel();
+        let (calls, asks, initializing) = Default::default();
+        let link = Arc::new(Link { session, inbox, calls, asks, initializing });
+        let runner = Runner { handler, link: link.clone() };
+        let service =
+            serve_directly(runner, ToSession { link: link.clone(), received }, Some(incoming::client(first)));
+        let limit = server.config().limits.calls_per_session.min(Semaphore::MAX_PERMITS);
+        // Far from the IDs in clients' cancellations, which the service also reads.
+        let next_id = AtomicI64::new(i64::MIN);
+        Self {
+            service,
+            link,
+            next_id,
+            greeted: OnceCell::new(),
+            notifications: Arc::new(Semaphore::new(limit)),
+        }
+    }
+
+    pub(super) fn handler(&self) -> &H {
+        &self.service.service().handler
+    }
+
+    pub(super) async fn serve(&self, call: &Call) -> Result<ServerResult, RpcError> {
+        if call.method() == "initialize" {
+            self.link.initializing.store(true, Ordering::Relaxed);
+            let returned = super::run(self.handler(), call, self.service.peer().clone()).await;
+            self.link.initializing.store(false, Ordering::Relaxed);
+            return returned.inspect(|_| _ = self.greeted.set(()));
+        }
+        // A client may ping before it shakes hands.
+        if call.method() != "ping" {
+            self.greeted.get_or_try_init(|| Box::pin(self.replay_handshake(call))).await?;
+        }
+        let (id, (outcome, returned)) = (self.next_id.fetch_add(1, Ordering::Relaxed), oneshot::channel());
+        lock(&self.link.calls).insert(id, Running { call: call.clone(), outcome });
+        let stand_in = ClientRequest::PingRequest(PingRequest::default());
+        self.link.deliver(JsonRpcMessage::request(stand_in, RequestId::Number(id)));
+        returned.await.unwrap_or_else(|_| Err(RpcError::internal("request handler panicked")))
+    }
+
+    /// For a session that came from a store, or an HTTP+SSE client that carries on without a handshake.
+    async fn replay_handshake(&self, message: &Message) -> Result<(), RpcError> {
+        let mut context = RequestContext::new(RequestId::Number(0), self.service.peer().clone());
+        incoming::add_parts(&mut context.extensions, message);
+        let mut initialized = ClientNotification::InitializedNotification(Default::default());
+        initialized.extensions_mut().clone_from(&context.extensions);
+        let request = ClientRequest::InitializeRequest(InitializeRequest::new(incoming::client(message)));
+        super::handle(self.handler(), request, context).await.map_err(wire::our_error)?;
+        if message.method() != "notifications/initialized" {
+            self.link.deliver(JsonRpcMessage::notification(initialized));
+        }
+        Ok(())
+    }
+
+    pub(super) fn notify(self: Arc<Self>, server: &Server, message: Message) {
+        let Ok(permit) = self.notifications.clone().try_acquire_owned() else {
+            return tracing::warn!(
+                "dropped a notification: `limits.calls_per_session` are being handled already"
+            );
+        };
+        let Ok(mut notification) = incoming::notification(&message) else {
+            return tracing::debug!(method = ?message.method(), "dropped a notification that rmcp cannot read");
+        };
+        notification.extensions_mut().insert(Arc::new(permit));
+        let notification = JsonRpcMessage::notification(notification);
+        if self.greeted.initialized() || !message.version().has_handshake() {
+            return self.link.deliver(notification);
+        }
+        server.spawn(async move {
+            if self.greeted.get_or_try_init(|| self.replay_handshake(&message)).await.is_ok() {
+                self.link.deliver(notification);
+            }
+        });
+    }
+}
+
+impl Link {
+    fn deliver(&self, message: ClientJsonRpcMessage) {
+        // The service stops only with its runtime, or once the session has ended.
+        let _ = self.inbox.send(message);
+    }
+
+    fn call(&self, stand_in: &RequestId) -> Option<Call> {
+        let RequestId::Number(id) = stand_in else { return None };
+        lock(&self.calls).get(id).map(|running| running.call.clone())
+    }
+
+    /// Progress goes with the newest call that has its token, and anything else with no call.
+    async fn notify(&self, notification: ServerNotification) -> io::Result<()> {
+        let call = match &notification {
+            ServerNotification::ProgressNotification(progress) => {
+                let token = Some(&progress.params.progress_token);
+                let token_of = |call: &Call| call.progress_token()?.parse::<ProgressToken>().ok();
+                let calls = lock(&self.calls);
+                calls
+                    .values()
+                    .map(|running| &running.call)
+                    .rfind(|call| token_of(call).as_ref() == token)
+                    .cloned()
+            }
+            // The session layer tells the client, under the ID that the client saw.
+            ServerNotification::CancelledNotification(cancelled) => {
+                lock(&self.asks).retain(|(id, _)| Some(id) != cancelled.params.request_id.as_ref());
+                return Ok(());
+            }
+            _ => None,
+        };
+        let Untyped { method, params } = Untyped::of(&notification)?;
+        let sent = match call {
+            Some(call) => call.notify(&method, params).await,
+            None => self.session.notify(&method, params).await,
+        };
+        sent.map_err(io::Error::other)
+    }
+
+    async fn ask(&self, request: ServerRequest) -> Result<Box<RawValue>, AskError> {
+        if self.initializing.load(Ordering::Relaxed) {
+            let message = "requests cannot be sent until the initialize response has been sent";
+            return Err(AskError::Refused(RpcError::new(RpcError::INVALID_REQUEST, message)));
+        }
+        let Untyped { method, params } = Untyped::of(&request).map_err(|_| SendError::Unserialisable)?;
+        match request.extensions().get().and_then(|OriginatingRequestId(id)| self.call(id)) {
+            Some(call) => call.request(&method, params).await,
+            None => self.session.request(&method, params).await,
+        }
+    }
+
+    async fn relay(
+        &self,
+        id: RequestId,
+        request: ServerRequest,
+        withdrawn: oneshot::Receiver<()>,
+    ) -> io::Result<()> {
+        let answer = tokio::select! {
+            biased;
+            answer = self.ask(request) => answer,
+            _ = withdrawn => return Ok(()),
+        };
+        lock(&self.asks).retain(|(other, _)| *other != id);
+        self.deliver(match answer {
+            Ok(result) => JsonRpcMessage::response(serde_json::from_str(result.get())?, id),
+            Err(AskError::Refused(error)) => JsonRpcMessage::error(wire::their_error(error), Some(id)),
+            Err(other) => return Err(io::Error::other(other)),
+        });
+        Ok(())
+    }
+}
+
+/// The service, which runs calls in place of their stand-ins.
+struct Runner<H> {
+    handler: H,
+    link: Arc<Link>,
+}
+
+/// Takes a call off the list when it ends, even by a panic.
+struct Listed<'l>(&'l Link, &'l RequestId);
+
+impl Listed<'_> {
+    fn take(&self) -> Option<Running> {
+        let RequestId::Number(id) = self.1 else { return None };
+        lock(&self.0.calls).remove(id)
+    }
+}
+
+impl Drop for Listed<'_> {
+    fn drop(&mut self) {
+        self.take();
+    }
+}
+
+impl<H: ServerHandler> Service<RoleServer> for Runner<H> {
+    async fn handle_request(
+        &self,
+        _: ClientRequest,
+        context: RequestContext<RoleServer>,
+    ) -> Result<ServerResult, ErrorData> {
+        let listed = Listed(&self.link, &context.id);
+        if let Some(call) = self.link.call(&context.id) {
+            let returned = super::run(&self.handler, &call, context.peer).await;
+            if let Some(running) = listed.take() {
+                let _ = running.outcome.send(returned);
+            }
+        }
+        Ok(ServerResult::empty(()))
+    }
+
+    async fn handle_notification(
+        &self,
+        notification: ClientNotification,
+        mut context: NotificationContext<RoleServer>,
+    ) -> Result<(), ErrorData> {
+        let _permit = context.extensions.remove::<Arc<tokio::sync::OwnedSemaphorePermit>>();
+        self.handler.handle_notification(notification, context).await
+    }
+
+    fn get_info(&self) -> ServerConfig {
+        ServerHandler::get_info(&self.handler)
+    }
+}
+
+struct ToSession {
+    link: Arc<Link>,
+    received: mpsc::UnboundedReceiver<ClientJsonRpcMessage>,
+}
+
+impl Transport<RoleServer> for ToSession {
+    type Error = io::Error;
+
+    fn send(
+        &mut self,
+        message: ServerJsonRpcMessage,
+    ) -> impl Future<Output = io::Result<()>> + Send + 'static {
+        let link = self.link.clone();
+        // Each send is a task of its own, so a request is listed now, ahead of any cancellation of it.
+        let sending: Option<mcp_session_driver::BoxFuture<_>> = match message {
+            JsonRpcMessage::Request(request) => {
+                let (withdraw, withdrawn) = oneshot::channel();
+                lock(&link.asks).push((request.id.clone(), withdraw));
+                Some(Box::pin(async move { link.relay(request.id, request.request, withdrawn).await }))
+            }
+            JsonRpcMessage::Notification(message) => {
+                Some(Box::pin(async move { link.notify(message.notification).await }))
+            }
+            // The response to a stand-in.
+            JsonRpcMessage::Response(_) | JsonRpcMessage::Error(_) => None,
+        };
+        async move {
+            match sending {
+                Some(sending) => sending.await,
+                None => Ok(()),
+            }
+        }
+    }
+
+    fn receive(&mut self) -> impl Future<Output = Option<ClientJsonRpcMessage>> + Send {
+        self.received.recv()
+    }
+
+    fn close(&mut self) -> impl Future<Output = io::Result<()>> + Send {
+        ready(Ok(()))
+    }
+}
