@@ -2,6 +2,7 @@
 #![cfg(feature = "client")]
 
 mod calls;
+mod erratic;
 mod finding;
 mod http;
 mod resuming;

@@ -175,7 +175,6 @@ impl Client {
         // `retry: 0` must not make a busy loop.
         let delay = exchange.retry.map_or(backoff, |retry| retry.max(backoff.min(FIRST_DELAY)));
         let asked = if let Break::Refused(refusal) = cause { refusal.retry_after } else { None };
-        exchange.has_new_token &= cause.status() != Some(401);
         exchange.link = Link::Waiting(self.protocol.alarm.set(now + delay.max(asked.unwrap_or_default())));
     }
 

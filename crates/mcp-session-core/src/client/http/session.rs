@@ -55,7 +55,8 @@ impl Client {
                     }
                 }
                 Directive::Agree(dialect, version) => {
-                    (self.route.dialect, self.route.version) = (dialect, Some(version))
+                    (self.route.dialect, self.route.version) = (dialect, Some(version));
+                    self.route.session_id.take_if(|_| dialect != Dialect::Streamable);
                 }
                 Directive::Listen
                     if self.route.dialect == Dialect::Streamable && self.protocol.config.listen =>

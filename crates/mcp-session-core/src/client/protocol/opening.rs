@@ -180,7 +180,12 @@ impl Protocol {
     /// The server has forgotten the session. Calls in flight are the transport's to end or give back.
     pub(in crate::client) fn lose_session(&mut self, cause: Error) {
         self.withdraw_where(|open| open.is_in_session());
-        let Phase::Ready { since } = self.phase else { return self.fail_handshake(cause) };
+        let since = match self.phase {
+            Phase::Ready { since } => since,
+            // Any other failure of this step would leave the session usable.
+            Phase::Opening { stage: Stage::LogLevel(_), .. } => return self.opening_failed(cause),
+            _ => return self.fail_handshake(cause),
+        };
         if self.now - since >= STEADY {
             self.renewals = Backoff::default();
         }

@@ -120,7 +120,8 @@ impl Protocol {
             }
         }
         self.subscriber.wanted = saved.subscription;
-        self.subscriber.interrupted = self.is_stateless();
+        self.subscriber.interrupted =
+            self.is_stateless() && self.subscriber.wanted != Subscription::default();
         if saved.in_session {
             self.phase = Phase::Ready { since: self.now };
             saved.open.into_iter().for_each(|(id, request)| self.ask(request, AnswerTo::Request(id)));

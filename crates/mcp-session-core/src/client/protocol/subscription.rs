@@ -1,6 +1,8 @@
 //! Keeps the server subscribed to what the application wants: with `subscriptions/listen` in 2026-07-28,
 //! and with `resources/subscribe` before it, where list changes come unasked.
 
+use std::collections::BTreeSet;
+
 use serde_json::json;
 
 use super::calls::Role;
@@ -17,8 +19,8 @@ pub(super) struct Subscriber {
     pub(super) wanted: Subscription,
     /// What this session may be subscribed to.
     pub(super) uris_sent: Vec<String>,
-    /// Calls to `subscribe` that wait for the server's word.
-    askers: Vec<CallId>,
+    /// Calls to `subscribe` that wait for the server's word, and until when.
+    askers: Vec<(CallId, Time)>,
     unanswered: usize,
     acknowledged_at: Option<Time>,
     pub(super) interrupted: bool,
@@ -29,12 +31,12 @@ pub(super) struct Subscriber {
 impl Protocol {
     pub(in crate::client) fn subscribe(&mut self, wanted: Subscription) -> CallId {
         let id = CallId(self.next_serial());
-        self.subscriber.askers.push(id);
+        self.subscriber.askers.push((id, self.alarm.set(self.now + self.config.call_timeout)));
         self.subscriber.wanted = wanted;
         match self.phase {
             Phase::Closed => self.answer_subscribers(&Err(Error::Closed)),
             Phase::Ready { .. } => self.send_subscription(),
-            _ => self.subscriber.retry_at = Some(self.alarm.set(self.now + self.config.call_timeout)),
+            _ => {}
         }
         id
     }
@@ -53,6 +55,7 @@ impl Protocol {
         if !stateless {
             let wanted = &subscriber.wanted.uris;
             let unwanted = std::mem::replace(&mut subscriber.uris_sent, wanted.clone());
+            let wanted: BTreeSet<_> = wanted.iter().collect();
             let unwanted = unwanted.iter().filter(|uri| !wanted.contains(uri));
             requests.extend(unwanted.map(|uri| Request::new("resources/unsubscribe", json!({ "uri": uri }))));
             requests
@@ -118,21 +121,22 @@ impl Protocol {
 
     pub(super) fn answer_subscribers(&mut self, outcome: &Result<Reply, Error>) {
         let askers = self.subscriber.askers.drain(..);
-        self.outputs.extend(askers.map(|id| Output::Finished(id, outcome.clone())));
+        self.outputs.extend(askers.map(|(id, _)| Output::Finished(id, outcome.clone())));
     }
 
     pub(super) fn forget_subscriber(&mut self, id: CallId, error: &Error) {
-        let askers = self.subscriber.askers.extract_if(.., |asker| *asker == id);
-        self.outputs.extend(askers.map(|id| Output::Finished(id, Err(error.clone()))));
+        let askers = self.subscriber.askers.extract_if(.., |(asker, _)| *asker == id);
+        self.outputs.extend(askers.map(|(id, _)| Output::Finished(id, Err(error.clone()))));
     }
 
     pub(super) fn time_subscription(&mut self) {
-        if self.subscriber.retry_at.take_if(|at| self.alarm.is_due(*at, self.now)).is_none() {
-            return;
-        }
-        match self.phase {
-            Phase::Ready { .. } => self.send_subscription(),
-            _ => self.answer_subscribers(&Err(Error::TimedOut)),
+        let overdue = self.subscriber.askers.extract_if(.., |(_, until)| self.alarm.is_due(*until, self.now));
+        self.outputs.extend(overdue.map(|(id, _)| Output::Finished(id, Err(Error::TimedOut))));
+        // A session that is not ready subscribes when it is.
+        if self.subscriber.retry_at.take_if(|at| self.alarm.is_due(*at, self.now)).is_some()
+            && matches!(self.phase, Phase::Ready { .. })
+        {
+            self.send_subscription();
         }
     }
 }
