@@ -26,3 +26,9 @@ pub fn config() -> Config {
 pub fn router() -> Router {
     tools::add_to(fixtures::router())
 }
+
+/// Compiles the code in the manual.
+#[cfg(doctest)]
+#[doc = include_str!("../../../README.md")]
+#[doc = include_str!("../../../docs/client.md")]
+struct Manual;
