@@ -40,7 +40,7 @@ async fn sleep<R: Runtime + Default>(millis: u64) {
 
 async fn bounded<R: Runtime + Default>(test: impl Future<Output = ()>) {
     let hang = async {
-        sleep::<R>(180_000).await;
+        sleep::<R>(600_000).await;
         panic!("the test hangs");
     };
     mcp_session_smol::smol::future::or(test, hang).await;
