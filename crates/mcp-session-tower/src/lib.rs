@@ -92,3 +92,7 @@ where
 pub fn extension<T: Send + Sync + 'static>(message: &Message) -> Option<&T> {
     message.extension::<Parts>()?.extensions.get()
 }
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/tower.md")]
+struct Guide;

@@ -181,3 +181,12 @@ async fn http_2_is_served_and_its_authority_is_checked() {
     let refused = client.send_request(describe(post("http://elsewhere.test/mcp"))).await.unwrap();
     assert_eq!(refused.status(), 403);
 }
+
+#[tokio::test]
+async fn a_websocket_upgrade_is_refused_and_opens_no_session() {
+    let server = describing(|_| {}).build();
+    let upgrade = Request::get("/").header("upgrade", "websocket").header("sec-websocket-key", "key");
+    let refusal = McpService::new(server.clone()).call(upgrade.body(Body::empty()).unwrap()).await.unwrap();
+    assert_eq!((refusal.status().as_u16(), server.stats().sessions), (400, 0));
+    assert!(json_of(refusal).await["error"]["message"].as_str().unwrap().contains("no WebSocket"));
+}

@@ -179,7 +179,12 @@ impl Message {
 
     /// The session, in the dialects that have one.
     pub fn session_id(&self) -> Option<SessionId> {
-        self.session.as_ref().map(|session| session.id)
+        self.governing_session().map(|session| session.id)
+    }
+
+    /// The pipe that carried it, in any revision. Its end is reported as that of a session with this ID.
+    pub fn pipe_id(&self) -> Option<SessionId> {
+        self.session.as_ref().filter(|_| self.dialect == Dialect::Pipe).map(|session| session.id)
     }
 
     /// Who the host's authentication says that this is.
@@ -209,15 +214,20 @@ impl Message {
 
     /// What the client declared, in its handshake or in this request; `{}` if nothing is known.
     pub fn client_capabilities(&self) -> Json<'_> {
-        match &self.session {
-            Some(session) if self.version.has_handshake() => session.client_capabilities(),
+        match self.governing_session() {
+            Some(session) => session.client_capabilities(),
             _ => self.stateless(Field::ClientCapabilities).unwrap_or(Json::EMPTY_OBJECT),
         }
     }
 
     /// How the client described itself. Nothing verifies it.
     pub fn client_info(&self) -> Option<Json<'_>> {
-        self.stateless(Field::ClientInfo).or_else(|| self.session.as_ref()?.client_info())
+        self.stateless(Field::ClientInfo).or_else(|| self.governing_session()?.client_info())
+    }
+
+    /// A 2026-07-28 request stands alone, even on a pipe.
+    fn governing_session(&self) -> Option<&SessionInfo> {
+        self.session.as_deref().filter(|_| self.version.has_handshake())
     }
 
     /// A field that only 2026-07-28 gives a meaning.

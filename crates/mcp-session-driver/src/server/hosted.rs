@@ -93,6 +93,10 @@ impl std::fmt::Debug for ResponseBody {
     }
 }
 
+fn is_upgrade(head: &RequestHead) -> bool {
+    head.method() == "GET" && head.header("sec-websocket-key").is_some()
+}
+
 /// A body that is being read, with its share of the buffer budget.
 struct Received<'s> {
     server: &'s Server,
@@ -159,6 +163,11 @@ impl Server {
             gate.screen(&head, body.declared_len())
         };
         match screened.map_err(refuse)? {
+            Screened::Endpoint if is_upgrade(&head) => {
+                return Err(refuse(
+                    Reason::Framing.because("this host serves no WebSocket: connect over HTTP"),
+                ));
+            }
             Screened::Endpoint => {}
             Screened::Preflight(response) => return Err(response),
             Screened::OtherPath => {

@@ -53,7 +53,7 @@ impl<H: ServerHandler> Rmcp<H> {
 
     /// The session's handler, which is made when it is first needed.
     fn instance(&self, server: &Server, message: &Message) -> Result<Option<Arc<Instance<H>>>, RpcError> {
-        let Some(id) = message.session_id() else { return Ok(None) };
+        let Some(id) = message.session_id().or(message.pipe_id()) else { return Ok(None) };
         if let Some(instance) = lock(&self.sessions).get(&id) {
             return Ok(Some(instance.clone()));
         }

@@ -120,7 +120,8 @@ impl<H: ServerHandler> Instance<H> {
         };
         notification.extensions_mut().insert(Arc::new(permit));
         let notification = JsonRpcMessage::notification(notification);
-        if self.greeted.initialized() || !message.version().has_handshake() {
+        // A pipe may be in 2026-07-28, which has no handshake to replay.
+        if self.greeted.initialized() || message.pipe_id().is_some() {
             return self.link.deliver(notification);
         }
         server.spawn(async move {

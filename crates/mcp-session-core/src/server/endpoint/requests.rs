@@ -138,13 +138,12 @@ impl Endpoint {
         started: Started,
     ) {
         let mut started = started.into_iter();
-        let shown_session = context.session.filter(|_| context.version.has_handshake());
         for envelope in post.payload.messages() {
             let message = Message {
                 envelope: envelope.clone(),
                 head: request.head.clone(),
                 caller: request.caller.clone(),
-                session: shown_session.map(|session| self.sessions[session].info.clone()),
+                session: context.session.map(|session| self.sessions[session].info.clone()),
                 dialect: context.dialect,
                 version: context.version,
             };
