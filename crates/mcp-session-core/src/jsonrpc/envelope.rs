@@ -295,6 +295,11 @@ impl Envelope<Arc<str>> {
         self.text.len()
     }
 
+    /// The text that it came in, with the rest of its batch.
+    pub(crate) fn whole_text(&self) -> &str {
+        &self.text
+    }
+
     pub(crate) fn shared_id(&self) -> SharedId {
         SharedId { text: self.text.clone(), span: self.spans[Field::Id as usize] }
     }

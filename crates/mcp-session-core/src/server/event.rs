@@ -72,6 +72,8 @@ pub enum Event {
     SessionEnded(Arc<SessionInfo>, EndReason),
     /// A client has missed messages.
     Gap(Gap),
+    /// A [deferred](super::Endpoint::defer) exchange has sent all that it was given, or is gone.
+    Consumed(ExchangeId),
 }
 
 /// Messages that a client will never get.
@@ -112,6 +114,8 @@ pub enum CancelReason {
     Stalled,
     #[error("the server shut down during the call")]
     Shutdown,
+    #[error("this node lost the session during the call, which may or may not have taken effect")]
+    Released,
 }
 
 /// Why a session ended.
@@ -130,7 +134,7 @@ pub enum EndReason {
     Evicted,
     /// The application ended it.
     Closed,
-    /// This process let go of it, at shutdown or for another node. A stored copy lives on.
+    /// This process let go of it: at shutdown, for room or for another node. A stored copy lives on.
     Released,
     /// It was a pipe, and that has closed.
     Disconnected,

@@ -174,6 +174,20 @@ impl Log {
         }
     }
 
+    /// Makes a segment of `lane` end at `position`, if one spans it and the reader has not come to that.
+    pub(super) fn split_after(&mut self, lane: Lane, position: u64) {
+        let segments = &mut self.lanes[lane as usize];
+        let index = segments.partition_point(|segment| segment.last() <= position);
+        let spans = |segment: &&mut Segment| (self.written + 1..=position).contains(&segment.first);
+        let Some(segment) = segments.get_mut(index).filter(spans) else { return };
+        let kept = position + 1 - segment.first;
+        let end = memchr::memchr_iter(b'\n', &segment.lines).nth(kept as usize - 1).map_or(0, |end| end + 1);
+        let count = std::mem::replace(&mut segment.count, kept) - kept;
+        let rest =
+            Segment { first: position + 1, count, born: segment.born, lines: segment.lines.split_off(end) };
+        segments.insert(index + 1, rest);
+    }
+
     /// Puts the reader just after `position`.
     pub(super) fn seek(&mut self, position: u64) {
         self.furthest = self.furthest.max(self.written);

@@ -57,7 +57,7 @@ mod session_id;
 mod sse;
 
 pub use config::{Config, StateKey};
-pub use endpoint::{Batch, BatchId, Endpoint, EvictionRank, ShedRank, Stats, Write};
+pub use endpoint::{Batch, BatchId, Edit, Endpoint, EvictionRank, ShedRank, Stats, Write};
 pub use event::{
     AskError, AskId, CallId, CancelReason, EndReason, Event, ExchangeId, Gap, Output, SendError, Sender,
 };

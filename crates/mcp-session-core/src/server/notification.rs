@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::{Call, SendError};
 use crate::LogLevel;
@@ -131,7 +131,7 @@ impl std::fmt::Debug for Notification<'_> {
 }
 
 /// Something that changed on the server, for [`Endpoint::announce`](super::Endpoint::announce).
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Change {
     /// The list of tools.

@@ -9,7 +9,6 @@ use super::log::Lane;
 use crate::{Dialect, Json, LogLevel, Version};
 
 const FORMAT: u8 = 1;
-const HEADER_LEN: usize = 9;
 /// Far beyond any real count, and far enough from overflow that sums need no checks.
 const MAX_COUNTER: u64 = 1 << 56;
 
@@ -113,18 +112,24 @@ pub(super) struct Frame(Vec<u8>);
 
 impl Default for Frame {
     fn default() -> Self {
-        Self(vec![0; HEADER_LEN])
+        Self(vec![0; Self::HEADER_LEN])
     }
 }
 
 impl Frame {
+    pub(super) const HEADER_LEN: usize = 9;
+
     pub(super) fn push(&mut self, record: Record<'_>) {
         self.0 =
             postcard::to_extend(&record, std::mem::take(&mut self.0)).expect("a record always serialises");
     }
 
+    pub(super) fn payload_len(&self) -> usize {
+        self.0.len() - Self::HEADER_LEN
+    }
+
     pub(super) fn finish(mut self) -> Vec<u8> {
-        let (header, payload) = self.0.split_at_mut(HEADER_LEN);
+        let (header, payload) = self.0.split_at_mut(Self::HEADER_LEN);
         header[0] = FORMAT;
         header[1..5].copy_from_slice(&(payload.len() as u32).to_le_bytes());
         header[5..].copy_from_slice(&crc32fast::hash(payload).to_le_bytes());
@@ -142,7 +147,7 @@ pub(super) fn decode<'a>(
             return Err(RestoreError::Format(format));
         }
         let (&[_, a, b, c, d, ref crc @ ..], rest) =
-            frames.split_first_chunk::<HEADER_LEN>().ok_or(RestoreError::Truncated)?;
+            frames.split_first_chunk::<{ Frame::HEADER_LEN }>().ok_or(RestoreError::Truncated)?;
         let mut payload;
         (payload, frames) = rest
             .split_at_checked(u32::from_le_bytes([a, b, c, d]) as usize)

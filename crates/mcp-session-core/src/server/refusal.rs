@@ -54,6 +54,8 @@ pub enum Reason {
     SessionBusy,
     /// 431: the head is too large.
     HeadTooLarge,
+    /// 500: the session's node was lost while it had the request, which may have been served.
+    OutcomeUnknown,
     /// 501: the transfer coding is not `chunked`.
     TransferCoding,
     /// 503: there is no room for another session.
@@ -62,6 +64,8 @@ pub enum Reason {
     Overloaded,
     /// 503: the server is shutting down.
     ShuttingDown,
+    /// 503: the store, or the node that has the session, cannot be reached.
+    StoreUnavailable,
 }
 
 impl Reason {
@@ -86,14 +90,19 @@ impl Reason {
             Self::MediaType => 415,
             Self::SessionBusy => 429,
             Self::HeadTooLarge => 431,
+            Self::OutcomeUnknown => 500,
             Self::TransferCoding => 501,
-            Self::SessionsFull | Self::Overloaded | Self::ShuttingDown => 503,
+            Self::SessionsFull | Self::Overloaded | Self::ShuttingDown | Self::StoreUnavailable => 503,
         }
     }
 
     /// A refusal for this reason. `message` names the cause and the fix.
     pub fn because(self, message: impl Into<String>) -> Refusal {
-        let code = if self.status() == 503 { RpcError::INTERNAL_ERROR } else { RpcError::INVALID_REQUEST };
+        let code = if matches!(self.status(), 500 | 503) {
+            RpcError::INTERNAL_ERROR
+        } else {
+            RpcError::INVALID_REQUEST
+        };
         self.with_error(RpcError::new(code, message))
     }
 
@@ -102,7 +111,7 @@ impl Reason {
     }
 }
 
-/// A request that was turned away. No handler ran, and it left no state.
+/// A request that was turned away. No handler ran and it left no state, short of [`Reason::OutcomeUnknown`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Refusal(Box<Details>);
 
@@ -139,6 +148,12 @@ impl Refusal {
         self
     }
 
+    /// Gives the error the ID of `request`, if that is a single call.
+    #[must_use]
+    pub fn answering_to(self, request: &super::Admitted) -> Self {
+        self.answering(request.request_id())
+    }
+
     pub(super) fn invalid_params(cause: impl fmt::Display) -> Self {
         Reason::InvalidRequest.with_error(RpcError::invalid_params(cause))
     }
@@ -153,6 +168,11 @@ impl Refusal {
     pub(super) fn unknown_session() -> Self {
         Reason::UnknownSession
             .because("no such session: send `initialize` without a session ID to start a new one")
+    }
+
+    /// The refusal for a request that needs a session while the store is out of reach.
+    pub fn store_unavailable() -> Self {
+        Reason::StoreUnavailable.because("the session cannot be reached for now: try again shortly")
     }
 
     pub(super) fn overloaded(limit: &str) -> Self {

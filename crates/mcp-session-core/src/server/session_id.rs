@@ -31,6 +31,16 @@ impl SessionId {
         self.0[1] as usize & (shards.next_power_of_two() - 1)
     }
 
+    /// A one-way hash, to store the session under: it is of no use as a credential.
+    pub fn digest(self) -> u128 {
+        let hash = || {
+            let mut hash = orion::hazardous::hash::blake2::blake2b::Blake2b::new(16).ok()?;
+            hash.update(self.0.map(u64::to_be_bytes).as_flattened()).ok()?;
+            hash.finalize().ok()?.as_ref().try_into().ok()
+        };
+        u128::from_be_bytes(hash().expect("the sizes are within BLAKE2b's limits"))
+    }
+
     /// A new ID that `shard` of `shards` owns.
     pub(super) fn generate(random: [u8; 16], shard: usize, shards: usize) -> Self {
         Self::from_bits(

@@ -9,4 +9,6 @@ mod replay;
 mod resolution;
 mod sessions;
 mod stateless;
+mod stored;
+mod stored_format;
 mod world;

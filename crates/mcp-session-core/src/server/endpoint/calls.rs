@@ -140,13 +140,9 @@ impl Endpoint {
 
     /// Records a change that a call makes to its session. The response waits until that is stored.
     pub(super) fn record_for_call(&mut self, now: Time, id: CallId, record: Record<'_>) {
-        let CallState { session: Some(session), stream: Some(stream), .. } = self.calls[id] else { return };
+        let Some(session) = self.calls[id].session else { return };
         self.record(now, session, record);
-        if let Some(reader) =
-            self.streams[stream].reader.filter(|&reader| self.exchanges[reader].undecided.is_some())
-        {
-            self.hold_until_stored(reader, session);
-        }
+        self.hold_replies(session);
     }
 
     pub(super) fn finish(&mut self, now: Time, id: CallId, line: &mut Vec<u8>, error_code: Option<i64>) {

@@ -5,7 +5,7 @@ use super::fallbacks::Joinable;
 use super::timers::{Armed, Timer};
 use crate::server::event::StreamKey;
 use crate::server::event_id::{Owner, StreamName};
-use crate::server::gate::Accept;
+use crate::server::gate::{Accept, Action};
 use crate::server::http::Content;
 use crate::server::log::Lane;
 use crate::server::record::{Record, StreamKind, StreamRecord};
@@ -23,7 +23,7 @@ pub(super) struct Exchange {
     pub(super) bytes: Vec<u8>,
     pub(super) sent: usize,
     /// How much of `bytes` is counted as buffered.
-    charged: usize,
+    pub(super) charged: usize,
     pub(super) stream: Option<StreamKey>,
     /// Event IDs up to their position; empty where events have none.
     pub(super) id_prefix: Box<str>,
@@ -34,6 +34,10 @@ pub(super) struct Exchange {
     pub(super) close_at: Time,
     /// The head waits until the store has this batch.
     pub(super) batch: u64,
+    /// Its request runs no handler, so the client may be told to send it again.
+    pub(super) repeatable: bool,
+    /// The host has more to give it.
+    pub(super) deferred: bool,
     /// The host has polled it dry, and wants an event.
     pub(super) waiting: bool,
     pub(super) armed: Armed,
@@ -112,6 +116,8 @@ impl Endpoint {
             last_output: now,
             close_at: max_age.map_or(Time::NEVER, |age| now + age),
             batch: 0,
+            repeatable: !matches!(request.action, Action::Post(_)),
+            deferred: false,
             waiting: false,
             armed: Armed::default(),
             joinable: None,
@@ -124,6 +130,9 @@ impl Endpoint {
             self.timers.disarm(exchange.armed, Timer::Exchange(id));
             self.usage.buffered_bytes -= exchange.charged;
             self.spare_buffers.put(exchange.bytes);
+            if exchange.deferred {
+                self.events.push_back(Event::Consumed(id));
+            }
         }
     }
 

@@ -1,14 +1,26 @@
-//! Hands records to a store, holds output back until they are stored, and rebuilds sessions from them.
+//! Hands records to a store, and keeps each session's stored copy small and unexpired.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::time::Duration;
+
+use slotmap::SecondaryMap;
 
 use super::Endpoint;
-use super::sessions::{QUEUE, SHARED};
+use super::held::Held;
+use super::timers::{Armed, Timer};
 use crate::server::event::{SessionKey, StreamKey};
-use crate::server::log::{Lane, Segment};
-use crate::server::record::{self, Frame, Record, StreamKind, StreamRecord};
-use crate::server::{Event, ExchangeId, Outcome, RestoreError, SessionId};
-use crate::{Dialect, Json, RpcError, Time};
+use crate::server::log::Lane;
+use crate::server::record::{Frame, Record, StreamRecord};
+use crate::server::{EndReason, SessionId};
+use crate::{Dialect, Time};
+
+/// A snapshot replaces a journal that is this much larger than twice the snapshot would be.
+const SPARE_BYTES: usize = 16 * 1024;
+/// About what a stream adds to a snapshot, besides its messages.
+const STREAM_BYTES: usize = 32;
+/// A stored copy outlasts its session's idle time-out by this part of it, so that only one request in
+/// such a span has to extend it.
+const GRACE_DIVISOR: u32 = 8;
 
 /// Names a [`Batch`], for [`Endpoint::handle_commit`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -18,48 +30,89 @@ pub struct BatchId(u64);
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Batch {
-    /// Give this back once every write here, and in each earlier batch, is durable.
+    /// Give this back once every write here, and in each earlier batch, is durable or
+    /// [abandoned](Endpoint::abandon).
     pub id: BatchId,
     /// At most one for each session.
-    pub writes: Vec<(SessionId, Write)>,
+    pub writes: Vec<Write>,
 }
 
-/// A change to one session's stored bytes.
+/// A change to one session's stored copy.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Write {
+    /// Whose copy it is.
+    pub session: SessionId,
+    /// What becomes of its bytes.
+    pub edit: Edit,
+    /// The copy expires this long from now, unless a later write says otherwise.
+    pub keep_for: Duration,
+    /// The endpoint has let go of the session, so after this write any other may restore it.
+    pub release: bool,
+}
+
+/// What a [`Write`] does to the stored bytes.
 #[derive(Clone, PartialEq, Eq)]
-pub enum Write {
+pub enum Edit {
     /// These bytes take the place of any that are there.
     Replace(Vec<u8>),
     /// These bytes go after those that are there.
     Append(Vec<u8>),
+    /// The bytes stay as they are.
+    Keep,
     /// The session has ended.
     Delete,
 }
 
-impl std::fmt::Debug for Write {
+impl std::fmt::Debug for Edit {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
             Self::Replace(bytes) => write!(f, "Replace({} bytes)", bytes.len()),
             Self::Append(bytes) => write!(f, "Append({} bytes)", bytes.len()),
+            Self::Keep => f.write_str("Keep"),
             Self::Delete => f.write_str("Delete"),
         }
     }
 }
 
-enum Pending {
-    Records { frame: Frame, replace: bool },
-    Delete,
+/// What the store has, or is about to get, of a live session. A session without one is not stored.
+struct Ledger {
+    /// The records for the next batch. `None` if a snapshot is to go in their place.
+    unsent: Option<Frame>,
+    /// The batch that has its latest record.
+    batch: u64,
+    /// The length of its journal, and the length at which to compare that with a snapshot's.
+    bytes: usize,
+    review_at: usize,
+    /// The stored expiry allows for activity up to this time.
+    fresh_until: Time,
+    armed: Armed,
 }
 
 #[derive(Default)]
 pub(super) struct Journal {
     /// Batches up to `polled` are with the store, and those up to `stored` are durable.
     polled: u64,
-    stored: u64,
-    pending: BTreeMap<SessionId, Pending>,
+    pub(super) stored: u64,
+    ledgers: SecondaryMap<SessionKey, Ledger>,
+    changed: BTreeSet<SessionKey>,
+    /// The last write of each session that has left the endpoint since the last batch.
+    pub(super) ended: BTreeMap<SessionId, Write>,
     appended_to: BTreeSet<StreamKey>,
     /// How far each batch that is with the store takes each stream.
     marks: VecDeque<(u64, StreamKey, u64)>,
-    held: Vec<ExchangeId>,
+    pub(super) held: Vec<Held>,
+}
+
+impl Journal {
+    pub(super) fn next_batch(&self) -> u64 {
+        self.polled + 1
+    }
+
+    /// The batch that has the session's latest record, if it is stored at all.
+    pub(super) fn batch_of(&self, key: SessionKey) -> Option<u64> {
+        self.ledgers.get(key).map(|ledger| ledger.batch)
+    }
 }
 
 impl Endpoint {
@@ -70,35 +123,38 @@ impl Endpoint {
     }
 
     /// Whether [`Self::poll_journal`] has something to give.
+    #[inline]
     pub fn has_journal_writes(&self) -> bool {
-        self.journal.as_ref().is_some_and(|journal| !journal.pending.is_empty())
+        self.journal.as_ref().is_some_and(|journal| !(journal.changed.is_empty() && journal.ended.is_empty()))
     }
 
-    /// Takes all that has been recorded since the last batch.
-    pub fn poll_journal(&mut self) -> Option<Batch> {
-        let journal = self.journal.as_mut().filter(|journal| !journal.pending.is_empty())?;
+    /// Takes all that has been recorded since the last batch. However long it is left, what waits for a
+    /// session stays within a few times the session's own size, and so does its stored copy.
+    pub fn poll_journal(&mut self, now: Time) -> Option<Batch> {
+        let has_writes = self.has_journal_writes();
+        let journal = self.journal.as_mut().filter(|_| has_writes)?;
         journal.polled += 1;
         for key in std::mem::take(&mut journal.appended_to) {
             journal
                 .marks
                 .extend(self.streams.get(key).map(|stream| (journal.polled, key, stream.log.appended())));
         }
-        let writes = std::mem::take(&mut journal.pending).into_iter().map(|(id, pending)| match pending {
-            Pending::Records { frame, replace: true } => (id, Write::Replace(frame.finish())),
-            Pending::Records { frame, replace: false } => (id, Write::Append(frame.finish())),
-            Pending::Delete => (id, Write::Delete),
-        });
-        Some(Batch { id: BatchId(journal.polled), writes: writes.collect() })
+        let id = BatchId(journal.polled);
+        let mut writes: Vec<_> = std::mem::take(&mut journal.ended).into_values().collect();
+        for key in std::mem::take(&mut journal.changed) {
+            writes.extend(self.take_write(now, key));
+        }
+        Some(Batch { id, writes })
     }
 
     /// Says that a batch and all before it are durable, which releases the output that waited for them.
     pub fn handle_commit(&mut self, batch: BatchId) {
         let Some(journal) = &mut self.journal else { return };
         journal.stored = batch.0.clamp(journal.stored, journal.polled);
-        let mut released: Vec<_> = journal
-            .held
-            .extract_if(.., |&mut id| self.exchanges.get(id).is_none_or(|held| held.batch <= journal.stored))
-            .collect();
+        let is_free = |held: &mut Held| {
+            self.exchanges.get(held.exchange).is_none_or(|exchange| exchange.batch <= journal.stored)
+        };
+        let mut released: Vec<_> = journal.held.extract_if(.., is_free).map(|held| held.exchange).collect();
         let done = journal.marks.partition_point(|&(batch, ..)| batch <= journal.stored);
         for (_, key, through) in journal.marks.drain(..done) {
             if let Some(stream) = self.streams.get_mut(key) {
@@ -109,250 +165,139 @@ impl Endpoint {
         released.into_iter().for_each(|exchange| self.signal(exchange));
     }
 
-    /// Makes a session's next write a [`Write::Replace`] with its snapshot, which bounds its journal.
-    pub fn compact(&mut self, id: SessionId) {
-        if let (Some(frame), Some(journal)) = (self.snapshot_frame(id), &mut self.journal) {
-            journal.pending.insert(id, Pending::Records { frame, replace: true });
+    fn ledger(&mut self, key: SessionKey) -> Option<&mut Ledger> {
+        self.journal.as_mut()?.ledgers.get_mut(key)
+    }
+
+    fn take_write(&mut self, now: Time, key: SessionKey) -> Option<Write> {
+        self.review(key);
+        let edit = match self.ledger(key)?.unsent.replace(Frame::default()) {
+            Some(records) if records.payload_len() == 0 => Edit::Keep,
+            Some(records) => Edit::Append(records.finish()),
+            None => Edit::Replace(self.snapshot_frame(key).finish()),
+        };
+        let (idle_since, timeout) = self.sessions[key].idleness(self.limits());
+        let ledger = self.journal.as_mut()?.ledgers.get_mut(key)?;
+        match &edit {
+            Edit::Replace(snapshot) => (ledger.bytes, ledger.review_at) = (snapshot.len(), 0),
+            Edit::Append(_) => ledger.bytes += Frame::HEADER_LEN,
+            Edit::Keep | Edit::Delete => {}
         }
+        ledger.fresh_until = idle_since.unwrap_or(now) + timeout / GRACE_DIVISOR;
+        self.timers.arm(&mut ledger.armed, Timer::Ledger(key), ledger.fresh_until);
+        let keep_for = ledger.fresh_until + timeout - now;
+        Some(Write { session: self.sessions[key].info.id, edit, keep_for, release: false })
     }
 
-    /// The shortest list of records that rebuilds a session, for [`Self::restore`].
-    pub fn snapshot(&self, id: SessionId) -> Option<Vec<u8>> {
-        self.snapshot_frame(id).map(Frame::finish)
-    }
-
-    fn snapshot_frame(&self, id: SessionId) -> Option<Frame> {
-        let key = *self.by_id.get(&id)?;
+    /// Gives up a journal for a snapshot if most of it is stale. The session is measured only once the
+    /// journal has grown by a good part of its size, so that this costs little for each record.
+    fn review(&mut self, key: SessionKey) {
+        let ledger = self.journal.as_mut().and_then(|journal| journal.ledgers.get_mut(key));
+        let Some(ledger) = ledger.filter(|ledger| ledger.bytes >= ledger.review_at) else { return };
         let session = &self.sessions[key];
-        let (info, mut frame) = (&session.info, Frame::default());
-        frame.push(Record::Opened {
-            dialect: info.dialect,
-            version: info.version,
-            tag: session.tag,
-            principal: info.principal(),
-        });
-        let (capabilities, client_info) = info.client.split_at(info.capabilities_len as usize);
-        let optional = [
-            info.is_initialized().then_some(Record::Initialized {
-                version: info.version,
-                capabilities,
-                client_info,
-            }),
-            session.confirmed.then_some(Record::Confirmed),
-            (!session.value.is_empty()).then_some(Record::Value(&session.value)),
-        ];
-        let always = [
-            Record::LogLevel(session.log_level),
-            Record::Epoch(session.epoch),
-            Record::NextStream(session.next_stream),
-        ];
-        let resources = session.resources.iter().map(|uri| Record::Subscribed(uri));
-        optional.into_iter().flatten().chain(always).chain(resources).for_each(|record| frame.push(record));
-        for (&number, &key) in &session.streams {
-            let stream = &self.streams[key];
-            frame.push(Record::StreamOpened(number, stream.kind));
-            let mut push = |record| frame.push(Record::Stream(number, record));
-            for (lane, segment) in stream.log.segments() {
-                push(StreamRecord::Appended {
-                    lane,
-                    first: segment.first,
-                    count: segment.count,
-                    lines: &segment.lines,
-                });
-            }
-            push(StreamRecord::Appended {
-                lane: Lane::Notifications,
-                first: stream.log.appended() + 1,
-                count: 0,
-                lines: &[],
-            });
-            stream
-                .earlier_epochs
-                .iter()
-                .for_each(|&(epoch, through)| push(StreamRecord::EarlierEpoch { epoch, through }));
-            stream.awaiting.iter().for_each(|id| push(StreamRecord::Awaiting(id)));
-            if stream.kind == StreamKind::Queue {
-                push(StreamRecord::Drawn { through: stream.log.written() });
-            } else if stream.closed {
-                push(StreamRecord::Closed);
-            }
-        }
-        self.snapshot_pipe_calls(key, &mut frame);
-        Some(frame)
+        let size = |&stream: &StreamKey| {
+            let log = &self.streams[stream].log;
+            STREAM_BYTES
+                + log.unwritten_bytes()
+                + Lane::BOTH.map(|lane| log.written_bytes(lane)).iter().sum::<usize>()
+        };
+        let live = session.state_bytes + session.streams.values().map(size).sum::<usize>();
+        ledger.unsent.take_if(|_| ledger.bytes > 2 * live + SPARE_BYTES);
+        ledger.review_at = ledger.bytes + SPARE_BYTES.max(live / 2);
     }
 
-    /// Rebuilds a session from a snapshot or a journal. Calls that were running end in an error on their
-    /// streams, and do not run again.
-    pub fn restore(&mut self, now: Time, id: SessionId, stored: &[u8]) -> Result<(), RestoreError> {
-        if self.by_id.contains_key(&id) {
-            return Err(RestoreError::Live);
-        }
-        let key = self.insert_session(now, id);
-        let (mut opened, mut pipe_calls) = (false, Vec::new());
-        let replayed = record::decode(stored, |record| {
-            // Exactly the first record opens the session.
-            if matches!(record, Record::Opened { .. }) == std::mem::replace(&mut opened, true)
-                || !self.fits(key, record)
-            {
-                return Err(RestoreError::Corrupt);
-            }
-            if let Record::PipeCall { id, filter } = record {
-                pipe_calls.push((id, filter));
-            }
-            self.apply(now, key, record);
-            Ok(())
-        });
-        let session = &self.sessions[key];
-        let whole = opened && (session.info.dialect != Dialect::HttpSse || session.shared_stream().is_some());
-        let outcome = replayed.and(if whole { Ok(()) } else { Err(RestoreError::Truncated) });
-        // Only now, so that bad bytes evict nobody. The new session is not idle yet, and counts already.
-        if let Err(error) = outcome.and_then(|()| self.make_room(now, 1).map_err(|_| RestoreError::Full)) {
-            self.discard_session(now, key);
-            return Err(error);
-        }
-        self.revive(now, key);
-        if self.sessions[key].info.dialect == Dialect::Pipe {
-            self.revive_pipe(now, key, &pipe_calls);
-        }
-        Ok(())
+    /// Starts to store a session, of which the store has `bytes` already. A pipe dies with its process.
+    pub(super) fn open_ledger(&mut self, key: SessionKey, dialect: Dialect, bytes: usize) {
+        let Some(journal) = self.journal.as_mut().filter(|_| dialect != Dialect::Pipe) else { return };
+        // An adopted ID can be used again as soon as its session has ended.
+        journal.ended.remove(&self.sessions[key].info.id);
+        let (unsent, armed) = ((bytes > 0).then(Frame::default), Armed::default());
+        journal
+            .ledgers
+            .insert(key, Ledger { unsent, batch: 0, bytes, review_at: 0, fresh_until: Time::EPOCH, armed });
     }
 
-    /// Whether a stored record can follow those before it.
-    fn fits(&self, key: SessionKey, record: Record<'_>) -> bool {
-        let session = &self.sessions[key];
-        let http_sse = session.info.dialect == Dialect::HttpSse;
-        match record {
-            Record::StreamOpened(number, kind) => {
-                let placed = match kind {
-                    StreamKind::Queue => number == QUEUE,
-                    StreamKind::Shared => http_sse && number == SHARED,
-                    StreamKind::Call | StreamKind::Listen => {
-                        !self.facts_of(key).one_stream && number != QUEUE
-                    }
-                };
-                placed && !session.streams.contains_key(&number)
-            }
-            Record::Stream(number, record) => {
-                session.streams.get(&number).map(|&stream| &self.streams[stream]).is_some_and(|stream| {
-                    let is_queue = stream.kind == StreamKind::Queue;
-                    match record {
-                        StreamRecord::Appended { first, lane, .. } => {
-                            first > stream.log.appended() && !(is_queue && lane == Lane::Pinned)
-                        }
-                        StreamRecord::Drawn { through } => {
-                            let splits =
-                                |segment: &Segment| (segment.first..segment.last()).contains(&through);
-                            is_queue
-                                && through >= stream.log.written()
-                                && !stream.log.segments().iter().any(|(_, segment)| splits(segment))
-                        }
-                        StreamRecord::Closed => stream.kind == StreamKind::Call,
-                        StreamRecord::Awaiting(_) => {
-                            matches!(stream.kind, StreamKind::Call | StreamKind::Shared) && !stream.closed
-                        }
-                        _ => true,
-                    }
-                })
-            }
-            _ => true,
-        }
-    }
-
-    fn revive(&mut self, now: Time, key: SessionKey) {
-        let epoch = u32::from_le_bytes(self.entropy.draw());
-        self.record(now, key, Record::Epoch(epoch));
-        let error = restarted();
-        let mut line = Vec::new();
-        for stream_key in self.sessions[key].streams.values().copied().collect::<Vec<_>>() {
-            let stream = &mut self.streams[stream_key];
-            stream.log.commit(u64::MAX);
-            if stream.kind != StreamKind::Queue {
-                // Only a client's cursor knows what arrived, so all of it may have.
-                stream.log.seek(u64::MAX);
-                self.sessions[key].tail_in_doubt |=
-                    stream.kind == StreamKind::Listen && stream.log.appended() > 0;
-            }
-            let unfinished = stream.kind == StreamKind::Call && !stream.closed;
-            for id in stream.awaiting.clone() {
-                Outcome::error(Json::trusted(&id), &error, &mut line);
-                self.append(now, stream_key, Lane::Pinned, &line);
-                self.change(now, stream_key, StreamRecord::Settled(&id));
-            }
-            if unfinished {
-                self.change(now, stream_key, StreamRecord::Closed);
-            }
-            self.settle(stream_key);
-            self.arm_stream(stream_key);
-        }
-        self.enforce_retention(now, Some(key));
-        self.touch(now, key);
-        self.events.push_back(Event::SessionOpened(self.sessions[key].info.clone()));
-    }
-
-    pub(super) fn journal_record(&mut self, key: SessionKey, record: Record<'_>) {
+    pub(super) fn close_ledger(&mut self, key: SessionKey) {
         let Some(journal) = &mut self.journal else { return };
-        let session = &mut self.sessions[key];
-        if session.info.dialect == Dialect::Pipe
-            || matches!(record, Record::Opened { dialect: Dialect::Pipe, .. })
-        {
-            return;
-        }
-        session.batch = journal.polled + 1;
-        let fresh =
-            || Pending::Records { frame: Frame::default(), replace: matches!(record, Record::Opened { .. }) };
-        let pending = journal.pending.entry(session.info.id).or_insert_with(fresh);
-        if matches!(record, Record::Opened { .. }) {
-            // An adopted ID can be used again as soon as its session has ended.
-            *pending = fresh();
-        }
-        if let Pending::Records { frame, .. } = pending {
-            frame.push(record);
+        journal.changed.remove(&key);
+        if let Some(ledger) = journal.ledgers.remove(key) {
+            self.timers.disarm(ledger.armed, Timer::Ledger(key));
         }
     }
 
-    /// Says whether the stream is journaled, so that its output must wait for a commit.
+    pub(super) fn has_write_for(&self, ended: SessionId) -> bool {
+        self.journal.as_ref().is_some_and(|journal| journal.ended.contains_key(&ended))
+    }
+
+    /// Says whether the session is stored.
+    pub(super) fn journal_record(&mut self, key: SessionKey, record: Record<'_>) -> bool {
+        if let Record::Opened { dialect, .. } = record {
+            self.open_ledger(key, dialect, 0);
+        }
+        self.review(key);
+        let Some(journal) = &mut self.journal else { return false };
+        let Some(ledger) = journal.ledgers.get_mut(key) else { return false };
+        ledger.batch = journal.polled + 1;
+        journal.changed.insert(key);
+        if let Some(records) = &mut ledger.unsent {
+            let before = records.payload_len();
+            records.push(record);
+            ledger.bytes += records.payload_len() - before;
+        }
+        // A session that has gone quiet shrinks without its journal growing.
+        if matches!(record, Record::StreamDropped(_)) && self.sessions[key].streams.len().is_power_of_two() {
+            ledger.review_at = 0;
+        }
+        true
+    }
+
+    /// Says whether the stream is stored, so that its output must wait for a commit.
     #[inline]
     pub(super) fn journal_stream_record(&mut self, key: StreamKey, record: StreamRecord<'_>) -> bool {
         let Some(journal) = &mut self.journal else { return false };
         let (Some(session), Some(number)) = (self.streams[key].session, self.streams[key].number) else {
             return false;
         };
-        journal.appended_to.insert(key);
-        self.journal_record(session, Record::Stream(number, record));
-        true
+        if journal.ledgers.contains_key(session) {
+            journal.appended_to.insert(key);
+        }
+        self.journal_record(session, Record::Stream(number, record))
     }
 
-    pub(super) fn journal_end(&mut self, key: SessionKey) {
-        if let Some(journal) = &mut self.journal
-            && self.sessions[key].info.dialect != Dialect::Pipe
-        {
-            journal.pending.insert(self.sessions[key].info.id, Pending::Delete);
+    pub(super) fn journal_end(&mut self, now: Time, key: SessionKey, reason: EndReason) {
+        let session = self.sessions[key].info.id;
+        let last = match reason {
+            EndReason::Released => self.take_write(now, key),
+            _ => self.ledger(key).map(|_| Write {
+                session,
+                edit: Edit::Delete,
+                keep_for: Duration::ZERO,
+                release: true,
+            }),
+        };
+        if let (Some(journal), Some(write)) = (&mut self.journal, last) {
+            journal.ended.insert(session, Write { release: true, ..write });
         }
     }
 
-    /// Holds an exchange's head back until the store has all of the session's records so far.
-    pub(super) fn hold_until_stored(&mut self, id: ExchangeId, session: SessionKey) {
-        self.hold(id, self.sessions[session].batch);
-    }
-
-    pub(super) fn hold_until_all_stored(&mut self, id: ExchangeId) {
-        self.hold(id, self.journal.as_ref().map_or(0, |journal| journal.polled + 1));
-    }
-
-    fn hold(&mut self, id: ExchangeId, batch: u64) {
-        if let Some(journal) = self.journal.as_mut().filter(|journal| batch > journal.stored) {
-            self.exchanges[id].batch = batch;
-            journal.held.push(id);
+    /// Follows activity in a session: extends its stored copy's life, if that does not allow for it.
+    pub(super) fn refresh_expiry(&mut self, now: Time, key: SessionKey) {
+        let Some(journal) = &mut self.journal else { return };
+        if journal.ledgers.get(key).is_some_and(|ledger| now >= ledger.fresh_until) {
+            journal.changed.insert(key);
         }
     }
 
-    #[inline]
-    pub(super) fn is_stored(&self, batch: u64) -> bool {
-        self.journal.as_ref().is_none_or(|journal| batch <= journal.stored)
+    /// A quiet call or listener is activity too.
+    pub(super) fn ledger_timed_out(&mut self, now: Time, key: SessionKey) {
+        let Some(ledger) = self.journal.as_mut().and_then(|journal| journal.ledgers.get_mut(key)) else {
+            return;
+        };
+        ledger.armed = Armed::default();
+        if now < ledger.fresh_until {
+            self.timers.arm(&mut ledger.armed, Timer::Ledger(key), ledger.fresh_until);
+        } else if self.sessions[key].idleness(self.limits()).0.is_none() {
+            self.refresh_expiry(now, key);
+        }
     }
-}
-
-/// The outcome of a call that was running when its session was stored.
-pub(super) fn restarted() -> RpcError {
-    RpcError::internal("the server restarted during the call, which may or may not have taken effect")
 }

@@ -6,13 +6,16 @@
 mod asks;
 mod builtin;
 mod calls;
+mod deferred;
 mod exchanges;
 mod fallbacks;
+mod held;
 mod journal;
 mod listen;
 mod output;
 mod pipe;
 mod requests;
+mod restore;
 mod retention;
 mod sessions;
 mod streams;
@@ -24,7 +27,7 @@ use std::sync::Arc;
 
 use slotmap::SlotMap;
 
-pub use journal::{Batch, BatchId, Write};
+pub use journal::{Batch, BatchId, Edit, Write};
 pub use retention::ShedRank;
 pub use sessions::EvictionRank;
 

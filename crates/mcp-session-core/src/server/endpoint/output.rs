@@ -50,6 +50,7 @@ impl Endpoint {
                 (exchange.bytes, exchange.sent) = (Vec::new(), 0);
                 self.poll_events(now, id, stream, out, start)
             }
+            None if exchange.deferred => self.poll_deferred(id),
             None => Output::End,
         };
         if output == Output::End {
@@ -147,7 +148,7 @@ impl Endpoint {
         self.events.push_back(Event::Gap(gap));
     }
 
-    fn wait(&mut self, id: ExchangeId, deadline: Time) -> Output {
+    pub(super) fn wait(&mut self, id: ExchangeId, deadline: Time) -> Output {
         let exchange = &mut self.exchanges[id];
         exchange.waiting = true;
         self.timers.arm(&mut exchange.armed, Timer::Exchange(id), deadline);

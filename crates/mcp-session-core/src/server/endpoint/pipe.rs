@@ -194,7 +194,7 @@ impl Endpoint {
             let call = self.start_call(now, stream, SharedId::new(id), 0, None);
             match filter.and_then(|filter| serde_json::from_str::<Filter>(filter).ok()) {
                 Some(filter) => self.subscribe(call, filter.changes().collect()),
-                None => self.fail(now, call, &super::journal::restarted()),
+                None => self.fail(now, call, &super::restore::restarted()),
             }
         }
     }

@@ -74,8 +74,8 @@ impl Endpoint {
     fn handle_delete(&mut self, now: Time, request: &Admitted) -> Result<ExchangeId, Refusal> {
         let session = self.find_session(now, request).ok_or_else(Refusal::unknown_session)?;
         let id = self.open_exchange(now, request, 200, self.facts_of(session));
+        self.hold_until_ended(id, session);
         self.remove_session(now, session, EndReason::Deleted);
-        self.hold_until_all_stored(id);
         Ok(id)
     }
 
@@ -93,6 +93,7 @@ impl Endpoint {
         let id = self.open_exchange(now, request, 202, context.dialect.facts(context.version));
         if let Some(session) = context.session.filter(|_| opens_session) {
             self.exchanges[id].head_mut().add("mcp-session-id", self.sessions[session].info.id.to_string());
+            self.exchanges[id].repeatable = true;
         }
         let mut started = Started::new();
         if calls > 0 {

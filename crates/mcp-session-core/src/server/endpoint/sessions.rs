@@ -44,8 +44,6 @@ pub(super) struct Session {
     pub(super) asks_made: u32,
     /// Written notifications that are kept for replay.
     pub(super) replay_bytes: usize,
-    /// The journal batch that holds its latest record.
-    pub(super) batch: u64,
     last_active: Time,
     queued: Option<EvictionRank>,
 }
@@ -97,14 +95,23 @@ impl IdleQueues {
 }
 
 impl Session {
-    /// `None` while a call or a listener holds off expiry.
-    fn rank(&self) -> Option<EvictionRank> {
-        let idle = match self.info.dialect {
+    fn idle_kind(&self) -> Idle {
+        match self.info.dialect {
             Dialect::HttpSse => Idle::Detached,
             _ if self.confirmed => Idle::Established,
             _ => Idle::Unconfirmed,
-        };
-        (self.calls.is_empty() && self.listeners.is_empty()).then_some(EvictionRank(idle, self.last_active))
+        }
+    }
+
+    /// `None` while a call or a listener holds off expiry.
+    fn rank(&self) -> Option<EvictionRank> {
+        (self.calls.is_empty() && self.listeners.is_empty())
+            .then(|| EvictionRank(self.idle_kind(), self.last_active))
+    }
+
+    /// Since when it has been idle, if it is, and how long it may be.
+    pub(super) fn idleness(&self, limits: &Limits) -> (Option<Time>, Duration) {
+        (self.rank().map(|rank| rank.1), self.idle_kind().ends(limits).0)
     }
 
     pub(super) fn queue(&self) -> Option<StreamKey> {
@@ -146,6 +153,7 @@ impl Endpoint {
             return Err(SendError::TooLarge);
         }
         self.record(now, key, Record::Value(value));
+        self.hold_replies(key);
         Ok(())
     }
 
@@ -159,9 +167,20 @@ impl Endpoint {
         self.next_to_evict().and_then(|key| self.sessions[key].queued)
     }
 
-    /// Ends the session that is least missed. Says whether any was idle.
+    /// Ends the session that is least missed, and says whether any was idle. With a journal, one that has
+    /// been heard from is only released, and can be restored.
     pub fn evict(&mut self, now: Time) -> bool {
-        self.next_to_evict().map(|key| self.remove_session(now, key, EndReason::Evicted)).is_some()
+        let Some(key) = self.next_to_evict() else { return false };
+        let stays_stored = self.journal.is_some() && self.sessions[key].confirmed;
+        self.remove_session(now, key, if stays_stored { EndReason::Released } else { EndReason::Evicted });
+        true
+    }
+
+    /// Releases every session that has no call and no listener, so that another node can have it.
+    pub fn release_idle(&mut self, now: Time) {
+        while let Some(key) = self.next_to_evict() {
+            self.remove_session(now, key, EndReason::Released);
+        }
     }
 
     fn next_to_evict(&mut self) -> Option<SessionKey> {
@@ -198,6 +217,9 @@ impl Endpoint {
             session.rank().filter(|rank| session.queued.is_none_or(|queued| queued.0 != rank.0))
         {
             self.idle.set(key, session, Some(rank));
+        }
+        if self.journal.is_some() {
+            self.refresh_expiry(now, key);
         }
     }
 
@@ -270,7 +292,6 @@ impl Endpoint {
             tail_in_doubt: false,
             asks_made: 0,
             replay_bytes: 0,
-            batch: 0,
             last_active: now,
             queued: None,
         });
@@ -357,12 +378,15 @@ impl Endpoint {
     pub(super) fn remove_session(&mut self, now: Time, key: SessionKey, reason: EndReason) {
         self.leave_pipe(now, key, reason);
         for call in self.sessions[key].calls.clone() {
-            self.cancel(now, call, CancelReason::SessionEnded);
+            let released = reason == EndReason::Released;
+            self.cancel(
+                now,
+                call,
+                if released { CancelReason::Released } else { CancelReason::SessionEnded },
+            );
         }
         self.fail_session_asks(now, key);
-        if reason != EndReason::Released {
-            self.journal_end(key);
-        }
+        self.journal_end(now, key, reason);
         let info = self.discard_session(now, key);
         self.events.push_back(Event::SessionEnded(info, reason));
     }
@@ -372,6 +396,7 @@ impl Endpoint {
         for stream in std::mem::take(&mut self.sessions[key].streams).into_values() {
             self.orphan(now, stream);
         }
+        self.close_ledger(key);
         let mut session = self.sessions.remove(key).expect("the key is live");
         for uri in std::mem::take(&mut session.resources) {
             self.unwatch(&Change::Resource(uri.into()), Watcher::Session(key));

@@ -268,13 +268,9 @@ impl Endpoint {
         self.release_senders(now, key);
         let Some(reader) = self.streams[key].reader else { return self.remove_stream(key) };
         self.leave_joinable(reader);
+        self.hold_last_output(reader, key);
         let stream = &mut self.streams[key];
         (stream.session, stream.number, stream.closed) = (None, None, true);
-        // What is not stored yet never will be. The client still needs its calls' outcomes, but no cursor.
-        if stream.log.committed() < stream.log.appended() {
-            stream.log.commit(u64::MAX);
-            self.exchanges[reader].id_prefix = Box::default();
-        }
         self.settle(key);
         self.signal(reader);
     }

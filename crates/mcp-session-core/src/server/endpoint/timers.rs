@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::Endpoint;
 use crate::Time;
-use crate::server::event::StreamKey;
+use crate::server::event::{SessionKey, StreamKey};
 use crate::server::{AskId, ExchangeId};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -12,6 +12,7 @@ pub(super) enum Timer {
     Exchange(ExchangeId),
     Stream(StreamKey),
     Ask(AskId),
+    Ledger(SessionKey),
 }
 
 /// When a thing's entry in [`Timers`] fires, if it has one.
@@ -75,6 +76,7 @@ impl Endpoint {
                     self.stream_timed_out(now, stream);
                 }
                 Some(Timer::Ask(ask)) => self.ask_timed_out(now, ask),
+                Some(Timer::Ledger(session)) => self.ledger_timed_out(now, session),
             }
         }
     }

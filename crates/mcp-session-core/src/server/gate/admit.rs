@@ -13,7 +13,7 @@ const HANDSHAKE_ERA_METHODS: [&str; 5] =
     ["initialize", "ping", "logging/setLevel", "resources/subscribe", "resources/unsubscribe"];
 
 /// A request that has passed the [`Gate`], for [`Endpoint::handle_request`](crate::server::Endpoint::handle_request).
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Admitted {
     pub(in crate::server) head: RequestHead,
     pub(in crate::server) caller: Caller,
@@ -24,7 +24,7 @@ pub struct Admitted {
     pub(in crate::server) action: Action,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 #[allow(clippy::large_enum_variant, reason = "boxing the message would cost every call an allocation")]
 pub(in crate::server) enum Action {
     Post(Post),
@@ -32,7 +32,7 @@ pub(in crate::server) enum Action {
     Delete,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(in crate::server) struct Post {
     pub(in crate::server) payload: Payload<Arc<str>>,
     /// What a 2026-07-28 request asked for in `_meta`.
@@ -81,6 +81,20 @@ impl Admitted {
             && gate.config.issue_sessions
             && !self.is_stateless()
             && self.resolution.named == Named::Nothing
+    }
+
+    /// Whether serving it may find or open a session.
+    pub fn involves_session(&self, gate: &Gate) -> bool {
+        let Action::Post(post) = &self.action else { return true };
+        self.resolution.session().is_some()
+            || gate.config.issue_sessions && post.is_initialize()
+            || !self.is_stateless() && !gate.config.fallbacks.is_empty()
+    }
+
+    /// The head, body and caller that [`Gate::admit`] was given, for passing the request to another node.
+    pub fn parts(&self) -> (&RequestHead, &[u8], &Caller) {
+        let body = if let Action::Post(post) = &self.action { post.first().whole_text() } else { "" };
+        (&self.head, body.as_bytes(), &self.caller)
     }
 
     pub(in crate::server) fn is_stateless(&self) -> bool {
