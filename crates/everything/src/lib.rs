@@ -6,6 +6,8 @@ mod fixtures;
 #[cfg(feature = "rmcp")]
 mod rmcp_tools;
 mod runtime;
+#[cfg(feature = "store")]
+mod store;
 mod tools;
 
 #[cfg(feature = "axum")]
@@ -14,6 +16,8 @@ use mcp_session_driver::{Config, Router, json};
 #[cfg(feature = "rmcp")]
 pub use rmcp_tools::rmcp_handler;
 pub use runtime::Runtime;
+#[cfg(feature = "store")]
+pub use store::StoreOptions;
 
 /// The library's defaults, and resources that can be subscribed to.
 pub fn config() -> Config {

@@ -27,6 +27,7 @@ mod clock;
 mod pipe;
 pub mod runtime;
 mod server;
+pub mod store;
 
 #[doc(inline)]
 pub use prelude::*;

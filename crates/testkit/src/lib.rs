@@ -5,8 +5,10 @@
 mod request;
 mod response;
 pub mod rpc;
+mod valkey;
 mod wire;
 
 pub use request::Request;
 pub use response::{Response, SseEvent};
+pub use valkey::Valkey;
 pub use wire::{Site, Wire, eventually};

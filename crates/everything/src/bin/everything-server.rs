@@ -47,6 +47,9 @@ struct Options {
     /// Also allow this name in the Host header
     #[arg(long, value_name = "HOST")]
     allow_host: Vec<String>,
+    #[cfg(feature = "store")]
+    #[command(flatten)]
+    store: everything::StoreOptions,
     /// What to log, such as `debug`
     #[arg(long, value_name = "FILTER", env = "RUST_LOG", default_value = "info,rmcp=warn")]
     log: Targets,
@@ -95,7 +98,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .with(options.log.clone())
         .init();
 
-    let server = build(&options);
+    let server = build(&options)?;
     let draining = server.clone();
     ctrlc::set_handler(move || draining.shut_down())?;
     let threads = options.threads.map_or_else(std::thread::available_parallelism, Ok)?;
@@ -114,7 +117,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     Ok(options.runtime.serve(threads, listener, server)?)
 }
 
-fn build(options: &Options) -> Server {
+fn build(options: &Options) -> Result<Server, Box<dyn Error>> {
     let mut config = everything::config();
     config.fallbacks.clone_from(&options.fallback);
     config.issue_sessions = !options.stateless;
@@ -126,7 +129,9 @@ fn build(options: &Options) -> Server {
         Tools::Rmcp => Server::builder(config, everything::rmcp_handler()),
         _ => Server::builder(config, everything::router()),
     };
-    if options.auth_demo { builder.authenticate(token_as_name) } else { builder }.build()
+    #[cfg(feature = "store")]
+    let builder = options.store.add_to(builder).map_err(|error| format!("cannot open the store: {error}"))?;
+    Ok(if options.auth_demo { builder.authenticate(token_as_name) } else { builder }.build())
 }
 
 async fn token_as_name(head: RequestHead) -> Result<Caller, Response> {

@@ -7,9 +7,11 @@ use mcp_session_core::server::{
 };
 
 use super::shards::PaddedShard;
+use super::stored::Stored;
 use super::{Handler, Server, Shared};
 use crate::clock;
 use crate::runtime::BoxFuture;
+use crate::store::Store;
 
 type Authenticate = dyn Fn(RequestHead) -> BoxFuture<Result<Caller, Response>> + Send + Sync;
 type OtherPaths = dyn Fn(RequestHead, Vec<u8>) -> BoxFuture<Option<Response>> + Send + Sync;
@@ -75,11 +77,12 @@ pub struct Builder {
     config: Config,
     handler: Arc<dyn Handler>,
     hooks: Hooks,
+    store: Option<Box<dyn Store>>,
 }
 
 impl Builder {
     pub(super) fn new(config: Config, handler: Arc<dyn Handler>) -> Self {
-        Self { config, handler, hooks: Hooks::default() }
+        Self { config, handler, hooks: Hooks::default(), store: None }
     }
 
     /// Says who sent each request to the endpoint, before its body is read, or gives the response that
@@ -108,9 +111,16 @@ impl Builder {
         self
     }
 
+    /// Keeps sessions in `store`, so that they outlive the process. `mcp-session-store` has a file for one
+    /// node, and Valkey or Redis for several.
+    pub fn store(mut self, store: impl Store) -> Self {
+        self.config.state_key.get_or_insert_with(|| store.state_key());
+        Self { store: Some(Box::new(store)), ..self }
+    }
+
     /// The server, not yet listening.
     pub fn build(self) -> Server {
-        let Self { mut config, handler, hooks } = self;
+        let Self { mut config, handler, hooks, store } = self;
         config.host_answers_everything |= handler.answers_everything();
         for (name, capability) in handler.capabilities() {
             config.capabilities.entry(name).or_insert(capability);
@@ -121,7 +131,9 @@ impl Builder {
             cores => (2 * cores).next_power_of_two().min(64),
         };
         let gate = Arc::new(Gate::new(config, clock::seed()));
-        let shard = |index| PaddedShard::new(Endpoint::shard(gate.clone(), clock::seed(), index, count));
+        let shard = |index| {
+            PaddedShard::new(Endpoint::shard(gate.clone(), clock::seed(), index, count), store.is_some())
+        };
         Server(Arc::new(Shared {
             shards: (0..count).map(shard).collect(),
             totals: super::usage::Totals::new(&gate.config().limits, count),
@@ -131,6 +143,7 @@ impl Builder {
             lifecycle: Default::default(),
             executor: Default::default(),
             refusals: Default::default(),
+            stored: store.map(|store| Arc::new(Stored::new(store))),
         }))
     }
 }

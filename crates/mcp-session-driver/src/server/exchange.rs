@@ -25,7 +25,18 @@ impl Server {
         home: usize,
     ) -> Result<Exchange, Refusal> {
         let shard = request.resolution().session().map_or(home, |session| self.shard_of(session));
-        let opened = self.with_room(shard, |shard| shard.endpoint.handle_request(now, request));
+        let mut is_deferred = false;
+        let opened = self.with_room(shard, |shard| {
+            is_deferred = !shard.can_serve(now, request);
+            if is_deferred {
+                Ok(shard.endpoint.defer(now, request))
+            } else {
+                shard.endpoint.handle_request(now, request)
+            }
+        });
+        if let (true, Ok(id)) = (is_deferred, &opened) {
+            self.start_detour(shard, *id, request);
+        }
         let resolution = request.resolution();
         if request.lacks_session(&self.0.gate) && opened.is_ok() {
             tracing::warn!(%resolution, "a request named no session, so it is served on its own response");

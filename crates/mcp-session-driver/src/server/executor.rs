@@ -52,6 +52,7 @@ impl Server {
         if self.0.executor.set(Box::new(runtime.clone())).is_ok() {
             (0..self.0.shards.len())
                 .for_each(|shard| Runtime::spawn(runtime, self.keep_time(shard, runtime.clone())));
+            self.start_storing();
         }
     }
 

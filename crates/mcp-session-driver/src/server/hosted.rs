@@ -53,6 +53,22 @@ pub struct ResponseBody {
 }
 
 impl ResponseBody {
+    pub(super) fn whole(response: Response) -> (ResponseHead, Self) {
+        let (head, ready) = response.into_parts();
+        (head, Self { ready, rest: None })
+    }
+
+    /// Waits for the head. `None` if the exchange ends without one.
+    pub(super) async fn after_head(exchange: Exchange) -> Option<(ResponseHead, Self)> {
+        let (mut head, mut body) = (None, Self { ready: Vec::new(), rest: Some(exchange) });
+        poll_fn(|cx| {
+            body.pull(cx, &mut head);
+            if head.is_some() || body.rest.is_none() { Poll::Ready(()) } else { Poll::Pending }
+        })
+        .await;
+        Some((head?, body))
+    }
+
     /// The next bytes, or `None` at the end. Poll only when the client can take more: that is what makes
     /// a sender wait for a slow reader.
     pub fn poll_chunk(&mut self, cx: &mut Context<'_>) -> Poll<Option<Vec<u8>>> {
@@ -132,22 +148,13 @@ impl Server {
     ) -> (ResponseHead, ResponseBody) {
         let request_head = request.head.clone();
         let response = match self.route(request, body).await {
-            Ok(exchange) => {
-                let (mut head, mut body) = (None, ResponseBody { ready: Vec::new(), rest: Some(exchange) });
-                poll_fn(|cx| {
-                    body.pull(cx, &mut head);
-                    if head.is_some() || body.rest.is_none() { Poll::Ready(()) } else { Poll::Pending }
-                })
-                .await;
-                match head {
-                    Some(head) => return (head, body),
-                    None => Response::new(500),
-                }
-            }
+            Ok(exchange) => match ResponseBody::after_head(exchange).await {
+                Some(response) => return response,
+                None => Response::new(500),
+            },
             Err(response) => response,
         };
-        let (head, ready) = self.0.gate.reply_to(&request_head, response).into_parts();
-        (head, ResponseBody { ready, rest: None })
+        ResponseBody::whole(self.0.gate.reply_to(&request_head, response))
     }
 
     /// The error is a response that needs no exchange.

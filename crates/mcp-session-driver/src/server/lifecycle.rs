@@ -131,9 +131,11 @@ impl Server {
             (0..self.0.shards.len()).all(|index| self.with_shard(index, |shard| shard.endpoint.is_drained()))
         };
         while !is_drained() && clock::now() < deadline {
+            self.release_idle_sessions();
             self.sleep(DRAIN_CHECK).await;
         }
         self.each_shard(|shard| shard.endpoint.close(clock::now()));
+        self.leave_store().await;
         lifecycle.enter(Phase::Drained);
         let deadline = deadline.max(clock::now() + LAST_WRITES);
         while lifecycle.connections() > 0 && clock::now() < deadline {

@@ -15,6 +15,7 @@ mod pipe;
 mod router;
 mod session;
 mod shards;
+mod stored;
 mod usage;
 #[cfg(feature = "websocket")]
 mod websocket;
@@ -47,6 +48,7 @@ struct Shared {
     lifecycle: lifecycle::Lifecycle,
     executor: OnceLock<Box<dyn executor::Executor>>,
     refusals: Mutex<BTreeMap<Reason, u64>>,
+    stored: Option<Arc<stored::Stored>>,
 }
 
 /// A reading of a server's gauges and counters.
@@ -90,11 +92,19 @@ impl Server {
     }
 
     /// Tells every session and subscriber that should hear of `change`. It never waits for a client.
+    ///
+    /// With a store, every node does so for the sessions that it has in memory. One that is only stored,
+    /// such as after a restart and before its client is back, is not told.
     pub fn announce(&self, change: &Change) {
+        self.announce_here(change);
+        self.0.stored.iter().for_each(|stored| stored.broadcast(change));
+    }
+
+    fn announce_here(&self, change: &Change) {
         self.each_shard(|shard| shard.endpoint.announce(clock::now(), change));
     }
 
-    /// A live session.
+    /// A session that is live on this node.
     pub fn session(&self, id: SessionId) -> Option<Session> {
         self.with_shard(self.shard_of(id), |shard| shard.endpoint.session(id).is_some())
             .then(|| Session::new(self.clone(), id))

@@ -10,12 +10,13 @@ use std::task::{Poll, Waker};
 
 use mcp_session_core::Time;
 use mcp_session_core::server::{
-    AskError, AskId, CallId, Endpoint, Event, ExchangeId, Sender, SessionId, Usage,
+    Admitted, AskError, AskId, CallId, Endpoint, Event, ExchangeId, Sender, SessionId, Usage,
 };
 use serde_json::value::RawValue;
 use slotmap::SecondaryMap;
 use smallvec::SmallVec;
 
+use super::stored::StoredShard;
 use super::{Server, SessionEvent, lock};
 use crate::clock;
 use crate::runtime::Runtime;
@@ -35,6 +36,7 @@ pub(super) struct Shard {
     /// The task that keeps this shard's time, and when it will wake by itself.
     timekeeper: Option<Waker>,
     alarm: Time,
+    pub(super) stored: Option<StoredShard>,
 }
 
 pub(super) enum Answer {
@@ -43,7 +45,10 @@ pub(super) enum Answer {
 }
 
 impl PaddedShard {
-    pub(super) fn new(endpoint: Endpoint) -> Self {
+    pub(super) fn new(mut endpoint: Endpoint, is_stored: bool) -> Self {
+        if is_stored {
+            endpoint.keep_journal();
+        }
         Self(Mutex::new(Shard {
             endpoint,
             readers: SecondaryMap::new(),
@@ -53,6 +58,7 @@ impl PaddedShard {
             published: Usage::default(),
             timekeeper: None,
             alarm: Time::NEVER,
+            stored: is_stored.then(StoredShard::default),
         }))
     }
 }
@@ -65,6 +71,12 @@ impl Drop for Shard {
 }
 
 impl Shard {
+    /// Whether `request` can be served without asking a store.
+    #[inline]
+    pub(super) fn can_serve(&self, now: Time, request: &Admitted) -> bool {
+        self.stored.as_ref().is_none_or(|stored| stored.can_serve(now, &self.endpoint, request))
+    }
+
     pub(super) fn wait_for(&mut self, sender: Sender, waker: &Waker) {
         let wakers = match sender {
             Sender::Call(call) => self.calls.entry(call).map(|entry| entry.or_default()),
@@ -99,8 +111,16 @@ impl Shard {
                         self.answers.insert(ask, Answer::Arrived(answer));
                     }
                 }
+                Event::Consumed(exchange) => {
+                    wakers.extend(self.stored.as_mut().and_then(|stored| stored.feeders.remove(exchange)))
+                }
                 _ => news.push(event),
             }
+        }
+        if let Some(stored) = &mut self.stored
+            && self.endpoint.has_journal_writes()
+        {
+            wakers.extend(stored.keeper.take());
         }
         if let Some(deadline) = self.endpoint.deadline().filter(|&deadline| deadline < self.alarm) {
             self.alarm = deadline;

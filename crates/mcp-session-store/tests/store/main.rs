@@ -1,0 +1,6 @@
+//! The stores, and a server on one that fails. Tests that need `valkey-server` are ignored by default.
+
+#![cfg(feature = "file")]
+
+mod contract;
+mod faults;

@@ -1,0 +1,64 @@
+//! A Valkey server of a test's own, from `valkey-server` on the path.
+
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+
+use crate::eventually;
+
+/// It listens on loopback and keeps an append-only file.
+#[derive(Debug)]
+pub struct Valkey {
+    child: Option<Child>,
+    port: u16,
+    folder: tempfile::TempDir,
+}
+
+impl Valkey {
+    pub fn start() -> Self {
+        let port = TcpListener::bind("127.0.0.1:0").and_then(|free| free.local_addr()).unwrap().port();
+        let mut valkey = Self { child: None, port, folder: tempfile::tempdir().unwrap() };
+        valkey.restart();
+        valkey
+    }
+
+    pub fn url(&self) -> String {
+        format!("redis://127.0.0.1:{}", self.port)
+    }
+
+    pub fn folder(&self) -> &Path {
+        self.folder.path()
+    }
+
+    pub fn kill(&mut self) {
+        if let Some(mut child) = self.child.take() {
+            let _ = child.kill().and_then(|()| child.wait());
+        }
+    }
+
+    pub fn restart(&mut self) {
+        self.kill();
+        let mut command = Command::new("valkey-server");
+        command.args(["--bind", "127.0.0.1", "--port", &self.port.to_string(), "--save", ""]);
+        command.args(["--appendonly", "yes", "--appendfsync", "always"]);
+        let child = command.current_dir(&self.folder).stdout(Stdio::null()).spawn();
+        self.child = Some(child.expect("valkey-server is on the path"));
+        eventually(|| self.command("PING").starts_with("+PONG"));
+    }
+
+    /// Runs an inline command, and gives the raw reply; empty if the server is not there.
+    pub fn command(&self, line: &str) -> String {
+        let mut reply = Vec::new();
+        if let Ok(mut socket) = TcpStream::connect(("127.0.0.1", self.port)) {
+            let _ = write!(socket, "{line}\r\nQUIT\r\n").and_then(|()| socket.read_to_end(&mut reply));
+        }
+        String::from_utf8_lossy(&reply).into()
+    }
+}
+
+impl Drop for Valkey {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}
