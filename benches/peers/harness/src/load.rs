@@ -66,6 +66,7 @@ impl Worker {
         let scope = match self.workload.dialect {
             Dialect::Stateless => Scope::Stateless,
             Dialect::Legacy => Scope::Legacy,
+            Dialect::Stdio => unreachable!("stdio has a generator of its own"),
             Dialect::Sessions(_) => Scope::Session(&self.sessions[self.operations % self.sessions.len()]),
         };
         self.client.call(scope, &self.call).await.map(drop)

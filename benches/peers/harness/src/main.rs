@@ -9,6 +9,7 @@ mod rows;
 mod samples;
 mod server;
 mod sse;
+mod stdio;
 
 use std::{collections::BTreeMap, fs, path::PathBuf, time::Duration};
 
@@ -23,7 +24,7 @@ use tempfile::NamedTempFile;
 use crate::{
     load::Sample,
     report::{Line, Report},
-    rows::{Metric, Operation, Row, Workload},
+    rows::{Dialect, Metric, Operation, Row, Workload},
     server::{Cores, Program, Server},
 };
 
@@ -87,6 +88,9 @@ impl Bench {
     /// Measures a fresh process, so that no figure depends on an earlier workload.
     async fn sample(&self, job: Job) -> Result<Sample> {
         let mut flags = job.flags.to_vec();
+        if job.workload.dialect == Dialect::Stdio {
+            flags.push("--stdio");
+        }
         let (tools_file, mut tools) = (NamedTempFile::new()?, Vec::new());
         if job.workload.operation == Operation::List {
             // Every server lists the same tools: mcp-session's, if it takes part.
@@ -101,9 +105,12 @@ impl Bench {
         }
         // The server inherits this. Huge pages would count memory that it never touched, in steps of 2 MiB.
         set_thp_disable(matches!(job.workload.metric, Metric::IdleMemory { .. }))?;
-        let server =
+        let mut server =
             Server::start(&self.paths[&job.program], &flags, job.workload.server_threads, &self.cores)?;
-        let sample = load::measure(&server, job.workload, self.duration, tools.len()).await;
+        let sample = match job.workload.dialect {
+            Dialect::Stdio => stdio::measure(&mut server, job.workload.connections, self.duration).await,
+            _ => load::measure(&server, job.workload, self.duration, tools.len()).await,
+        };
         sample.map_err(|error| anyhow::anyhow!("{error:#}\n{}", server.log_tail()))
     }
 

@@ -10,6 +10,8 @@ pub enum Dialect {
     Sessions(usize),
     /// HTTP+SSE, with a session for each connection.
     Legacy,
+    /// One session on standard input and output. `connections` counts the calls in flight.
+    Stdio,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -117,6 +119,7 @@ pub fn all() -> Vec<Row> {
     let waiting = Workload { connections: 256, dialect: Sessions(256), ..of(Count { n: 1, interval_ms: 5 }) };
     // Calls with events are the ones that fill the replay buffers.
     let second = |n| Workload { second: Some(n), operation: Count { n: 10, interval_ms: 0 }, ..session };
+    let stdio = |connections| Workload { dialect: Stdio, connections, ..stateless };
     let (smol, std): (&[_], &[_]) = (&["--runtime", "smol"], &["--runtime", "std"]);
 
     vec![
@@ -153,5 +156,9 @@ pub fn all() -> Vec<Row> {
         stacks("axum", "small call through axum", stateless).flags(&["--host", "axum"]).target(2.0),
         stacks("rmcp-handler", "small call to an rmcp handler", stateless)
             .flags(&["--handler", "rmcp"]).against(Baseline::Peer(Rmcp)).target(1.5),
+        stacks("stdio", "small call over stdio, one at a time", stdio(1))
+            .only(&[Ours, Rmcp]).against(Baseline::Peer(Rmcp)).target(2.0),
+        stacks("stdio-16", "small call over stdio, 16 in flight", stdio(16))
+            .only(&[Ours, Rmcp]).against(Baseline::Peer(Rmcp)).target(2.0),
     ]
 }

@@ -18,6 +18,7 @@ use nix::{
 };
 use serde_json::Value;
 use tempfile::NamedTempFile;
+use tokio::net::unix::pipe;
 
 const THIS_THREAD: Pid = Pid::from_raw(0);
 
@@ -100,14 +101,24 @@ impl Server {
         let log = NamedTempFile::new()?;
         let mut command = Command::new(path);
         command.args(["--listen", "127.0.0.1:0", "--threads", &threads.to_string()]).args(flags);
-        let child = cores.spawn(command.stdout(Stdio::piped()).stderr(log.reopen()?), threads)?;
+        let child = cores
+            .spawn(command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(log.reopen()?), threads)?;
         let mut server = Self { child, log, address: ([127, 0, 0, 1], 0).into() };
+        if flags.contains(&"--stdio") {
+            return Ok(server);
+        }
         let mut line = String::new();
         BufReader::new(server.child.stdout.as_mut().context("no stdout")?).read_line(&mut line)?;
         let port = line.trim_end().strip_prefix("listening on http://127.0.0.1:");
         let port = port.and_then(|rest| rest.strip_suffix("/mcp")?.parse().ok());
         server.address.set_port(port.with_context(|| format!("no URL in {line:?}\n{}", server.log_tail()))?);
         Ok(server)
+    }
+
+    /// Its standard input and output.
+    pub fn pipes(&mut self) -> Result<(pipe::Sender, pipe::Receiver)> {
+        let (input, output) = self.child.stdin.take().zip(self.child.stdout.take()).context("no pipes")?;
+        Ok((pipe::Sender::from_owned_fd(input.into())?, pipe::Receiver::from_owned_fd(output.into())?))
     }
 
     /// User and kernel time of all its threads, exited ones included, to the nanosecond.

@@ -5,7 +5,7 @@ use std::{fs, io, net::SocketAddr, path::PathBuf};
 use clap::Parser;
 use tokio::{
     net::{TcpListener, TcpStream},
-    runtime::Builder,
+    runtime::{Builder, Runtime},
 };
 
 /// The largest message that a peer must accept: mcp-session's default.
@@ -23,6 +23,9 @@ pub struct Options {
     /// A file with the JSON array of tools to answer `tools/list` with.
     #[arg(long)]
     tools: Option<PathBuf>,
+    /// Serve standard input and output instead, where the server can.
+    #[arg(long)]
+    pub stdio: bool,
 }
 
 impl Options {
@@ -36,14 +39,19 @@ impl Options {
         self.tools.as_ref().map(fs::read_to_string).transpose()
     }
 
+    /// A runtime with the threads that were asked for.
+    pub fn runtime(&self) -> io::Result<Runtime> {
+        let mut builder =
+            if self.threads == 1 { Builder::new_current_thread() } else { Builder::new_multi_thread() };
+        builder.worker_threads(self.threads).enable_all().build()
+    }
+
     /// Announces the URL, then runs each connection as a task until the process is killed.
     pub fn serve<F>(&self, connection: impl Fn(TcpStream) -> F + Send + 'static) -> io::Result<()>
     where
         F: Future<Output: Send> + Send + 'static,
     {
-        let mut builder =
-            if self.threads == 1 { Builder::new_current_thread() } else { Builder::new_multi_thread() };
-        builder.worker_threads(self.threads).enable_all().build()?.block_on(async {
+        self.runtime()?.block_on(async {
             let listener = TcpListener::bind(self.listen).await?;
             println!("listening on http://{}/mcp", listener.local_addr()?);
             loop {

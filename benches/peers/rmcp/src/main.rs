@@ -10,7 +10,7 @@ use std::{
 use hyper::server::conn::http1;
 use hyper_util::{rt::TokioIo, service::TowerToHyperService};
 use rmcp::{
-    ErrorData, RoleServer, ServerHandler,
+    ErrorData, RoleServer, ServerHandler, ServiceExt,
     handler::server::{router::tool::ToolRouter, wrapper::Parameters},
     model::{ListToolsResult, PaginatedRequestParams, ProgressNotificationParam, Tool},
     service::RequestContext,
@@ -84,6 +84,12 @@ fn main() -> Result<(), Box<dyn Error>> {
     if let Some(json) = options.tools()? {
         let tools = serde_json::from_str(&json)?;
         LISTED.get_or_init(|| tools);
+    }
+    if options.stdio {
+        return options.runtime()?.block_on(async {
+            Tools.serve(rmcp::transport::stdio()).await?.waiting().await?;
+            Ok(())
+        });
     }
     let mut sessions = LocalSessionManager::default();
     sessions.session_config.sse_retry = None;
