@@ -91,6 +91,13 @@ use_everything() {
   EVERYTHING_SERVER=$TARGET/${1:-debug}/everything-server
 }
 
+# make_certificate NAME: a self-signed one for 127.0.0.1, as NAME.key and NAME.pem in SCRATCH.
+make_certificate() {
+  openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1 -subj "/CN=$1" \
+    -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE \
+    -keyout "$SCRATCH/$1.key" -out "$SCRATCH/$1.pem" 2>/dev/null
+}
+
 # start_server COMMAND...: runs a server whose first line of output is `listening on URL`,
 # and sets MCP_URL and SERVER_PID.
 start_server() {

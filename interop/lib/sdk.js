@@ -1,20 +1,26 @@
 // The official TypeScript clients behind one interface, and the call that every check makes.
 import assert from "node:assert/strict";
 
+const load = (sdk, file) => import(sdk === "2.6" ? "@modelcontextprotocol/client" : `sdk-${sdk}/client/${file}.js`);
+
 /** Connects release `sdk` to `url`. `dialect` is "sse", or the revision to speak over Streamable HTTP. */
 export async function connect(sdk, dialect, url, transportOptions) {
-  const load = (file) => import(sdk === "2.6" ? "@modelcontextprotocol/client" : `sdk-${sdk}/client/${file}.js`);
   const Transport =
     dialect === "sse"
-      ? (await load("sse")).SSEClientTransport
-      : (await load("streamableHttp")).StreamableHTTPClientTransport;
-  const { Client } = await load("index");
+      ? (await load(sdk, "sse")).SSEClientTransport
+      : (await load(sdk, "streamableHttp")).StreamableHTTPClientTransport;
+  return connectOver(sdk, dialect, new Transport(new URL(url), transportOptions), dialect === "sse");
+}
+
+/** As `connect`, over any transport. `oneStream` says that it carries every message on one stream. */
+export async function connectOver(sdk, dialect, transport, oneStream) {
+  const { Client } = await load(sdk, "index");
   const options = { capabilities: {}, ...(sdk === "2.6" && negotiation(dialect)) };
   const client = new Client({ name: "interop", version: sdk }, options);
-  await client.connect(new Transport(new URL(url), transportOptions));
+  await client.connect(transport);
   const callTool = (params, options) =>
     sdk === "2.6" ? client.callTool(params, options) : client.callTool(params, undefined, options);
-  const send = sdk !== "2.6" && dialect === "sse" ? withOwnProgressTokens(client, callTool) : callTool;
+  const send = sdk !== "2.6" && oneStream ? withOwnProgressTokens(client, callTool) : callTool;
   client.call = async (name, args, options) => {
     const result = await send({ name, arguments: args }, options);
     assert.ok(!result.isError, JSON.stringify(result));
@@ -31,7 +37,7 @@ function negotiation(dialect) {
   return { supportedProtocolVersions: [dialect] };
 }
 
-// Over HTTP+SSE, 1.x handles a response at once but notifications a tick later, by when it has dropped the call's
+// On one stream, 1.x handles a response at once but notifications a tick later, by when it has dropped the call's
 // `onprogress`. Whatever the server, progress that shares a read with the response reaches only a client-wide handler.
 function withOwnProgressTokens(client, callTool) {
   const listeners = [];

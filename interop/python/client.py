@@ -1,8 +1,12 @@
-"""The installed Python SDK, in each dialect that it speaks, against the server at MCP_URL."""
+"""The installed Python SDK, in each dialect that it speaks, against the server at MCP_URL.
+
+`client.py pipes` speaks stdio and WebSocket instead.
+"""
 
 import asyncio
 import json
 import os
+import sys
 from contextlib import asynccontextmanager
 from importlib.metadata import version
 
@@ -31,6 +35,19 @@ def clients():
         yield "HTTP+SSE", "2025-11-25", mcp.Client(sse_client(URL), mode="legacy")
 
 
+def pipe_clients():
+    arguments = ["--stdio", "--runtime", os.environ["RUNTIME"]]
+    program = mcp.StdioServerParameters(command=os.environ["EVERYTHING_SERVER"], args=arguments)
+    if SDK.startswith("1."):
+        from mcp.client.websocket import websocket_client
+
+        yield "stdio", "2025-11-25", session_over(mcp.stdio_client(program))
+        yield "WebSocket", "2025-11-25", session_over(websocket_client(URL.replace("http", "ws")))
+    else:
+        yield "stdio", "2026-07-28", mcp.Client(mcp.stdio_client(program))
+        yield "stdio", "2025-11-25", mcp.Client(mcp.stdio_client(program), mode="legacy")
+
+
 async def check(connection, revision):
     seen = []
 
@@ -45,6 +62,6 @@ async def check(connection, revision):
         assert [content.text for content in result.content] == ["counted 20"], result
 
 
-for transport, revision, connection in clients():
+for transport, revision, connection in pipe_clients() if "pipes" in sys.argv else clients():
     asyncio.run(asyncio.wait_for(check(connection, revision), 120))
     print(f"ok: Python SDK {SDK} over {transport} at {revision}")

@@ -26,7 +26,13 @@ async def count(n: int, context: Context) -> str:
     return f"counted {n}"
 
 
-app, path = (server.sse_app(), "sse") if sys.argv[1] == "sse" else (server.streamable_http_app(), "mcp")
-listener = socket.create_server(("127.0.0.1", 0))
-print(f"listening on http://127.0.0.1:{listener.getsockname()[1]}/{path}", flush=True)
-uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=1)).run([listener])
+def listen(app, scheme, path, key=None, certificate=None):
+    listener = socket.create_server(("127.0.0.1", 0))
+    print(f"listening on {scheme}{'s' if key else ''}://127.0.0.1:{listener.getsockname()[1]}/{path}", flush=True)
+    tls = {"ssl_keyfile": key, "ssl_certfile": certificate}
+    uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=1, **tls)).run([listener])
+
+
+if __name__ == "__main__":
+    app, path = (server.sse_app(), "sse") if sys.argv[1] == "sse" else (server.streamable_http_app(), "mcp")
+    listen(app, "http", path)

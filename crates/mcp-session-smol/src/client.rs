@@ -19,3 +19,11 @@ pub use mcp_session_driver::client::prelude::*;
 pub type Client = mcp_session_driver::client::Client<crate::Smol>;
 /// A call in flight.
 pub type Call = mcp_session_driver::client::Call<crate::Smol>;
+
+/// Speaks to a server over any byte stream, such as a Unix socket, one message to a line.
+pub async fn connect_pipe(
+    stream: impl smol::io::AsyncRead + smol::io::AsyncWrite + Send + 'static,
+    options: Options,
+) -> Result<Client, Error> {
+    Client::connect_pipe_on(crate::Smol::default(), crate::pipe::Stream(Box::pin(stream)), options).await
+}

@@ -49,7 +49,7 @@ impl Smol {
     }
 }
 
-struct Stream<S>(Pin<Box<S>>);
+pub(crate) struct Stream<S>(pub(crate) Pin<Box<S>>);
 
 impl<S: AsyncRead + AsyncWrite + Send + 'static> Socket for Stream<S> {
     fn poll_read(&mut self, cx: &mut Context<'_>, buffer: &mut [u8]) -> Poll<io::Result<usize>> {

@@ -11,10 +11,13 @@
 //! ```
 
 use std::future::{Ready, ready};
+use std::io::{Read, Write};
+use std::process::Command;
 
 use mcp_session_driver::client as driver;
 #[doc(inline)]
 pub use mcp_session_driver::client::prelude::*;
+use mcp_session_driver::runtime::Blocking;
 use serde::Serialize;
 
 use crate::{Threads, block_on};
@@ -23,6 +26,16 @@ use crate::{Threads, block_on};
 /// which has a thread to itself and may block.
 pub fn blocking<In, Out>(callback: impl Fn(In) -> Out) -> impl Fn(In) -> Ready<Out> {
     move |input| ready(callback(input))
+}
+
+/// Speaks to a server over any byte stream, one message to a line. Closing the client drops `writer`.
+pub fn connect_pipe(
+    reader: impl Read + Send + 'static,
+    writer: impl Write + Send + 'static,
+    options: Options,
+) -> Result<Client, Error> {
+    let socket = Blocking::new(reader, writer).map_err(|error| Error::Unreachable(error.to_string()))?;
+    block_on(driver::Client::connect_pipe_on(Threads, socket, options)).map(Client)
 }
 
 /// A connection to one server. Clones share it, and any number of threads may call at once.
@@ -40,6 +53,11 @@ impl Client {
     /// Like [`Self::connect`], with settings and callbacks.
     pub fn connect_with(url: &str, options: Options) -> Result<Self, Error> {
         block_on(driver::Client::connect_with(url, options)).map(Self)
+    }
+
+    /// Starts `command`, and speaks to it over its standard input and output.
+    pub fn spawn(command: &mut Command, options: Options) -> Result<Self, Error> {
+        block_on(driver::Client::spawn(command, options)).map(Self)
     }
 
     /// Takes up the session and the calls of [`Self::save`] or [`Self::suspend`].

@@ -20,7 +20,8 @@ pub fn serve_stdio(server: Server) -> io::Result<()> {
     serve_pipe(io::stdin(), io::stdout(), server, Caller::default())
 }
 
-/// Like [`serve_stdio`], on any byte stream, such as a Unix socket and its `try_clone`.
+/// Like [`serve_stdio`], on any byte stream, such as a Unix socket and its `try_clone`. At the end it drops
+/// `writer`; `reader` follows once its current read returns.
 pub fn serve_pipe(
     reader: impl Read + Send + 'static,
     writer: impl Write + Send + 'static,

@@ -29,3 +29,11 @@ impl Default for Tokio {
         Self::current()
     }
 }
+
+/// Speaks to a server over any byte stream, such as a Unix socket, one message to a line.
+pub async fn connect_pipe(
+    stream: impl tokio::io::AsyncRead + tokio::io::AsyncWrite + Send + 'static,
+    options: Options,
+) -> Result<Client, Error> {
+    Client::connect_pipe_on(Tokio::current(), crate::pipe::Stream(Box::pin(stream)), options).await
+}

@@ -1,6 +1,7 @@
 //! The client against the demo server, over sockets, on each runtime.
 
 mod cuts;
+mod pipes;
 mod proxy;
 mod usage;
 

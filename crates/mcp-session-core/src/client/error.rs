@@ -94,6 +94,14 @@ pub struct HttpError {
     pub body: String,
 }
 
+impl HttpError {
+    /// For a host that makes a request of its own, such as a WebSocket's upgrade.
+    pub fn new(status: u16, challenge: Option<String>, body: &str) -> Self {
+        let error = crate::Json::new(body).ok().and_then(|body| body.get("error")?.parse().ok());
+        Self { status, challenge, retry_after: None, error, body: body.chars().take(1024).collect() }
+    }
+}
+
 impl fmt::Display for HttpError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "HTTP {}", self.status)?;

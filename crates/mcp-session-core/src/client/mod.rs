@@ -1,7 +1,8 @@
 //! The client, as a state machine: bytes and timestamps in; bytes, outputs and the next deadline out.
 //!
-//! [`Client`] is the HTTP transport. Inside it, a protocol layer that knows nothing of HTTP runs the
-//! handshake and tracks calls, input rounds and subscriptions. The host only opens connections:
+//! [`Client`] is the HTTP transport, and [`PipeClient`] the one for stdio and WebSocket. Inside both, one
+//! protocol layer runs the handshake and tracks calls, input rounds and subscriptions. Over HTTP, the host
+//! only opens connections:
 //!
 //! ```
 //! use mcp_session_core::Time;
@@ -32,6 +33,7 @@ mod error;
 mod http;
 mod message;
 mod output;
+mod pipe;
 mod protocol;
 mod request;
 mod timing;
@@ -41,4 +43,5 @@ pub use error::{Attempt, Error, HttpError};
 pub use http::{Client, ConnectionId, Io, Origin, Unread};
 pub use message::{Notification, Progress, Reply, ServerInfo, ServerRequest};
 pub use output::{CallId, Event, Output, RequestId};
+pub use pipe::PipeClient;
 pub use request::{Request, Subscription};

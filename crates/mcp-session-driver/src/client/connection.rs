@@ -20,14 +20,14 @@ pub(super) async fn run<R: Runtime>(shared: Arc<Shared<R>>, id: ConnectionId) {
     if let Some(fault) = &fault {
         tracing::debug!(fault, "a connection to an MCP server broke");
     }
-    shared.with(|state, now| state.core.handle_closed(id, fault.as_deref(), now));
+    shared.with(|state, now| state.core.http().map(|core| core.handle_closed(id, fault.as_deref(), now)));
 }
 
 async fn connect_and_pump<R: Runtime>(shared: &Arc<Shared<R>>, id: ConnectionId) -> io::Result<()> {
     let is_unwanted = |cx: &Context<'_>| {
         shared.lock().links.get_mut(id).map(|link| register(&mut link.waker, cx)).is_none()
     };
-    let origin = &shared.origin;
+    let Some(origin) = &shared.origin else { return Ok(()) };
     let Some(socket) =
         unless(is_unwanted, shared.runtime.connect(&origin.host, origin.port)).await.transpose()?
     else {
@@ -47,14 +47,14 @@ async fn pump<R: Runtime>(
     id: ConnectionId,
     mut socket: impl Socket,
 ) -> io::Result<()> {
-    shared.with(|state, now| state.core.handle_connected(id, now));
+    shared.with(|state, now| state.core.http().map(|core| core.handle_connected(id, now)));
     let (mut incoming, mut received) = (vec![0; READ_BYTES], 0);
     let (mut outgoing, mut written) = (Vec::new(), 0);
     poll_fn(|cx| {
         for _ in 0..READS_PER_TURN {
             let turn = shared.with(|state, now| {
                 if received > 0 && state.links.contains_key(id) {
-                    state.core.handle_data(id, &incoming[..std::mem::take(&mut received)], now);
+                    state.core.http()?.handle_data(id, &incoming[..std::mem::take(&mut received)], now);
                     state.drain(Some(id), now);
                 }
                 let link = state.links.get_mut(id)?;

@@ -3,10 +3,12 @@
 mod call;
 mod connection;
 mod options;
+mod pipe;
 mod state;
 mod tasks;
 #[cfg(feature = "tls")]
 mod tls;
+mod transport;
 
 use std::future::poll_fn;
 use std::sync::Arc;
@@ -18,6 +20,7 @@ use serde::Serialize;
 pub use self::call::Call;
 use self::prelude::*;
 use self::state::Shared;
+use self::transport::Transport;
 use crate::clock;
 use crate::runtime::Runtime;
 
@@ -50,7 +53,8 @@ impl<R: Runtime> Drop for Owner<R> {
 }
 
 impl<R: Runtime + Default> Client<R> {
-    /// Connects to `url`, and finds what the server there speaks.
+    /// Connects to `url`, and finds what the server there speaks. A `ws` or `wss` URL needs the cargo feature
+    /// `websocket`.
     pub async fn connect(url: &str) -> Result<Self, Error> {
         Self::connect_with(url, Options::default()).await
     }
@@ -70,10 +74,25 @@ impl<R: Runtime + Default> Client<R> {
 impl<R: Runtime> Client<R> {
     /// Like [`Self::connect_with`], on the given runtime.
     pub async fn connect_on(runtime: R, url: &str, options: Options) -> Result<Self, Error> {
+        if let Some((scheme, _)) = url.trim().split_once(':')
+            && ["ws", "wss"].iter().any(|known| known.eq_ignore_ascii_case(scheme))
+        {
+            #[cfg(feature = "websocket")]
+            return Box::pin(pipe::websocket::connect(runtime, url.trim(), options)).await;
+            #[cfg(not(feature = "websocket"))]
+            return Err(Error::Invalid("a ws or wss URL needs the cargo feature `websocket`".into()));
+        }
         let core = core::Client::new(url, options.config.clone(), clock::seed(), clock::now())?;
-        let client = Self(Arc::new(Owner(Shared::start(runtime, core, options, &[])?)));
+        Self::new(Shared::start(runtime, Transport::Http(core), options, &[])?).connected().await
+    }
+
+    fn new(shared: Arc<Shared<R>>) -> Self {
+        Self(Arc::new(Owner(shared)))
+    }
+
+    async fn connected(self) -> Result<Self, Error> {
         poll_fn(|cx| {
-            let mut state = client.shared().lock();
+            let mut state = self.shared().lock();
             match &state.ending {
                 _ if state.core.server().is_some() => Poll::Ready(Ok(())),
                 Some(error) => Poll::Ready(Err(error.clone())),
@@ -81,13 +100,13 @@ impl<R: Runtime> Client<R> {
             }
         })
         .await?;
-        Ok(client)
+        Ok(self)
     }
 
     /// Like [`Self::restore`], on the given runtime.
     pub fn restore_on(runtime: R, saved: &[u8], options: Options) -> Result<(Self, Vec<Call<R>>), Error> {
         let (core, ids) = core::Client::restore(saved, options.config.clone(), clock::seed(), clock::now())?;
-        let client = Self(Arc::new(Owner(Shared::start(runtime, core, options, &ids)?)));
+        let client = Self::new(Shared::start(runtime, Transport::Http(core), options, &ids)?);
         let calls = ids.into_iter().map(|id| Call::new(client.clone(), id)).collect();
         Ok((client, calls))
     }
@@ -108,7 +127,7 @@ impl<R: Runtime> Client<R> {
 
     /// The ID of the Streamable HTTP session. It is a credential.
     pub fn session_id(&self) -> Option<String> {
-        self.shared().lock().core.session_id().map(str::to_owned)
+        self.shared().lock().core.http()?.session_id().map(str::to_owned)
     }
 
     /// Calls a tool. Dropping the future cancels the call.
@@ -151,7 +170,7 @@ impl<R: Runtime> Client<R> {
         self.track(|core, now| core.subscribe(subscription, now)).finish().await.map(drop)
     }
 
-    fn track(&self, begin: impl FnOnce(&mut core::Client, mcp_session_core::Time) -> CallId) -> Call<R> {
+    fn track(&self, begin: impl FnOnce(&mut Transport, mcp_session_core::Time) -> CallId) -> Call<R> {
         let id = self.shared().with(|state, now| {
             let id = begin(&mut state.core, now);
             state.inboxes.insert(id, Default::default());
@@ -188,7 +207,8 @@ impl<R: Runtime> Client<R> {
         self.shared().with(|state, now| state.suspend(now))
     }
 
-    /// Cancels the calls in flight and ends the session, for every clone. It takes 3 s at most.
+    /// Cancels the calls in flight and ends the session, for every clone. It takes 3 s at most, or 5 s for a
+    /// child process that will not exit.
     pub async fn close(&self) {
         self.shared().with(|state, now| state.core.close(now));
         poll_fn(|cx| {

@@ -5,11 +5,12 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Waker};
 
 use mcp_session_core::Time;
-use mcp_session_core::client::{self as core, ConnectionId, Io, Origin, Output, RequestId, Unread};
+use mcp_session_core::client::{ConnectionId, Io, Origin, Output, RequestId, Unread};
 use slotmap::SecondaryMap;
 use smallvec::SmallVec;
 
 use super::prelude::{CallId, Error, Event, Options, Progress, Reply, ServerRequest};
+use super::transport::{Transport, pipe_id};
 use super::{connection, tasks};
 use crate::clock;
 use crate::runtime::Runtime;
@@ -22,12 +23,13 @@ const OVERHEAD: usize = 320;
 pub(super) struct Shared<R> {
     pub(super) runtime: R,
     pub(super) options: Options,
-    pub(super) origin: Origin,
+    /// A pipe has none.
+    pub(super) origin: Option<Origin>,
     state: Mutex<State>,
 }
 
 pub(super) struct State {
-    pub(super) core: core::Client,
+    pub(super) core: Transport,
     pub(super) links: SecondaryMap<ConnectionId, Link>,
     pub(super) inboxes: BTreeMap<CallId, Inbox>,
     pub(super) events: Events,
@@ -47,6 +49,8 @@ pub(super) struct State {
 pub(super) struct Link {
     pub(super) outgoing: Vec<u8>,
     pub(super) is_paused: bool,
+    /// A pipe takes no more until its socket does.
+    pub(super) is_full: bool,
     pub(super) waker: Option<Waker>,
 }
 
@@ -85,12 +89,12 @@ pub(super) fn register(slot: &mut Option<Waker>, cx: &Context<'_>) {
 impl<R: Runtime> Shared<R> {
     pub(super) fn start(
         runtime: R,
-        core: core::Client,
+        mut core: Transport,
         options: Options,
         calls: &[CallId],
     ) -> Result<Arc<Self>, Error> {
-        let origin = core.origin().clone();
-        if origin.tls && !cfg!(feature = "tls") {
+        let origin = core.http().map(|core| core.origin().clone());
+        if origin.as_ref().is_some_and(|origin| origin.tls) && !cfg!(feature = "tls") {
             return Err(Error::Invalid("an https URL needs the cargo feature `tls`".into()));
         }
         let state = Mutex::new(State {
@@ -140,7 +144,12 @@ impl<R: Runtime> Shared<R> {
 impl State {
     /// Moves the core's output to where tasks will find it. `source` is the connection just read.
     pub(super) fn drain(&mut self, source: Option<ConnectionId>, now: Time) {
-        while let Some(io) = self.core.poll_io() {
+        if let Some((core, link)) = self.core.pipe().zip(self.links.get_mut(pipe_id()))
+            && (core.wants_to_send() && !link.is_full || core.is_closing())
+        {
+            self.due.extend(link.waker.take().map(Effect::Wake));
+        }
+        while let Some(io) = self.core.http().and_then(|core| core.poll_io()) {
             let waker = match io {
                 Io::Connect(_) if self.ending.is_some() => None,
                 Io::Connect(id) => {
@@ -248,14 +257,16 @@ impl State {
     }
 
     pub(super) fn save(&self) -> Result<Vec<u8>, Error> {
+        let Transport::Http(core) = &self.core else {
+            return Err(Error::Invalid("a client on a pipe cannot be saved".into()));
+        };
         let calls = self.inboxes.iter().flat_map(|(&id, inbox)| {
             let progress = inbox.progress.iter().map(move |progress| Output::Progress(id, progress.clone()));
             progress.chain(inbox.outcome.clone().map(|outcome| Output::Finished(id, outcome)))
         });
         let events =
             self.events.gap().into_iter().chain(self.events.queue.iter().cloned()).map(Output::Event);
-        self.core
-            .save(calls.chain(events).filter_map(|output| Unread::new(&output)).collect())
+        core.save(calls.chain(events).filter_map(|output| Unread::new(&output)).collect())
             .ok_or(Error::Closed)
     }
 

@@ -60,13 +60,13 @@ pub(super) async fn fetch_token<R: Runtime>(shared: Arc<Shared<R>>, challenge: O
     };
     let work = application::<R, _>(async { shared.options.token_provider.as_ref()?(challenge).await });
     let token = unless(has_ended, work).await.flatten().flatten();
-    if let Err(error) = shared.with(|state, now| state.core.set_token(token.as_deref(), now)) {
+    if let Some(error) = shared.with(|state, now| state.core.http()?.set_token(token.as_deref(), now).err()) {
         tracing::warn!(%error, "the token provider's token is not used");
     }
 }
 
 /// Runs application code, which may block where the runtime allows that. `None` if it panics.
-async fn application<R: Runtime, T>(code: impl Future<Output = T>) -> Option<T> {
+pub(super) async fn application<R: Runtime, T>(code: impl Future<Output = T>) -> Option<T> {
     let mut code = pin!(code);
     poll_fn(|cx| match R::run_application(|| catch_unwind(AssertUnwindSafe(|| code.as_mut().poll(cx)))) {
         Ok(poll) => poll.map(Some),

@@ -43,17 +43,7 @@ pub(super) async fn connect<S: Socket>(
 }
 
 impl<S: Socket> Tls<S> {
-    fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        while self.session.wants_write() {
-            let mut wire = Wire { socket: &mut self.socket, cx, may_wait: false };
-            if ready!(pending_if_blocked(self.session.write_tls(&mut wire)))? == 0 {
-                return Poll::Ready(Err(ErrorKind::WriteZero.into()));
-            }
-        }
-        Poll::Ready(Ok(()))
-    }
-
-    /// A [`Socket`] has no flush, so what a write left behind goes out here.
+    /// What a write left behind goes out here, so that a reader need not flush.
     fn poll_records(&mut self, cx: &mut Context<'_>, may_wait: bool) -> Poll<io::Result<usize>> {
         let may_wait = self.poll_flush(cx).is_ready() && may_wait;
         let len = ready!(pending_if_blocked(self.session.read_tls(&mut Wire {
@@ -98,6 +88,16 @@ impl<S: Socket> Socket for Tls<S> {
         let len = self.session.writer().write(bytes)?;
         let _ = self.poll_flush(cx)?;
         Poll::Ready(Ok(len))
+    }
+
+    fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        while self.session.wants_write() {
+            let mut wire = Wire { socket: &mut self.socket, cx, may_wait: false };
+            if ready!(pending_if_blocked(self.session.write_tls(&mut wire)))? == 0 {
+                return Poll::Ready(Err(ErrorKind::WriteZero.into()));
+            }
+        }
+        Poll::Ready(Ok(()))
     }
 
     fn close_write(&mut self) {

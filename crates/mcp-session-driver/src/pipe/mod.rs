@@ -17,7 +17,7 @@ use crate::server::buffers;
 const MAX_REPLY_BYTES: usize = 64 * 1024;
 
 /// How messages are delimited. Whatever a method has to say to the peer, it appends to `out`.
-pub(crate) trait Framing: Send {
+pub(crate) trait Framing: Send + 'static {
     /// Whether the peer may still read after the end of its input.
     const HALF_CLOSES: bool;
 

@@ -43,7 +43,12 @@ enum Command {
         tool: String,
         #[arg(value_name = "ARGS_JSON")]
         arguments: String,
-        url: String,
+        /// The server's http, https, ws or wss URL
+        #[arg(required_unless_present = "program", conflicts_with = "program")]
+        url: Option<String>,
+        /// Or a server to start, and to speak to over stdio
+        #[arg(last = true, value_name = "COMMAND")]
+        program: Vec<String>,
     },
     /// Play the conformance suite's client scenario that MCP_CONFORMANCE_SCENARIO names
     Conformance { url: String },
@@ -79,7 +84,7 @@ fn main() -> std::io::Result<ExitCode> {
 async fn run<R: Runtime + Default>(command: Command) -> Result<(), Error> {
     match command {
         Command::Conformance { url } => conformance::play::<R>(&url).await,
-        Command::Call { revision, sse, header, tool, arguments, url } => {
+        Command::Call { revision, sse, header, tool, arguments, url, program } => {
             let arguments =
                 Json::new(&arguments).map_err(|fault| Error::Invalid(format!("ARGS_JSON: {fault}")))?;
             let options = Options::new()
@@ -88,7 +93,13 @@ async fn run<R: Runtime + Default>(command: Command) -> Result<(), Error> {
                     config.revision = revision.map(Revision::Exactly).unwrap_or_default();
                     (config.force_http_sse, config.headers) = (sse, header);
                 });
-            let client = Client::<R>::connect_with(&url, options).await?;
+            let client = match url {
+                Some(url) => Client::<R>::connect_with(&url, options).await?,
+                None => {
+                    Client::spawn(std::process::Command::new(&program[0]).args(&program[1..]), options)
+                        .await?
+                }
+            };
             eprintln!("speaking {:?} at {}", client.server().dialect(), client.server().version());
             let outcome = client
                 .call_tool_with_progress(&tool, arguments, |step| print("progress", step.progress()))

@@ -17,6 +17,13 @@ pub struct Origin {
     pub port: u16,
 }
 
+impl Origin {
+    /// Where an `http` or `https` URL leads.
+    pub fn of(url: &str) -> Result<Self, Error> {
+        parse(url).map(|(origin, _)| origin)
+    }
+}
+
 /// Splits a URL that the application gave. It can hold a key, so errors do not quote it.
 pub(super) fn parse(url: &str) -> Result<(Origin, Uri), Error> {
     let invalid =

@@ -236,7 +236,7 @@ impl Protocol {
 }
 
 /// The number in one of our IDs or tokens, which a server may have turned into a string or a float.
-fn number(id: Json<'_>) -> Option<u64> {
+pub(super) fn number(id: Json<'_>) -> Option<u64> {
     let digits = id.text().trim_matches('"');
     digits.strip_suffix(".0").unwrap_or(digits).parse().ok()
 }

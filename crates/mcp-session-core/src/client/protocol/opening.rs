@@ -47,6 +47,14 @@ impl Protocol {
         self.try_step(Box::new(Handshake::new(&self.config, known)));
     }
 
+    pub(in crate::client) fn open_without_probe(&mut self) {
+        let mut handshake = Box::new(Handshake::new(&self.config, None));
+        if handshake.step == Step::Discover {
+            handshake.step = Step::Initialize(crate::Version::LATEST_HANDSHAKE);
+        }
+        self.try_step(handshake);
+    }
+
     fn try_step(&mut self, handshake: Box<Handshake>) {
         let (dialect, request) = match handshake.step {
             Step::Discover => (Dialect::Stateless, Request::new("server/discover", ())),
