@@ -1,5 +1,6 @@
 //! WebSocket on the endpoint's URL.
 
+use std::io::Write;
 use std::net::TcpStream;
 use std::time::Duration;
 
@@ -19,6 +20,7 @@ on_hosts!([tokio, smol, std]:
     a_close_or_a_cut_cancels_calls_and_frees_everything,
     a_bad_message_gets_an_error_and_an_oversize_one_a_close,
     a_silence_is_broken_by_a_ping,
+    a_burst_of_pings_is_answered_in_full,
     a_shutdown_lets_calls_finish_and_closes,
 );
 
@@ -119,6 +121,18 @@ fn a_silence_is_broken_by_a_ping(host: Host) {
     peer.0.send(Message::Ping("echo".into())).unwrap();
     let reply = std::iter::repeat_with(|| peer.0.read().unwrap()).find(|message| !message.is_ping());
     assert_eq!(reply, Some(Message::Pong("echo".into())));
+}
+
+fn a_burst_of_pings_is_answered_in_full(host: Host) {
+    const PINGS: usize = 60_000;
+    // No timer may hide a stall.
+    let site = host.configured(|config| config.limits.keep_alive = Duration::from_secs(3600));
+    let mut peer = Peer::connect(*site);
+    let mut socket = peer.0.get_ref().try_clone().unwrap();
+    let ping = [&[0x89, 0x80 | 125][..], &[0; 4 + 125]].concat();
+    let writer = std::thread::spawn(move || socket.write_all(&ping.repeat(PINGS)).unwrap());
+    (0..PINGS).for_each(|_| assert!(peer.0.read().unwrap().is_pong()));
+    writer.join().unwrap();
 }
 
 fn a_shutdown_lets_calls_finish_and_closes(host: Host) {

@@ -304,9 +304,9 @@ fn a_request_waits_a_while_for_a_place_and_any_message_for_unread_output() {
         line.endpoint.delay_for(line.now, &mut line.pipe, &message)
     };
     line.start(&rpc::echo(1, ""));
-    assert_eq!(delay(&mut line, &rpc::ping(2)), Some(line.now + seconds(1)));
+    assert_eq!(delay(&mut line, &rpc::ping(2)), Some(line.now + seconds(5)));
     assert_eq!(delay(&mut line, &rpc::cancel(1)), None);
-    line.now = line.now + seconds(1);
+    line.now = line.now + seconds(5);
     assert_eq!(delay(&mut line, &rpc::ping(2)), None);
     (0..20).for_each(|id| line.send(&rpc::ping(id)));
     assert_eq!(delay(&mut line, &rpc::cancel(1)), Some(Time::NEVER));
@@ -334,4 +334,11 @@ fn a_restored_pipe_keeps_its_handshake_and_subscriptions_and_fails_its_running_c
         assert_eq!(line.read().len(), 2);
     }
     assert_eq!(line.start(&rpc::echo(8, "")).version().as_str(), "2025-06-18");
+}
+
+#[test]
+fn a_host_that_does_not_upgrade_says_so() {
+    let head = RequestHead::new("GET", "/mcp", [("upgrade", &b"websocket"[..])]);
+    let refusal = endpoint(|_| {}).gate().admit(Time::EPOCH, head, b"", Caller::default()).unwrap_err();
+    assert!(refusal.to_string().contains("does not serve WebSocket"));
 }

@@ -131,7 +131,11 @@ impl<S: Socket, F: Framing> Link<S, F> {
                 len => self.written += len,
             }
         }
-        (self.written, self.reply_bytes) = (0, 0);
+        if std::mem::take(&mut self.reply_bytes) > MAX_REPLY_BYTES {
+            // Reading has paused, and nothing else would resume it.
+            cx.waker().wake_by_ref();
+        }
+        self.written = 0;
         buffers::take_back(&mut self.out);
         self.socket.poll_flush(cx)
     }

@@ -21,7 +21,7 @@ use crate::{Dialect, Time, Version};
 
 /// How long a request waits for a place among the pipe's calls. The cancellation or answer that would free
 /// one may be right behind it.
-const PATIENCE: Duration = Duration::from_secs(1);
+const PATIENCE: Duration = Duration::from_secs(5);
 
 impl Endpoint {
     /// Opens a pipe. Handlers see `head` and `caller` with each of its messages. For a WebSocket, these are

@@ -150,6 +150,12 @@ impl Gate {
         resolution: &Resolution,
         accept: Accept,
     ) -> Result<Action, Refusal> {
+        // It would otherwise open an HTTP+SSE session that its client cannot read.
+        if head.header("upgrade").is_some_and(|protocol| protocol.eq_ignore_ascii_case("websocket")) {
+            return Err(
+                Reason::InvalidRequest.because("this server does not serve WebSocket: use its http URL")
+            );
+        }
         let unnamed = resolution.named == Named::Nothing;
         // A Streamable HTTP client that opens its listen stream must not be handed an HTTP+SSE session.
         if version.is_some_and(|version| !version.has_handshake() || unnamed && !self.config.issue_sessions) {
