@@ -2,9 +2,11 @@
 import assert from "node:assert/strict";
 import { once } from "node:events";
 import http from "node:http";
+import net from "node:net";
 
 export const url = process.env.MCP_URL;
-export const JSON_HEADERS = { "content-type": "application/json", accept: "application/json, text/event-stream" };
+const { host, hostname, port, pathname } = new URL(url);
+const JSON_HEADERS = { "content-type": "application/json", accept: "application/json, text/event-stream" };
 
 /** Resolves to the response once its head has come. The body is left unread. */
 export async function request(method, headers, message) {
@@ -13,15 +15,29 @@ export async function request(method, headers, message) {
   return response;
 }
 
-export const jsonrpc = (fields) => JSON.stringify({ jsonrpc: "2.0", ...fields });
+export const dial = () => net.connect({ host: hostname, port, noDelay: true });
+
+/** A request as it goes on the wire. */
+export function wire(method, headers, body = "") {
+  const length = headers["transfer-encoding"] ? {} : { "content-length": Buffer.byteLength(body) };
+  const fields = Object.entries({ host, ...JSON_HEADERS, ...length, ...headers });
+  return `${method} ${pathname} HTTP/1.1\r\n${fields.map(([name, value]) => `${name}: ${value}\r\n`).join("")}\r\n${body}`;
+}
+
+const jsonrpc = (fields) => JSON.stringify({ jsonrpc: "2.0", ...fields });
 
 export const toolCall = (name, args, _meta) =>
   jsonrpc({ id: 1, method: "tools/call", params: { name, arguments: args, _meta } });
 
+export const INITIALIZE = jsonrpc({
+  id: 0,
+  method: "initialize",
+  params: { protocolVersion: "2025-11-25", capabilities: {}, clientInfo: { name: "raw", version: "1" } },
+});
+
 /** Sends `initialize` alone, and returns the headers that name the new session. */
 export async function initialize() {
-  const params = { protocolVersion: "2025-11-25", capabilities: {}, clientInfo: { name: "raw", version: "1" } };
-  const response = await request("POST", {}, jsonrpc({ id: 0, method: "initialize", params }));
+  const response = await request("POST", {}, INITIALIZE);
   await once(response.resume(), "end");
   assert.equal(response.statusCode, 200);
   return { "mcp-session-id": response.headers["mcp-session-id"] };

@@ -1,26 +1,22 @@
 // Server CPU time for a request, and for one ten times its size. Linear work gives about 10, quadratic about 100.
 import assert from "node:assert/strict";
 import { once } from "node:events";
-import net from "node:net";
 import { setImmediate } from "node:timers/promises";
-import { JSON_HEADERS, openSession, toolCall, url } from "../lib/raw.js";
+import { dial, openSession, toolCall, wire } from "../lib/raw.js";
 import { cpuMs } from "../lib/server-process.js";
 
-const { host, hostname, port, pathname } = new URL(url);
 const session = await openSession();
 const textOf = (size) => 'é "quoted" text\n'.repeat(size / 20); // 20 bytes as JSON
 
 function echoRequest(text, { headers, chunked } = {}) {
   let body = toolCall("echo", { text });
-  const framing = chunked ? { "transfer-encoding": "chunked" } : { "content-length": Buffer.byteLength(body) };
   if (chunked) body = `${body.replace(/./g, "1\r\n$&\r\n")}0\r\n\r\n`;
-  const fields = Object.entries({ host, connection: "close", ...JSON_HEADERS, ...session, ...framing, ...headers });
-  const head = `POST ${pathname} HTTP/1.1\r\n${fields.map(([name, value]) => `${name}: ${value}\r\n`).join("")}\r\n`;
-  return { bytes: Buffer.from(head + body), expected: JSON.stringify(text) };
+  const fields = { connection: "close", ...session, ...headers, ...(chunked && { "transfer-encoding": "chunked" }) };
+  return { bytes: Buffer.from(wire("POST", fields, body)), expected: JSON.stringify(text) };
 }
 
 async function exchange({ bytes, expected }, piece) {
-  const socket = net.connect({ host: hostname, port, noDelay: true });
+  const socket = dial();
   const reply = socket.toArray();
   await once(socket, "connect");
   for (let at = 0; at < bytes.length; at += piece) {
