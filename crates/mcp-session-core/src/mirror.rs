@@ -28,7 +28,8 @@ fn base64_contents(header: &str) -> Option<&str> {
 }
 
 fn is_plain(text: &str) -> bool {
-    text.bytes().all(|byte| matches!(byte, b' '..=b'~' | b'\t'))
+    // With no early exit, this is done many bytes at a time.
+    text.bytes().fold(true, |plain, byte| plain & matches!(byte, b' '..=b'~' | b'\t'))
 }
 
 /// The header value that stands for `text`.

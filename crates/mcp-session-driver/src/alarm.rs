@@ -19,6 +19,11 @@ impl<R: Runtime> Alarm<R> {
         Self { runtime, timer: None }
     }
 
+    /// Frees the timer, ahead of a long wait with no deadline.
+    pub(crate) fn clear(&mut self) {
+        self.timer = None;
+    }
+
     /// If `deadline` has not passed, the task is woken by then.
     pub(crate) fn is_late(&mut self, cx: &mut Context<'_>, deadline: Time) -> bool {
         loop {

@@ -59,7 +59,12 @@ impl<'a> Json<'a> {
     /// The value's contents, if it is a string.
     #[inline]
     pub fn string(self) -> Option<Cow<'a, str>> {
-        strings::decode(self.0.strip_prefix('"')?).map(|(text, _)| text)
+        let rest = self.0.strip_prefix('"')?;
+        // Names, IDs and versions are too short to gain from the block scan.
+        if rest.len() < 32 && !rest.bytes().fold(false, |escaped, byte| escaped | (byte == b'\\')) {
+            return rest.strip_suffix('"').map(Cow::Borrowed);
+        }
+        strings::decode(rest).map(|(text, _)| text)
     }
 
     /// The member called `key`, if the value is an object that has one. Of several, the last counts.

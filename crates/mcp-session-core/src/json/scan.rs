@@ -31,6 +31,7 @@ impl<'a> Scanner<'a> {
     pub(crate) fn peek(&mut self) -> Option<u8> {
         loop {
             match *self.text.as_bytes().get(self.at)? {
+                byte if byte > b' ' => return Some(byte),
                 b' ' | b'\t' | b'\n' | b'\r' => self.at += 1,
                 byte => return Some(byte),
             }
@@ -125,7 +126,7 @@ impl<'a> Scanner<'a> {
     }
 
     /// Passes over a key and its colon. `None` is a key that no Rust string can hold.
-    #[inline]
+    #[inline(always)]
     pub(super) fn key(&mut self) -> Result<Option<Cow<'a, str>>, Fault> {
         let (start, is_plain) = self.string()?;
         let key = match is_plain {
@@ -144,7 +145,7 @@ impl<'a> Scanner<'a> {
     }
 
     /// Gives where its contents start, and whether they are free of escapes.
-    #[inline]
+    #[inline(always)]
     fn string(&mut self) -> Result<(usize, bool), Fault> {
         self.expect(b'"')?;
         let (start, contents) = (self.at, &self.text.as_bytes()[self.at..]);
@@ -156,7 +157,7 @@ impl<'a> Scanner<'a> {
         Ok((start, is_plain))
     }
 
-    #[inline]
+    #[inline(always)]
     fn scalar(&mut self, first: u8) -> Result<(), Fault> {
         let rest = &self.text.as_bytes()[self.at..];
         let after = match first {
@@ -170,7 +171,7 @@ impl<'a> Scanner<'a> {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn expect(&mut self, token: u8) -> Result<(), Fault> {
         self.peek().filter(|&next| next == token).map(|_| self.at += 1).ok_or(Fault::Syntax)
     }

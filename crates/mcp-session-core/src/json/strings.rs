@@ -8,11 +8,13 @@ use wide::u8x16;
 /// The first `N` bytes of `bytes`, padded with NUL, which no string may hold.
 #[inline(always)]
 fn block<const N: usize>(bytes: &[u8]) -> [u8; N] {
-    bytes.first_chunk().copied().unwrap_or_else(|| {
+    #[cold]
+    fn padded<const N: usize>(bytes: &[u8]) -> [u8; N] {
         let mut padded = [0; N];
         padded[..bytes.len()].copy_from_slice(bytes);
         padded
-    })
+    }
+    bytes.first_chunk().copied().unwrap_or_else(|| padded(bytes))
 }
 
 /// One bit for each byte of `block` that passes `test`.
@@ -33,7 +35,7 @@ fn is_control(lane: u8x16) -> u8x16 {
 }
 
 /// How many bytes at the front of `contents` stand for themselves.
-#[inline]
+#[inline(always)]
 pub(super) fn plain_len(contents: &[u8]) -> usize {
     let mut len = 0;
     loop {
@@ -108,11 +110,13 @@ fn unescape(rest: &str, plain: usize) -> Option<(String, usize)> {
         }
         table
     };
+    const LONG: usize = 4096;
     let (bytes, mut text, mut copied) = (rest.as_bytes(), String::new(), 0);
     for start in (plain..bytes.len()).step_by(64) {
         if text.capacity() < start + 64 {
-            // The end is not known yet. Growing in large steps saves copies, and the surplus is given back.
-            text.reserve_exact((16 * (start + 64)).min(bytes.len()) - text.len());
+            // The end is not known yet. Two large steps save copies, and the surplus is given back.
+            let step = if start < LONG { LONG + 64 } else { usize::MAX };
+            text.reserve_exact(step.min(bytes.len()) - text.len());
         }
         let mut special = bits(&block::<64>(&bytes[start..]), |lane| is(lane, b'"') | is(lane, b'\\'));
         while special != 0 {

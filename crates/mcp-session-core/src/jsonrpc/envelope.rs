@@ -1,5 +1,6 @@
 //! Reads a message once, and remembers where its parts are.
 
+use std::borrow::Cow;
 use std::ops::Deref;
 use std::sync::Arc;
 
@@ -48,6 +49,8 @@ pub(crate) enum Field {
 pub struct Envelope<T> {
     text: T,
     spans: [Span; Field::LogLevel as usize + 1],
+    /// The method's name, inside its quotes.
+    method: Span,
     /// Set only where the method's name was written with escapes, as in `tools\/call`.
     unescaped_method: Option<Arc<str>>,
     kind: Kind,
@@ -199,8 +202,13 @@ impl<T: Deref<Target = str> + Clone> Envelope<T> {
         }
         let mut found = Found { text, spans: Default::default(), duplicate: None };
         found.scan(Scope::Message, scanner)?;
-        let mut message =
-            Self { text: text.clone(), spans: found.spans, unescaped_method: None, kind: Kind::Request };
+        let mut message = Self {
+            text: text.clone(),
+            spans: found.spans,
+            method: Span::default(),
+            unescaped_method: None,
+            kind: Kind::Request,
+        };
         Ok(match (found.duplicate, message.classify()) {
             (Some(key), _) => Err(Malformed::DuplicateKey(key).into()),
             (None, Err(reason)) => Err(Rejected { reason, id: message.id().map(|id| id.text().into()) }),
@@ -215,8 +223,9 @@ impl<T: Deref<Target = str> + Clone> Envelope<T> {
         let has_id = self.field(Field::Id).is_some();
         self.kind = match (self.present(Field::Method), self.present(Field::Result), self.error()) {
             (Some(method), None, None) => {
-                if let std::borrow::Cow::Owned(name) = method.string().ok_or(Malformed::Method)? {
-                    self.unescaped_method = Some(name.into());
+                match method.string().ok_or(Malformed::Method)? {
+                    Cow::Borrowed(name) => self.method = Span::within(self.text.as_bytes(), name.as_bytes()),
+                    Cow::Owned(name) => self.unescaped_method = Some(name.into()),
                 }
                 if has_id { Kind::Request } else { Kind::Notification }
             }
@@ -247,12 +256,9 @@ impl<T: Deref<Target = str>> Envelope<T> {
     }
 
     /// The method; empty for a response.
+    #[inline]
     pub fn method(&self) -> &str {
-        match (&self.unescaped_method, self.field(Field::Method)) {
-            (Some(name), _) => name,
-            (None, Some(name)) if name.is_string() => &name.text()[1..name.text().len() - 1],
-            (None, _) => "",
-        }
+        self.unescaped_method.as_deref().unwrap_or_else(|| &self.text[self.method.range()])
     }
 
     /// The parameters, which are an object.

@@ -70,6 +70,7 @@ impl<'b> Notification<'b> {
     }
 
     /// `notifications/progress`; `None` if `call` wants none, or `done` is not a number.
+    #[inline]
     pub fn progress(buffer: &'b mut Vec<u8>, call: &Call, progress: Progress<'_>) -> Option<Self> {
         let token = call.progress_token().filter(|_| progress.done.is_finite())?;
         buffer.clear();
@@ -117,6 +118,7 @@ impl<'b> Notification<'b> {
 }
 
 /// Whole numbers go without a fraction, for clients that read them as integers.
+#[inline]
 fn number(out: &mut Vec<u8>, number: f64) {
     match number as i64 {
         whole if whole as f64 == number => out.integer(whole),

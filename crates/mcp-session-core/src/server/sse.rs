@@ -15,7 +15,7 @@ pub(super) fn retry(out: &mut Vec<u8>, delay: Duration) {
 }
 
 /// `stream` is an event ID up to its position; empty where events have no IDs.
-#[inline]
+#[inline(always)]
 fn id<'o>(out: &'o mut Vec<u8>, stream: &str, position: u64) -> &'o mut Vec<u8> {
     if stream.is_empty() { out } else { out.text("id: ").text(stream).integer(position).text("\n") }
 }

@@ -2,7 +2,6 @@
 
 use std::future::poll_fn;
 use std::net::SocketAddr;
-
 use std::task::{Context, Poll, ready};
 
 use mcp_session_core::Time;
@@ -49,6 +48,8 @@ struct Connection<'s, R: Runtime, S> {
     home_shard: usize,
     /// The server's phase when this connection last acted on it.
     phase: Phase,
+    /// The last reading of the clock, until the task has waited.
+    fresh_time: Option<Time>,
 }
 
 pub(super) async fn serve<R: Runtime>(
@@ -66,10 +67,10 @@ pub(super) async fn serve<R: Runtime>(
         socket: &mut socket,
         http,
         out: Vec::new(),
-
         held: 0,
         home_shard,
         phase: Phase::Serving,
+        fresh_time: None,
     };
     let _upgrade = connection.run().await;
     #[cfg(feature = "websocket")]
@@ -109,7 +110,7 @@ impl<R: Runtime, S: Socket> Connection<'_, R, S> {
 
     /// Goes as far as it can without waiting.
     fn advance(&mut self) -> Next {
-        let (server, now) = (self.server, clock::now());
+        let (server, now) = (self.server, self.fresh_time.take().unwrap_or_else(clock::now));
         self.follow_phase();
         if self.phase == Phase::Stopped || self.phase == Phase::Drained && self.http.is_idle() {
             return Next::Close;
@@ -191,6 +192,7 @@ impl<R: Runtime, S: Socket> Connection<'_, R, S> {
             if ended {
                 break;
             }
+            self.alarm.clear();
             if turn == TURNS_BEFORE_YIELD {
                 executor::yield_now().await;
             }
@@ -200,7 +202,7 @@ impl<R: Runtime, S: Socket> Connection<'_, R, S> {
 
     /// Waits for output, and says whether it is the last. Meanwhile it notices the peer leaving.
     fn poll_output(&mut self, cx: &mut Context<'_>, exchange: &mut Exchange) -> Poll<Result<bool, Closed>> {
-        let now = clock::now();
+        let now = *self.fresh_time.insert(clock::now());
         self.follow_phase();
         buffers::borrow_into(&mut self.out);
         let ended =
@@ -224,7 +226,7 @@ impl<R: Runtime, S: Socket> Connection<'_, R, S> {
             Ok(0) | Err(_) => Poll::Ready(Err(Closed)),
             Ok(len) => {
                 self.http.spare_buffer().into_iter().for_each(buffers::borrow_into);
-                self.http.receive(clock::now(), &buffer[..len]);
+                self.http.receive(*self.fresh_time.insert(clock::now()), &buffer[..len]);
                 Poll::Ready(Ok(()))
             }
         })
@@ -256,6 +258,7 @@ impl<R: Runtime, S: Socket> Connection<'_, R, S> {
                     Poll::Ready(Ok(0) | Err(_)) => return Poll::Ready(Err(Closed)),
                     Poll::Ready(Ok(len)) => (written, deadline) = (written + len, None),
                     Poll::Pending => {
+                        self.fresh_time = None;
                         self.account();
                         let deadline = *deadline
                             .get_or_insert_with(|| clock::now() + self.server.config().limits.write_timeout);

@@ -157,8 +157,11 @@ impl Server {
         let usage = shard.endpoint.usage();
         let replay_grew = self.0.totals.publish(&mut shard.published, usage);
         drop(shard);
-        wakers.drain(..).for_each(Waker::wake);
-        news.drain(..).for_each(|event| self.deliver(index, run_here, event));
+        // Most messages of a burst have no consequence.
+        if !(wakers.is_empty() && news.is_empty()) {
+            wakers.drain(..).for_each(Waker::wake);
+            news.drain(..).for_each(|event| self.deliver(index, run_here, event));
+        }
         if replay_grew {
             self.shed();
         }

@@ -207,14 +207,22 @@ impl Endpoint {
     }
 
     /// Makes a stream ready for events, if its client can get any. Says whether it can.
+    #[inline]
     pub(super) fn start_streaming(&mut self, now: Time, key: StreamKey) -> bool {
         let Some(id) = self.streams[key].reader else { return !self.streams[key].is_unreachable() };
-        let exchange = &mut self.exchanges[id];
-        match exchange.undecided {
-            None => return true,
-            Some(Undecided { accept, .. }) if !accept.sse => return false,
-            Some(_) => exchange.undecided = None,
+        match self.exchanges[id].undecided {
+            None => true,
+            Some(Undecided { accept, .. }) if !accept.sse => false,
+            Some(_) => {
+                self.switch_to_events(now, id, key);
+                true
+            }
         }
+    }
+
+    fn switch_to_events(&mut self, now: Time, id: ExchangeId, key: StreamKey) {
+        let exchange = &mut self.exchanges[id];
+        exchange.undecided = None;
         let held = std::mem::take(&mut exchange.bytes);
         self.recharge_exchange(id);
         if let Some(session) = self.streams[key].session {
@@ -230,7 +238,6 @@ impl Endpoint {
             self.append(now, key, Lane::Pinned, line);
         }
         self.begin_events(id, key);
-        true
     }
 
     /// Makes `id` the reader of `key`, from where its log stands.

@@ -116,6 +116,7 @@ impl Endpoint {
     /// it calls [`Self::evict`] likewise, and tries again.
     pub fn shard(gate: Arc<Gate>, seed: Seed, shard: usize, shards: usize) -> Self {
         Self {
+            idle: sessions::IdleQueues::new(&gate.config().limits),
             gate,
             entropy: Entropy::new(seed),
             shard,
@@ -126,7 +127,7 @@ impl Endpoint {
             calls: SlotMap::default(),
             exchanges: SlotMap::default(),
             asks: BTreeMap::new(),
-            idle: Default::default(),
+
             timers: Default::default(),
             retention: Default::default(),
             watchers: BTreeMap::new(),

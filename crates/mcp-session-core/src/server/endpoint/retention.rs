@@ -122,6 +122,13 @@ impl Endpoint {
         self.recharge(key, self.streams[key].due());
     }
 
+    /// All that [`Self::settle`] would find after an append behind messages that a reader has yet to take.
+    #[inline]
+    pub(super) fn charge_unwritten(&mut self, key: StreamKey, bytes: usize) {
+        self.streams[key].charge.buffered += bytes;
+        self.usage.buffered_bytes += bytes;
+    }
+
     pub(super) fn discharge(&mut self, key: StreamKey) {
         self.recharge(key, Charge::default());
     }

@@ -74,23 +74,35 @@ pub struct EvictionRank(Idle, Time);
 
 /// Sessions by when they were last active. A request only notes its time on the session, and the entry
 /// here is corrected when it reaches the front.
-#[derive(Default)]
-pub(super) struct IdleQueues([BTreeSet<(Time, SessionKey)>; 3]);
+pub(super) struct IdleQueues {
+    queues: [BTreeSet<(Time, SessionKey)>; 3],
+    timeouts: [Duration; 3],
+    /// When the first entry is due. Hosts ask after every command.
+    pub(super) deadline: Time,
+}
 
 impl IdleQueues {
-    #[inline]
-    pub(super) fn deadline(&self, limits: &Limits) -> Time {
-        let first = |idle: Idle| self.0[idle as usize].first().map(|&(since, _)| since + idle.ends(limits).0);
-        Idle::ALL.into_iter().filter_map(first).min().unwrap_or(Time::NEVER)
+    pub(super) fn new(limits: &Limits) -> Self {
+        Self {
+            queues: Default::default(),
+            timeouts: Idle::ALL.map(|idle| idle.ends(limits).0),
+            deadline: Time::NEVER,
+        }
     }
 
     fn set(&mut self, key: SessionKey, session: &mut Session, rank: Option<EvictionRank>) {
         if let Some(EvictionRank(idle, since)) = std::mem::replace(&mut session.queued, rank) {
-            self.0[idle as usize].remove(&(since, key));
+            self.queues[idle as usize].remove(&(since, key));
         }
         if let Some(EvictionRank(idle, since)) = rank {
-            self.0[idle as usize].insert((since, key));
+            self.queues[idle as usize].insert((since, key));
         }
+        let firsts = self
+            .queues
+            .iter()
+            .zip(self.timeouts)
+            .filter_map(|(queue, timeout)| Some(queue.first()?.0 + timeout));
+        self.deadline = firsts.min().unwrap_or(Time::NEVER);
     }
 }
 
@@ -190,7 +202,7 @@ impl Endpoint {
     /// The session of this kind that has been idle for longest, if that is since `cutoff` or before.
     fn longest_idle(&mut self, idle: Idle, cutoff: Time) -> Option<SessionKey> {
         loop {
-            let &(_, key) = self.idle.0[idle as usize].first().filter(|(since, _)| *since <= cutoff)?;
+            let &(_, key) = self.idle.queues[idle as usize].first().filter(|(since, _)| *since <= cutoff)?;
             let session = &mut self.sessions[key];
             match session.rank() {
                 rank if rank == session.queued => return Some(key),

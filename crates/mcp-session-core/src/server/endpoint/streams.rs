@@ -176,7 +176,11 @@ impl Endpoint {
                 return stream.earlier_epochs.push((epoch, through));
             }
             StreamRecord::Appended { lane, first, count, lines } => {
-                stream.log.append(now, lane, first, count, lines, segment_bytes)
+                let in_burst = stream.reader.is_some() && stream.log.unwritten_bytes() > 0;
+                stream.log.append(now, lane, first, count, lines, segment_bytes);
+                if in_burst {
+                    return self.charge_unwritten(key, lines.len());
+                }
             }
             StreamRecord::Trimmed { lane, through } => stream.log.trim(lane, through),
             StreamRecord::Drawn { through } => {

@@ -58,7 +58,7 @@ impl Endpoint {
     #[inline]
     pub fn deadline(&self) -> Option<Time> {
         let timer = self.timers.0.first().map_or(Time::NEVER, |&(deadline, _)| deadline);
-        Some(timer.min(self.idle.deadline(self.limits()))).filter(|&deadline| deadline != Time::NEVER)
+        Some(timer.min(self.idle.deadline)).filter(|&deadline| deadline != Time::NEVER)
     }
 
     /// Does what is due. Calling it early does no harm.

@@ -134,16 +134,25 @@ fn is_localhost(host: &str) -> bool {
 
 /// A web page can POST other types, or none, without a preflight.
 fn check_media_type(head: &RequestHead) -> Result<(), Refusal> {
-    let essence = head.get(Header::ContentType).and_then(|value| value.split(';').next());
-    if !essence.is_some_and(|essence| essence.trim_ascii().eq_ignore_ascii_case("application/json")) {
+    let value = head.get(Header::ContentType).unwrap_or_default();
+    if parameters_of(value.as_bytes(), "application/json").is_none() {
         return Err(Reason::MediaType.because("Content-Type must be application/json"));
     }
-    if head.list(Header::ContentEncoding).any(|coding| !coding.eq_ignore_ascii_case("identity")) {
+    if head.list(Header::ContentEncoding).any(|coding| !coding.eq_ignore_ascii_case(b"identity")) {
         return Err(
             Reason::MediaType.because("the body must not be compressed: send it without Content-Encoding")
         );
     }
     Ok(())
+}
+
+/// The parameters of `value`, if it is of `media_type`.
+#[inline]
+fn parameters_of<'v>(value: &'v [u8], media_type: &str) -> Option<&'v [u8]> {
+    let (name, rest) = value.split_at_checked(media_type.len())?;
+    // Peers write it in lower case, and comparing that is far quicker.
+    let same = name == media_type.as_bytes() || name.eq_ignore_ascii_case(media_type.as_bytes());
+    Some(rest.trim_ascii_start()).filter(|rest| same && matches!(rest, [] | [b';', ..]))
 }
 
 /// The forms of reply that a client takes.
@@ -161,11 +170,14 @@ impl Accept {
         let mut unstated = true;
         for item in head.list(Header::Accept) {
             unstated = false;
-            let mut parts = item.split(';').map(str::trim_ascii);
-            let range = parts.next().unwrap_or_default();
-            if let Some(index) = RANGES.iter().position(|known| known.eq_ignore_ascii_case(range)) {
-                let weight = parts.find_map(|part| part.strip_prefix(['q', 'Q'])?.strip_prefix('='));
-                verdicts[index] = Some(weight.is_none_or(|weight| weight.parse() != Ok(0.0_f32)));
+            let known = RANGES
+                .iter()
+                .enumerate()
+                .find_map(|(index, range)| Some((index, parameters_of(item, range)?)));
+            if let Some((index, parameters)) = known {
+                let mut parameters = parameters.split(|&byte| byte == b';').map(<[u8]>::trim_ascii);
+                let is_zero = |parameter: &[u8]| matches!(parameter, [b'q' | b'Q', b'=', b'0', rest @ ..] if rest.iter().all(|byte| b".0".contains(byte)));
+                verdicts[index] = Some(!parameters.any(is_zero));
             }
         }
         let [json, sse, application, text, any] = verdicts;

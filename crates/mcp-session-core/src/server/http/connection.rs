@@ -15,7 +15,7 @@ use crate::{Time, is_token};
 /// How long the rest of a refused request is read and dropped, so that the refusal is not lost to a reset.
 pub const LINGER: Duration = Duration::from_secs(5);
 /// An idle connection keeps its last head's memory for the next one, unless it is larger than this.
-const REUSED_HEAD_BYTES: usize = 1024;
+const REUSED_HEAD_BYTES: usize = 2048;
 
 /// What a [`Connection`] needs next.
 #[derive(Debug)]
@@ -288,15 +288,26 @@ impl Connection {
             return Err(Reason::Framing
                 .because("the request is not HTTP/1.1: is the URL https, where this port is http?"));
         }
-        let Some(len) = framing::head_len(&input[..input.len().min(limits.head_bytes)], searched) else {
-            if input.len() >= limits.head_bytes {
+        let input = &input[..input.len().min(limits.head_bytes)];
+        if input.is_empty() && limits.head_bytes > 0 {
+            return Ok(Some(Step::Read));
+        }
+        let head = self.head.get_or_insert_default();
+        // A head nearly always arrives whole. One that does not is searched for its end, which can pick up
+        // where it stopped, and is judged only then: the verdict must not depend on how it was split.
+        let whole = (searched == 0).then(|| framing::parse_head(input, head).ok()).flatten();
+        let len;
+        (self.framing, len) = match whole.ok_or_else(|| framing::head_len(input, searched)) {
+            Ok(parsed) => parsed,
+            Err(Some(len)) => framing::parse_head(&input[..len], head)?,
+            Err(None) if input.len() == limits.head_bytes => {
                 return Err(Refusal::head_too_large(limits.head_bytes));
             }
-            self.state = State::Head { searched: input.len() };
-            return Ok(Some(Step::Read));
+            Err(None) => {
+                self.state = State::Head { searched: input.len() };
+                return Ok(Some(Step::Read));
+            }
         };
-        let head = self.head.get_or_insert_default();
-        self.framing = framing::parse_head(&input[..len], head)?;
         self.consumed += len;
         self.body_unread = self.framing.body_len != Some(0);
         self.state = State::Authenticating;

@@ -1,9 +1,8 @@
 //! HTTP/1.1 on the wire: where a head ends, how long a body is, and how a response is delimited.
 
 use std::io::Write;
+use std::mem::MaybeUninit;
 use std::time::SystemTime;
-
-use smallvec::{SmallVec, smallvec};
 
 use super::{Header, RequestHead, ResponseHead};
 use crate::Time;
@@ -31,36 +30,40 @@ pub(super) fn head_len(input: &[u8], searched: usize) -> Option<usize> {
         .map(|at| at + 1)
 }
 
-pub(super) fn parse_head(bytes: &[u8], head: &mut RequestHead) -> Result<Framing, Refusal> {
-    let lines = memchr::memchr_iter(b'\n', bytes).count();
-    let mut headers: SmallVec<[_; 24]> = smallvec![httparse::EMPTY_HEADER; lines];
-    let mut request = httparse::Request::new(&mut headers);
-    request
-        .parse(bytes)
-        .map_err(|error| Reason::Framing.because(format!("the request is not HTTP/1.1: {error}")))?;
-    let (Some(method), Some(target), Some(minor)) = (request.method, request.path, request.version) else {
-        return Err(Reason::Framing.because("the request line is incomplete"));
+/// Reads the head at the front of `bytes` into `head`, and gives its length too.
+pub(super) fn parse_head(bytes: &[u8], head: &mut RequestHead) -> Result<(Framing, usize), Refusal> {
+    let (mut few, mut many) = ([const { MaybeUninit::uninit() }; 48], Vec::new());
+    let mut request = httparse::Request::new(&mut []);
+    let mut parsed = request.parse_with_uninit_headers(bytes, &mut few);
+    if parsed == Err(httparse::Error::TooManyHeaders) {
+        many.resize_with(memchr::memchr_iter(b'\n', bytes).count(), MaybeUninit::uninit);
+        parsed = request.parse_with_uninit_headers(bytes, &mut many);
+    }
+    let parsed =
+        parsed.map_err(|error| Reason::Framing.because(format!("the request is not HTTP/1.1: {error}")))?;
+    let (httparse::Status::Complete(len), Some(method), Some(target), Some(minor)) =
+        (parsed, request.method, request.path, request.version)
+    else {
+        return Err(Reason::Framing.because("the head is incomplete"));
     };
     let headers = request.headers.iter().map(|header| (header.name, header.value));
-    match split_absolute(target) {
-        None => head.refill(method, target, headers),
-        Some((authority, target)) => {
+    match (split_absolute(target), simdutf8::basic::from_utf8(&bytes[..len])) {
+        (None, Ok(source)) => head.refill(source, method, target, headers),
+        (None, Err(_)) => *head = RequestHead::new(method, target, headers),
+        (Some((authority, target)), _) => {
             let others = headers.filter(|(name, _)| !name.eq_ignore_ascii_case("host"));
-            head.refill(method, target, others.chain([("host", authority.as_bytes())]));
+            *head = RequestHead::new(method, target, others.chain([("host", authority.as_bytes())]));
         }
     }
     let http_1_0 = minor == 0;
     if !http_1_0 && head.all(Header::Host).next().is_none() {
         return Err(Reason::Framing.because("an HTTP/1.1 request must have a Host header"));
     }
-    let has = |header, token: &str| head.list(header).any(|item| item.eq_ignore_ascii_case(token));
-    Ok(Framing {
-        body_len: body_len(head, http_1_0)?,
-        expects_continue: !http_1_0 && has(Header::Expect, "100-continue"),
-        keep_alive: !has(Header::Connection, "close") && (!http_1_0 || has(Header::Connection, "keep-alive")),
-        http_1_0,
-        head_only: method == "HEAD",
-    })
+    let keep_alive = !head.lists(Header::Connection, "close")
+        && (!http_1_0 || head.lists(Header::Connection, "keep-alive"));
+    let expects_continue = !http_1_0 && head.lists(Header::Expect, "100-continue");
+    let body_len = body_len(head, http_1_0)?;
+    Ok((Framing { body_len, expects_continue, keep_alive, http_1_0, head_only: method == "HEAD" }, len))
 }
 
 /// A target in absolute form carries the host, in place of the header (RFC 9112, section 3.2.2).
@@ -89,7 +92,7 @@ fn body_len(head: &RequestHead, http_1_0: bool) -> Result<Option<usize>, Refusal
         (None, Some(_)) if http_1_0 => Err(Reason::Framing.because("HTTP/1.0 has no Transfer-Encoding")),
         (None, Some(coding)) if coding.eq_ignore_ascii_case("chunked") => Ok(None),
         (None, Some(_)) => {
-            let ends_chunked = head.list(Header::TransferEncoding).last() == Some("chunked");
+            let ends_chunked = head.list(Header::TransferEncoding).last() == Some(b"chunked");
             let reason = if ends_chunked { Reason::TransferCoding } else { Reason::Framing };
             Err(reason.because("the only transfer coding served is `chunked`"))
         }
@@ -104,7 +107,7 @@ pub(super) struct Date {
 }
 
 impl Date {
-    fn at(&mut self, now: Time) -> &[u8] {
+    fn at(&mut self, now: Time) -> &[u8; 29] {
         let since_epoch = now - Time::EPOCH;
         let second = Some(since_epoch.as_secs() as u32);
         if std::mem::replace(&mut self.second, second) != second {

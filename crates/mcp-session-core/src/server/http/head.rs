@@ -1,8 +1,12 @@
 //! A request's method, target and headers.
 
+use std::borrow::Cow;
 use std::fmt;
-use std::ops::Range;
 use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use crate::json::Span;
 
 /// The headers that the session layer reads, recognised once so that finding one compares no text.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,23 +30,23 @@ pub(in crate::server) enum Header {
 }
 
 impl Header {
-    fn named(name: &str) -> Self {
+    fn named(name: &[u8]) -> Self {
         match name {
-            "accept" => Self::Accept,
-            "connection" => Self::Connection,
-            "x-connection-id" => Self::ConnectionId,
-            "content-encoding" => Self::ContentEncoding,
-            "content-length" => Self::ContentLength,
-            "content-type" => Self::ContentType,
-            "expect" => Self::Expect,
-            "host" => Self::Host,
-            "last-event-id" => Self::LastEventId,
-            "mcp-method" => Self::McpMethod,
-            "mcp-name" => Self::McpName,
-            "origin" => Self::Origin,
-            "mcp-protocol-version" => Self::ProtocolVersion,
-            "mcp-session-id" => Self::SessionId,
-            "transfer-encoding" => Self::TransferEncoding,
+            b"accept" => Self::Accept,
+            b"connection" => Self::Connection,
+            b"x-connection-id" => Self::ConnectionId,
+            b"content-encoding" => Self::ContentEncoding,
+            b"content-length" => Self::ContentLength,
+            b"content-type" => Self::ContentType,
+            b"expect" => Self::Expect,
+            b"host" => Self::Host,
+            b"last-event-id" => Self::LastEventId,
+            b"mcp-method" => Self::McpMethod,
+            b"mcp-name" => Self::McpName,
+            b"origin" => Self::Origin,
+            b"mcp-protocol-version" => Self::ProtocolVersion,
+            b"mcp-session-id" => Self::SessionId,
+            b"transfer-encoding" => Self::TransferEncoding,
             _ => Self::Other,
         }
     }
@@ -58,20 +62,21 @@ pub struct RequestHead(Arc<Parts>);
 
 #[derive(Default)]
 struct Parts {
+    /// The head, and then all of it again in lower case, which is quicker than converting each name.
     text: String,
-    method: Range<usize>,
-    target: Range<usize>,
+    method: Span,
+    target: Span,
     lines: Vec<Line>,
+    /// Where each known header first appears in `lines`.
+    first: [u32; Header::Other as usize + 1],
     present: u16,
     repeated: u16,
 }
 
-/// A header's name is `text[start..middle]`, and its value `text[middle..end]`.
 struct Line {
     header: Header,
-    start: u32,
-    middle: u32,
-    end: u32,
+    name: Span,
+    value: Span,
 }
 
 impl RequestHead {
@@ -82,52 +87,73 @@ impl RequestHead {
         target: &str,
         headers: impl IntoIterator<Item = (&'a str, &'a [u8])>,
     ) -> Self {
+        let mut source = String::with_capacity(512);
+        let mut add = |part: &str| {
+            source.push_str(part);
+            source.len() - part.len()..source.len()
+        };
+        let (method, target) = (add(method), add(target));
+        let mut add_value = |name, value| {
+            (
+                add(name),
+                add(&str::from_utf8(value).map_or_else(|_| String::from_utf8_lossy(value), Cow::from)),
+            )
+        };
+        let lines: SmallVec<[_; 16]> =
+            headers.into_iter().map(|(name, value)| add_value(name, value)).collect();
+        let headers = lines.into_iter().map(|(name, value)| (&source[name], source[value].as_bytes()));
         let mut head = Self::default();
-        head.refill(method, target, headers);
+        head.refill(&source, &source[method], &source[target], headers);
         head
     }
 
-    /// Becomes another request's head, in the same memory if nobody else still looks at it.
+    /// Becomes another request's head, in the same memory if nobody else still looks at it. Every part
+    /// must be a slice of `source`.
     pub(super) fn refill<'a>(
         &mut self,
+        source: &str,
         method: &str,
         target: &str,
-        headers: impl IntoIterator<Item = (&'a str, &'a [u8])>,
+        headers: impl ExactSizeIterator<Item = (&'a str, &'a [u8])>,
     ) {
-        let Some(parts) = Arc::get_mut(&mut self.0) else {
-            *self = Self::new(method, target, headers);
-            return;
-        };
-        let Parts { text, lines, present, repeated, .. } = parts;
-        text.clear();
-        lines.clear();
-        (*present, *repeated) = (0, 0);
-        text.extend([method, target]);
-        for (name, value) in headers {
-            let start = text.len();
-            text.push_str(name);
-            text[start..].make_ascii_lowercase();
-            let (header, middle) = (Header::named(&text[start..]), text.len());
-            match str::from_utf8(value.trim_ascii()) {
-                Ok(value) => text.push_str(value),
-                Err(_) => text.push_str(&String::from_utf8_lossy(value.trim_ascii())),
-            }
-            lines.push(Line { header, start: start as u32, middle: middle as u32, end: text.len() as u32 });
-            *repeated |= *present & header.bit();
-            *present |= header.bit();
+        if Arc::strong_count(&self.0) > 1 {
+            *self = Self::default();
         }
-        parts.method = 0..method.len();
-        parts.target = method.len()..method.len() + target.len();
+        let Some(parts) = Arc::get_mut(&mut self.0) else { return };
+        let span = |part: &[u8]| {
+            if part.is_empty() { Span::default() } else { Span::within(source.as_bytes(), part) }
+        };
+        parts.text.clear();
+        parts.text.reserve_exact(2 * source.len());
+        parts.text.extend([source, source]);
+        let lower = &mut parts.text[source.len()..];
+        lower.make_ascii_lowercase();
+        (parts.method, parts.target) = (span(method.as_bytes()), span(target.as_bytes()));
+        (parts.present, parts.repeated) = (0, 0);
+        parts.lines.clear();
+        parts.lines.reserve_exact(headers.len());
+        for (name, value) in headers {
+            let name = span(name.as_bytes());
+            let header = Header::named(&lower.as_bytes()[name.range()]);
+            if parts.present & header.bit() == 0 {
+                parts.first[header as usize] = parts.lines.len() as u32;
+            }
+            parts.repeated |= parts.present & header.bit();
+            parts.present |= header.bit();
+            parts.lines.push(Line { header, name, value: span(value.trim_ascii()) });
+        }
     }
 
     /// The HTTP method.
+    #[inline]
     pub fn method(&self) -> &str {
-        &self.0.text[self.0.method.clone()]
+        &self.0.text[self.0.method.range()]
     }
 
     /// The path and query, as they were sent.
+    #[inline]
     pub fn target(&self) -> &str {
-        &self.0.text[self.0.target.clone()]
+        &self.0.text[self.0.target.range()]
     }
 
     /// The path, without the query.
@@ -150,10 +176,7 @@ impl RequestHead {
 
     /// Every header in order, with its name in lower case.
     pub fn headers(&self) -> impl Iterator<Item = (&str, &str)> {
-        self.0
-            .lines
-            .iter()
-            .map(|line| (self.slice(line.start, line.middle), self.slice(line.middle, line.end)))
+        self.0.lines.iter().map(|line| (self.name(line), self.value(line)))
     }
 
     /// The first header called `name`, in any case.
@@ -171,40 +194,59 @@ impl RequestHead {
         self.headers().filter(move |(other, _)| other.eq_ignore_ascii_case(name)).map(|(_, value)| value)
     }
 
+    #[inline]
     pub(in crate::server) fn all(&self, header: Header) -> impl Iterator<Item = &str> {
-        let lines = if self.0.present & header.bit() == 0 { &[][..] } else { &self.0.lines };
-        lines.iter().filter(move |line| line.header == header).map(|line| self.slice(line.middle, line.end))
+        let first = self.0.first[header as usize] as usize;
+        let lines = match (self.0.present & header.bit(), self.0.repeated & header.bit()) {
+            (0, _) => &[][..],
+            (_, 0) => &self.0.lines[first..=first],
+            _ => &self.0.lines[first..],
+        };
+        lines.iter().filter(move |line| line.header == header).map(|line| self.value(line))
     }
 
     /// Clients send an empty header where they have no value yet, so that counts as none.
+    #[inline]
     pub(in crate::server) fn get(&self, header: Header) -> Option<&str> {
         self.all(header).next().filter(|value| !value.is_empty())
     }
 
     /// The items of a comma-separated header, over all its lines.
-    pub(in crate::server) fn list(&self, header: Header) -> impl Iterator<Item = &str> {
-        self.all(header)
-            .flat_map(|value| value.split(','))
-            .map(str::trim_ascii)
-            .filter(|item| !item.is_empty())
+    #[inline]
+    pub(in crate::server) fn list(&self, header: Header) -> impl Iterator<Item = &[u8]> {
+        let items = self.all(header).flat_map(|value| value.as_bytes().split(|&byte| byte == b','));
+        items.map(<[u8]>::trim_ascii).filter(|item| !item.is_empty())
+    }
+
+    /// Whether a comma-separated header has `token`, in any case.
+    #[inline]
+    pub(in crate::server) fn lists(&self, header: Header, token: &str) -> bool {
+        self.0.present & header.bit() != 0
+            && self.list(header).any(|item| item.eq_ignore_ascii_case(token.as_bytes()))
     }
 
     /// The name of the first of `headers` that appears more than once.
+    #[inline]
     pub(in crate::server) fn repeated(&self, headers: &[Header]) -> Option<&str> {
         let header = *headers.iter().find(|header| self.0.repeated & header.bit() != 0)?;
-        self.0.lines.iter().find(|line| line.header == header).map(|line| self.slice(line.start, line.middle))
+        self.0.lines.iter().find(|line| line.header == header).map(|line| self.name(line))
     }
 
     pub(in crate::server) fn text_len(&self) -> usize {
-        self.0.text.len()
+        self.0.text.len() / 2
     }
 
     pub(in crate::server) fn len(&self) -> usize {
         self.0.text.len() + self.0.lines.len() * size_of::<Line>()
     }
 
-    fn slice(&self, start: u32, end: u32) -> &str {
-        &self.0.text[start as usize..end as usize]
+    fn name(&self, line: &Line) -> &str {
+        &self.0.text[self.text_len()..][line.name.range()]
+    }
+
+    #[inline]
+    fn value(&self, line: &Line) -> &str {
+        &self.0.text[line.value.range()]
     }
 }
 
