@@ -35,4 +35,5 @@ pub fn router() -> Router {
 #[cfg(doctest)]
 #[doc = include_str!("../../../README.md")]
 #[doc = include_str!("../../../docs/client.md")]
+#[doc = include_str!("../../../docs/server.md")]
 struct Manual;
