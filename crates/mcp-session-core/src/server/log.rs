@@ -215,6 +215,11 @@ impl Log {
         self.appended - self.written - present
     }
 
+    /// Whether any message that follows `position` is still here.
+    pub(super) fn holds_any_after(&self, position: u64) -> bool {
+        self.lanes.iter().filter_map(VecDeque::back).any(|segment| segment.last() > position)
+    }
+
     /// Moves the reader over the gap just ahead of it, and says how wide that was.
     pub(super) fn skip_gap(&mut self) -> u64 {
         let end =

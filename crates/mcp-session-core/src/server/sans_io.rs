@@ -159,12 +159,12 @@ impl Server {
 
     /// Takes bytes that were read from a connection.
     pub fn handle_input(&mut self, now: Time, id: ConnectionId, bytes: &[u8]) {
-        self.with_peer(id, |peer, _| peer.http.receive(now, bytes));
+        self.with_peer(now, id, |peer, _| peer.http.receive(now, bytes));
     }
 
     /// Says that the first `len` bytes of [`Self::output`] have been written.
     pub fn handle_written(&mut self, now: Time, id: ConnectionId, len: usize) {
-        self.with_peer(id, |peer, _| {
+        self.with_peer(now, id, |peer, _| {
             peer.written = peer.written.saturating_add(len).min(peer.out.len());
             peer.last_write = if len > 0 { now } else { peer.last_write };
         });
@@ -183,12 +183,12 @@ impl Server {
 
     /// Answers [`Action::Authenticate`]. `Caller::default()` is an anonymous caller.
     pub fn identify(&mut self, now: Time, id: ConnectionId, caller: Caller) {
-        self.with_peer(id, |peer, _| peer.http.identify(now, caller, &mut peer.out));
+        self.with_peer(now, id, |peer, _| peer.http.identify(now, caller, &mut peer.out));
     }
 
     /// Answers [`Action::OtherPath`], or turns down [`Action::Authenticate`].
     pub fn answer(&mut self, now: Time, id: ConnectionId, response: Response) {
-        self.with_peer(id, |peer, gate| {
+        self.with_peer(now, id, |peer, gate| {
             if peer.exchange.is_none() {
                 peer.http.respond(now, gate, response, &mut peer.out);
             }
@@ -255,9 +255,13 @@ impl Server {
         }
     }
 
-    fn with_peer(&mut self, id: ConnectionId, change: impl FnOnce(&mut Peer, &Gate)) {
+    fn with_peer(&mut self, now: Time, id: ConnectionId, change: impl FnOnce(&mut Peer, &Gate)) {
         if let Some(peer) = self.peers.get_mut(id) {
             let before = peer.out.len();
+            // However long the host took to answer, a write's time starts when there is something to write.
+            if peer.written == before {
+                peer.last_write = now;
+            }
             change(peer, &self.gate);
             self.actions.extend((peer.out.len() > before).then_some(Action::Write(id)));
             self.ready.push_back(id);

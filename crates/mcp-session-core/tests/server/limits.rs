@@ -1,6 +1,6 @@
 //! Each limit, at its edge and past it. Sizes and times are the defaults, unless they take long to reach.
 
-use mcp_session_core::server::{CancelReason, Change, EndReason, Limits, Reply, SendError};
+use mcp_session_core::server::{Action, CancelReason, Change, EndReason, Limits, Reply, SendError};
 use serde_json::json;
 use testkit::Request;
 use testkit::rpc::{self, LATEST, text_of};
@@ -113,6 +113,20 @@ fn a_write_that_makes_no_progress() {
     assert!(!world.wire(wire).closed);
     world.wait(TICK);
     assert_eq!((world.wire(wire).closed, world.cancellations()), (true, vec![CancelReason::Disconnected]));
+}
+
+#[test]
+fn the_time_that_the_host_takes_to_answer_is_not_held_against_a_write() {
+    let mut world = World::new();
+    let wire = world.connect();
+    world.stall(wire, true);
+    world.server.handle_input(world.now, wire, &ping().bytes());
+    assert!(matches!(world.server.poll(world.now), Some(Action::Authenticate(..))));
+    world.wait(seconds(300));
+    world.server.answer(world.now, wire, mcp_session_core::server::Response::new(401));
+    world.run();
+    world.stall(wire, false);
+    assert_eq!(world.seen(wire).status, 401);
 }
 
 #[test]

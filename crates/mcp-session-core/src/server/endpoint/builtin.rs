@@ -79,7 +79,7 @@ impl Endpoint {
         };
         let mut buffer = Vec::new();
         let outcome = self.gate.encode(now, &call, answer, &mut buffer);
-        // This fails only if an earlier message of the same batch cancelled the call.
+        // Nothing can have ended a call that the host has yet to hear of.
         let _ = self.respond(now, call.id, outcome);
     }
 

@@ -157,12 +157,18 @@ impl Endpoint {
     }
 
     /// A cancellation that matches several calls is ignored: some clients give every call the same ID.
-    pub(super) fn cancel_by_request_id(&mut self, now: Time, session: SessionKey, message: &Message) {
+    /// It cannot mean a call that is `yet_to_come` in its own batch, which the host has not heard of.
+    pub(super) fn cancel_by_request_id(
+        &mut self,
+        now: Time,
+        session: SessionKey,
+        message: &Message,
+        yet_to_come: &[CallId],
+    ) {
         let Some(wanted) = message.params().get("requestId") else { return };
-        let mut matching = self.sessions[session]
-            .calls
-            .iter()
-            .filter(|&&call| self.calls[call].request_id.json().same_id(wanted));
+        let mut matching = self.sessions[session].calls.iter().filter(|&call| {
+            self.calls[*call].request_id.json().same_id(wanted) && !yet_to_come.contains(call)
+        });
         if let (Some(&call), None) = (matching.next(), matching.next()) {
             self.cancel(now, call, CancelReason::Client);
         }

@@ -1,5 +1,7 @@
 //! GET: listen streams, HTTP+SSE streams and resumes, and the queue that listeners draw from.
 
+use slotmap::Key;
+
 use super::Endpoint;
 use crate::server::event::{SessionKey, StreamKey};
 use crate::server::event_id::Owner;
@@ -8,6 +10,10 @@ use crate::server::log::Lane;
 use crate::server::record::{StreamKind, StreamRecord};
 use crate::server::{Admitted, Carrier, Event, EventId, ExchangeId, Gap, Reason, Refusal, sse};
 use crate::{Dialect, Time, Version};
+
+fn stream_gone() -> Refusal {
+    Reason::StreamGone.because("this call's stream is no longer kept, so its outcome cannot be replayed")
+}
 
 impl Endpoint {
     pub(super) fn handle_get(&mut self, now: Time, request: &mut Admitted) -> Result<ExchangeId, Refusal> {
@@ -30,18 +36,23 @@ impl Endpoint {
             if stream.closed && position == stream.log.appended() {
                 return Ok(self.nothing_follows(now, request, session));
             }
+            // A stream with nothing left to give would move no cursor, and its client would ask for ever.
+            if stream.closed && !stream.log.holds_any_after(position) {
+                let missed = Some(stream.log.appended() - position);
+                self.tell_gap(Gap { session: self.sessions[session].info.id, missed });
+                return Err(stream_gone());
+            }
             self.resumes += 1;
             return Ok(self.attach(now, request, session, key, Some(position)));
         }
         let shared = self.sessions[session].shared_stream();
         if shared.is_none() && cursor.flatten().is_some_and(|cursor| cursor.stream.is_call) {
-            return Err(Reason::StreamGone
-                .because("this call's stream is no longer kept, so its outcome cannot be replayed"));
+            return Err(stream_gone());
         }
         self.check_accepting()?;
         let carried_messages = shared.is_some_and(|stream| self.streams[stream].log.written() > 0);
-        if std::mem::take(&mut self.sessions[session].tail_in_doubt) || carried_messages || cursor.is_some() {
-            self.tell_gap(Gap { session: self.sessions[session].info.id, missed: None });
+        if self.sessions[session].tail_in_doubt.take().is_some() || carried_messages || cursor.is_some() {
+            self.tell_doubt(session);
         }
         let stream = shared.unwrap_or_else(|| self.open_stream(now, session, StreamKind::Listen));
         Ok(self.attach(now, request, session, stream, None))
@@ -132,9 +143,11 @@ impl Endpoint {
         let state = &mut self.sessions[session];
         state.listeners.retain(|listener| *listener != key);
         state.listeners.push(key);
-        state.tail_in_doubt = false;
-        if let Some(oldest) = self.streams[state.listeners[0]].reader.filter(|_| state.listeners.len() > cap)
-        {
+        let oldest = self.streams[state.listeners[0]].reader.filter(|_| state.listeners.len() > cap);
+        if state.tail_in_doubt.take().is_some_and(|broken| broken != key && !broken.is_null()) {
+            self.tell_doubt(session);
+        }
+        if let Some(oldest) = oldest {
             self.detach(now, oldest);
             self.signal(oldest);
         }
@@ -147,18 +160,28 @@ impl Endpoint {
         let state = &mut self.sessions[session];
         if let Some(index) = state.listeners.iter().position(|&listener| listener == key) {
             state.listeners.remove(index);
-            let in_doubt =
-                self.streams[key].kind == StreamKind::Listen && self.streams[key].log.appended() > 0;
-            if index == state.listeners.len() {
-                state.tail_in_doubt |= in_doubt;
-            } else if in_doubt {
-                // The client moved on to a newer stream, perhaps because this one was dead already.
-                let gap = Gap { session: state.info.id, missed: None };
-                self.tell_gap(gap);
-            }
+            self.doubt_tail(session, key);
             self.listeners_changed(now, session);
         }
         self.touch(now, session);
+    }
+
+    /// Follows the break of a stream. If it is a listen stream, its last messages may not have arrived.
+    pub(super) fn doubt_tail(&mut self, session: SessionKey, key: StreamKey) {
+        let (state, stream) = (&mut self.sessions[session], &self.streams[key]);
+        if stream.kind != StreamKind::Listen || stream.log.appended() == 0 {
+            return;
+        }
+        // A client that has another stream may never ask for this one again, so there is nothing to wait for.
+        if !state.listeners.is_empty()
+            || state.tail_in_doubt.replace(key).is_some_and(|other| !other.is_null())
+        {
+            self.tell_doubt(session);
+        }
+    }
+
+    fn tell_doubt(&mut self, session: SessionKey) {
+        self.tell_gap(Gap { session: self.sessions[session].info.id, missed: None });
     }
 
     fn listeners_changed(&mut self, now: Time, session: SessionKey) {

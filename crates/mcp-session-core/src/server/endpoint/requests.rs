@@ -156,7 +156,9 @@ impl Endpoint {
                     self.dispatch(now, Call { id, message, round });
                 }
                 (Kind::Notification, session) if envelope.method() == "notifications/cancelled" => {
-                    session.into_iter().for_each(|session| self.cancel_by_request_id(now, session, &message));
+                    if let Some(session) = session {
+                        self.cancel_by_request_id(now, session, &message, started.as_slice());
+                    }
                     if self.gate.config().host_answers_everything {
                         self.events.push_back(Event::Notification(message));
                     }

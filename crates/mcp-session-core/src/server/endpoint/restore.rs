@@ -2,7 +2,7 @@
 
 use super::Endpoint;
 use super::sessions::{QUEUE, SHARED};
-use crate::server::event::SessionKey;
+use crate::server::event::{SessionKey, StreamKey};
 use crate::server::log::Lane;
 use crate::server::record::{self, Frame, Record, StreamKind, StreamRecord};
 use crate::server::{Event, Outcome, RestoreError, SessionId};
@@ -160,6 +160,7 @@ impl Endpoint {
     }
 
     fn revive(&mut self, now: Time, key: SessionKey) {
+        self.events.push_back(Event::SessionOpened(self.sessions[key].info.clone()));
         let epoch = u32::from_le_bytes(self.entropy.draw());
         self.record(now, key, Record::Epoch(epoch));
         let error = restarted();
@@ -170,8 +171,8 @@ impl Endpoint {
             if stream.kind != StreamKind::Queue {
                 // Only a client's cursor knows what arrived, so all of it may have.
                 stream.log.seek(u64::MAX);
-                self.sessions[key].tail_in_doubt |=
-                    stream.kind == StreamKind::Listen && stream.log.appended() > 0;
+            } else if stream.log.written() > 0 {
+                self.sessions[key].tail_in_doubt = Some(StreamKey::default());
             }
             let unfinished = stream.kind == StreamKind::Call && !stream.closed;
             for id in stream.awaiting.clone() {
@@ -182,12 +183,12 @@ impl Endpoint {
             if unfinished {
                 self.change(now, stream_key, StreamRecord::Closed);
             }
+            self.doubt_tail(key, stream_key);
             self.settle(stream_key);
             self.arm_stream(stream_key);
         }
         self.enforce_retention(now, Some(key));
         self.touch(now, key);
-        self.events.push_back(Event::SessionOpened(self.sessions[key].info.clone()));
     }
 }
 

@@ -39,8 +39,9 @@ pub(super) struct Session {
     pub(super) calls: SmallVec<[CallId; 2]>,
     /// The attached streams that can draw from the queue. The last one does.
     pub(super) listeners: SmallVec<[StreamKey; 2]>,
-    /// A listen stream that had carried messages has broken, and none has been resumed since.
-    pub(super) tail_in_doubt: bool,
+    /// The last listen stream, if it had carried messages and broke, until the client's next GET shows
+    /// whether it resumes that. The null key is one that was gone before a restore.
+    pub(super) tail_in_doubt: Option<StreamKey>,
     pub(super) asks_made: u32,
     /// Written notifications that are kept for replay.
     pub(super) replay_bytes: usize,
@@ -301,7 +302,7 @@ impl Endpoint {
             state_bytes: 0,
             calls: SmallVec::new(),
             listeners: SmallVec::new(),
-            tail_in_doubt: false,
+            tail_in_doubt: None,
             asks_made: 0,
             replay_bytes: 0,
             last_active: now,
