@@ -1,5 +1,6 @@
 //! The server as a peer sees it, in virtual time.
 
+mod annotations;
 mod framing;
 mod input;
 mod limits;

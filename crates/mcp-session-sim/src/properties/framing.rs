@@ -1,0 +1,68 @@
+use mcp_session_core::Time;
+use mcp_session_core::server::{Config, Connection, Gate, Response, Step};
+use ureq_proto::server::{RecvRequestResult, Reply};
+
+/// A request's method and body.
+type Parsed = (String, Vec<u8>);
+
+/// Requests are framed alike however their bytes are split, and as ureq-proto frames them wherever both
+/// take them. A disagreement there is how requests are smuggled past a proxy.
+pub fn framing(bytes: &[u8]) {
+    let mut config = Config::new("framing", "1");
+    config.paths.clear();
+    (config.limits.head_bytes, config.limits.message_bytes) = (512, 512);
+    let gate = Gate::new(config, [0; 32]);
+    let whole = ours(&gate, bytes, usize::MAX);
+    assert_eq!(ours(&gate, bytes, super::piece_len(bytes)), whole, "the split matters");
+    let mut rest = bytes;
+    for request in whole.0 {
+        let Some(theirs) = theirs(&mut rest) else { return };
+        assert_eq!(request, theirs);
+    }
+}
+
+/// The requests, and all that was written back.
+fn ours(gate: &Gate, bytes: &[u8], piece_len: usize) -> (Vec<Parsed>, Vec<u8>) {
+    let (now, mut requests, mut out) = (Time::EPOCH, Vec::new(), Vec::new());
+    let mut connection = Connection::new(now, None);
+    for piece in bytes.chunks(piece_len) {
+        connection.receive(now, piece);
+        loop {
+            match connection.step(now, gate, 0, &mut out) {
+                Step::OtherPath(head, body) => {
+                    requests.push((head.method().to_owned(), body));
+                    connection.respond(now, gate, Response::new(200), &mut out);
+                }
+                Step::Refused(_) => {}
+                Step::Read => break,
+                Step::Close => return (requests, out),
+                step => panic!("nothing asked for {step:?}"),
+            }
+        }
+        assert!(connection.buffered() <= 1024, "more is held than the limits allow");
+    }
+    (requests, out)
+}
+
+fn theirs(input: &mut &[u8]) -> Option<Parsed> {
+    let mut reply = Reply::new().ok()?;
+    reply.force_recv_body();
+    let (used, request) = reply.try_request(input).ok()?;
+    let (request, mut body) = (request?, Vec::new());
+    *input = &input[used..];
+    let framed =
+        ["content-length", "transfer-encoding"].iter().any(|name| request.headers().contains_key(*name));
+    match reply.proceed()? {
+        RecvRequestResult::RecvBody(mut reply) if framed => {
+            let mut buffer = [0; 1024];
+            while !reply.is_ended() {
+                let (used, len) = reply.read(input, &mut buffer).ok().filter(|&(used, _)| used > 0)?;
+                *input = &input[used..];
+                body.extend_from_slice(&buffer[..len]);
+            }
+        }
+        RecvRequestResult::Send100(_) => return None,
+        _ => {}
+    }
+    Some((request.method().to_string(), body))
+}

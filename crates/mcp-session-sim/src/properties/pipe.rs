@@ -1,0 +1,61 @@
+use std::sync::Arc;
+
+use mcp_session_core::Time;
+use mcp_session_core::jsonrpc::Payload;
+use mcp_session_core::pipe::Lines;
+use mcp_session_core::server::{
+    Caller, Config, Endpoint, Event, Gate, Input, Notification, Output, Reply, RequestHead, Usage,
+};
+
+/// Whatever a pipe is sent, it writes whole JSON-RPC messages, one to a line and alike for any split, and it
+/// ends with its input and frees all that it took.
+pub fn pipe(bytes: &[u8]) {
+    let whole = play(bytes, usize::MAX);
+    assert!(play(bytes, super::piece_len(bytes)) == whole, "the split matters");
+    assert!(!whole.contains(&b'\r') && whole.last().is_none_or(|&last| last == b'\n'));
+    for line in str::from_utf8(&whole).expect("the output is not UTF-8").lines() {
+        Payload::parse(line, 256, 1024).unwrap_or_else(|fault| panic!("{fault}: {line}"));
+    }
+}
+
+fn play(bytes: &[u8], piece_len: usize) -> Vec<u8> {
+    let mut config = Config::new("pipe", "1");
+    config.capabilities.insert("resources".into(), serde_json::json!({ "subscribe": true }));
+    (config.limits.message_bytes, config.limits.calls_per_session) = (1000, 3);
+    let (gate, now, mut lines) = (Arc::new(Gate::new(config, [1; 32])), Time::EPOCH, Lines::new(1000));
+    let (mut endpoint, mut out, mut buffer) = (Endpoint::new(gate.clone(), [2; 32]), Vec::new(), Vec::new());
+    let pipe = endpoint.open_pipe(now, RequestHead::default(), Caller::default()).unwrap();
+    let mut serve = |endpoint: &mut Endpoint| {
+        while let Some(event) = endpoint.poll_event() {
+            let Event::Call(call) = event else { continue };
+            // The call may have been cancelled, and a reply may be too large: neither is a fault.
+            let notification = Notification::new(&mut buffer, call.method(), &call.params()).unwrap();
+            let _ = endpoint.send(now, (&call).into(), &notification);
+            let returned = match call.name().as_deref() {
+                Some("ask") if call.input("roots").is_none() => Ok(Input::new().roots("roots").into()),
+                _ => Reply::json(&call.arguments()),
+            };
+            let _ = endpoint.respond(now, call.id(), gate.encode(now, &call, returned, &mut buffer));
+        }
+        endpoint.poll_pipe(now, &pipe, &mut out)
+    };
+    for piece in bytes.chunks(piece_len).map(Some).chain([None]) {
+        match piece {
+            Some(piece) => lines.receive(piece),
+            None => lines.receive_end(),
+        }
+        while let Some(incoming) = lines.pop() {
+            // A refusal is on the pipe already.
+            let _ = endpoint.handle_message(now, &pipe, gate.admit_message(now, &pipe, incoming));
+            serve(&mut endpoint);
+        }
+        assert!(lines.buffered() <= 1001, "more is held than the limit allows");
+    }
+    endpoint.handle_end_of_input(now, &pipe);
+    assert_eq!(serve(&mut endpoint), Output::End, "the pipe outlives its input");
+    assert_eq!(
+        (endpoint.usage(), endpoint.stats().streams, endpoint.deadline()),
+        (Usage::default(), 0, None)
+    );
+    out
+}
