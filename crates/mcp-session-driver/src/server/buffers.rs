@@ -1,6 +1,7 @@
 //! Each thread's buffers. Connections borrow them only while they have bytes in hand.
 
 use std::cell::{Cell, RefCell};
+use std::sync::Once;
 
 const READ_BYTES: usize = 256 * 1024;
 const MAX_SPARES: usize = 8;
@@ -47,6 +48,9 @@ pub(crate) fn take_back(buffer: &mut Vec<u8>) {
     if buffer.capacity() > 0 {
         let mut buffer = std::mem::take(buffer);
         buffer.clear();
+        if buffer.capacity() > READ_BYTES {
+            expect_large_messages();
+        }
         SPARES.with_borrow_mut(|spares| {
             let kept: usize = spares.iter().map(Vec::capacity).sum();
             if spares.len() < MAX_SPARES && kept + buffer.capacity() <= MAX_SPARE_BYTES {
@@ -54,4 +58,13 @@ pub(crate) fn take_back(buffer: &mut Vec<u8>) {
             }
         });
     }
+}
+
+/// glibc hands its heap back to the kernel whenever twice the largest block freed so far is unused. A
+/// large message and its decoded copy are just over that, so each call would fault its memory in again, at
+/// half its whole cost. Freeing one larger block, untouched, moves the mark; other allocators ignore it.
+#[cold]
+fn expect_large_messages() {
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| drop(std::hint::black_box(Vec::<u8>::with_capacity(MAX_SPARE_BYTES))));
 }
