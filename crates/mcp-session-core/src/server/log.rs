@@ -39,6 +39,14 @@ impl Segment {
     pub(super) fn last(&self) -> u64 {
         self.first + self.count - 1
     }
+
+    /// A copy, since shrinking in place would leave a long-lived block in the middle of the space that the
+    /// next segment could have grown into, and the heap would creep up for as long as such blocks are kept.
+    fn shrink(&mut self) {
+        if self.lines.capacity() > self.lines.len() + self.lines.len() / 16 {
+            self.lines = self.lines.clone();
+        }
+    }
 }
 
 /// A message, or part of a large one, on its way out.
@@ -141,7 +149,7 @@ impl Log {
                 // The stream is busy enough to fill segments, so the next need not grow by steps.
                 capacity = capacity.max(back.lines.len().min(segment_bytes));
             }
-            back.lines.shrink_to_fit();
+            back.shrink();
         }
         let mut segment = Segment { first, count, born: now, lines: Vec::with_capacity(capacity) };
         segment.lines.extend_from_slice(lines);
@@ -149,12 +157,9 @@ impl Log {
         segments.push_back(segment);
     }
 
-    /// Gives back spare capacity, once nothing more is expected.
+    /// Gives back spare capacity, when no more is expected soon.
     pub(super) fn shrink(&mut self) {
-        self.lanes
-            .iter_mut()
-            .filter_map(VecDeque::back_mut)
-            .for_each(|segment| segment.lines.shrink_to_fit());
+        self.lanes.iter_mut().filter_map(VecDeque::back_mut).for_each(Segment::shrink);
     }
 
     pub(super) fn commit(&mut self, through: u64) {

@@ -154,6 +154,7 @@ impl Endpoint {
         (stream.reader, stream.idle_since) = (None, now);
         if let Some(session) = stream.session.filter(|_| stream.number.is_some()) {
             stream.log.seek_furthest();
+            stream.log.shrink();
             self.stop_listening(now, session, key);
         }
         self.retire(now, key);
