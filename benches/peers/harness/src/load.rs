@@ -21,7 +21,7 @@ use crate::{
 
 /// One measurement.
 pub struct Sample {
-    /// Microseconds or bytes.
+    /// In the unit of its metric.
     pub figure: f64,
     /// The server's CPU time over the elapsed time. Well under 1, the generator or another process held it back.
     pub busy: Option<f64>,
@@ -122,7 +122,7 @@ async fn connect(server: &Server, workload: Workload, listed_tools: usize) -> Re
         if workload.operation == Operation::GatewayEcho { samples::gateway_headers() } else { String::new() };
     let mut workers = Vec::new();
     for _ in 0..workload.connections {
-        let mut client = Client::connect(server.address, &headers).await?;
+        let mut client = Client::connect(server.owner.as_deref().unwrap_or(server).address, &headers).await?;
         if workload.dialect == Dialect::Legacy {
             client.open_legacy_session(&Call::initialize()).await?;
         }
@@ -133,7 +133,7 @@ async fn connect(server: &Server, workload: Workload, listed_tools: usize) -> Re
 }
 
 pub async fn measure(
-    server: &Server,
+    server: &mut Server,
     workload: Workload,
     duration: Duration,
     listed_tools: usize,
@@ -151,15 +151,29 @@ pub async fn measure(
         Some(second) => (Duration::from_secs(second - 1), Duration::from_secs(1)),
         None => (duration / 4, duration),
     };
-    let workers = operate_for(open_sessions(workers, sessions).await?, warm_up).await?;
+    let mut workers = open_sessions(workers, sessions).await?;
+    if server.owner.is_some() {
+        for worker in &mut workers {
+            worker.client = Client::connect(server.address, "").await?;
+        }
+    }
+    let mut workers = operate_for(workers, warm_up).await?;
+    if workload.metric == Metric::TakeOver {
+        let start = Instant::now();
+        server.owner = None;
+        workers[0].operate().await?;
+        return Ok(Sample { figure: start.elapsed().as_secs_f64() * 1e3, busy: None });
+    }
     let (start, cpu_before) = (Instant::now(), server.cpu_time()?);
     let workers = operate_for(workers, duration).await?;
     let cpu = server.cpu_time()? - cpu_before;
-    let busy = Some(cpu.div_duration_f64(start.elapsed()));
+    let elapsed = start.elapsed();
+    let busy = Some(cpu.div_duration_f64(elapsed));
     let latencies: Vec<f64> = workers.into_iter().flat_map(|worker| worker.latencies).collect();
     anyhow::ensure!(!latencies.is_empty(), "no operation fitted into the duration");
     let figure = match workload.metric {
         Metric::Cpu { parts } => cpu.as_secs_f64() * 1e6 / latencies.len() as f64 / f64::from(parts),
+        Metric::Rate { parts } => latencies.len() as f64 * f64::from(parts) / elapsed.as_secs_f64(),
         _ => median(latencies).context("no latency")?,
     };
     Ok(Sample { figure, busy })

@@ -10,6 +10,7 @@ mod samples;
 mod server;
 mod sse;
 mod stdio;
+mod store;
 
 use std::{collections::BTreeMap, fs, path::PathBuf, time::Duration};
 
@@ -105,11 +106,12 @@ impl Bench {
         }
         // The server inherits this. Huge pages would count memory that it never touched, in steps of 2 MiB.
         set_thp_disable(matches!(job.workload.metric, Metric::IdleMemory { .. }))?;
+        let folder = tempfile::tempdir()?;
         let mut server =
-            Server::start(&self.paths[&job.program], &flags, job.workload.server_threads, &self.cores)?;
+            store::start(&self.paths[&job.program], &flags, job.workload, folder.path(), &self.cores)?;
         let sample = match job.workload.dialect {
             Dialect::Stdio => stdio::measure(&mut server, job.workload.connections, self.duration).await,
-            _ => load::measure(&server, job.workload, self.duration, tools.len()).await,
+            _ => load::measure(&mut server, job.workload, self.duration, tools.len()).await,
         };
         sample.map_err(|error| anyhow::anyhow!("{error:#}\n{}", server.log_tail()))
     }

@@ -29,6 +29,8 @@ impl Line {
         match self.row.workload.metric {
             Metric::Cpu { .. } => "µs CPU",
             Metric::MedianLatency => "µs",
+            Metric::Rate { .. } => "a second",
+            Metric::TakeOver => "ms",
             Metric::IdleMemory { .. } => "bytes",
         }
     }

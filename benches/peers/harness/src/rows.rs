@@ -32,10 +32,26 @@ pub enum Metric {
         parts: u32,
     },
     MedianLatency,
+    /// How many of this many parts of an operation are done in a second.
+    Rate {
+        parts: u32,
+    },
+    /// From the death of a session's owner until another node has answered a call in it.
+    TakeOver,
     /// Resident memory for each session, with no operation made.
     IdleMemory {
         open_get: bool,
     },
+}
+
+/// Where mcp-session keeps its sessions.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Store {
+    Memory,
+    File,
+    Valkey,
+    /// Valkey, with the sessions on one node and the calls sent to another.
+    Relayed,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -47,6 +63,7 @@ pub struct Workload {
     pub server_threads: usize,
     /// Measure just this second of the server's life under load, counting from 1.
     pub second: Option<u64>,
+    pub store: Store,
 }
 
 /// What a row's figure for mcp-session is compared with.
@@ -105,7 +122,7 @@ pub fn all() -> Vec<Row> {
 
     let stateless = Workload {
         dialect: Stateless, operation: SmallEcho, metric: Metric::Cpu { parts: 1 },
-        connections: 64, server_threads: 1, second: None,
+        connections: 64, server_threads: 1, second: None, store: Store::Memory,
     };
     let sessions = |count| Workload { dialect: Sessions(count), ..stateless };
     let session = sessions(64);
@@ -120,6 +137,10 @@ pub fn all() -> Vec<Row> {
     // Calls with events are the ones that fill the replay buffers.
     let second = |n| Workload { second: Some(n), operation: Count { n: 10, interval_ms: 0 }, ..session };
     let stdio = |connections| Workload { dialect: Stdio, connections, ..stateless };
+    let store = |name, title, store, workload| in_set("store")(name, title, Workload { store, ..workload }).only(&[Ours]);
+    let like_memory = |row: Row| row.against(Baseline::Row("memory")).target(0.667);
+    let flow = Workload { metric: Metric::Rate { parts: 1000 }, ..events(Sessions(16)) };
+    let alone = |metric| Workload { metric, connections: 1, ..sessions(1) };
     let (smol, std): (&[_], &[_]) = (&["--runtime", "smol"], &["--runtime", "std"]);
 
     vec![
@@ -160,5 +181,17 @@ pub fn all() -> Vec<Row> {
             .only(&[Ours, Rmcp]).against(Baseline::Peer(Rmcp)).target(2.0),
         stacks("stdio-16", "small call over stdio, 16 in flight", stdio(16))
             .only(&[Ours, Rmcp]).against(Baseline::Peer(Rmcp)).target(2.0),
+
+        store("memory", "small call in a session, no store", Store::Memory, session),
+        like_memory(store("file", "small call in a session, in a file", Store::File, session)),
+        like_memory(store("valkey", "small call in a session, in Valkey", Store::Valkey, session)),
+        store("relayed", "small call through another node", Store::Relayed, session).against(Baseline::Row("memory")),
+        store("memory-events", "events, no store", Store::Memory, flow),
+        store("file-events", "events, in a file", Store::File, flow),
+        store("valkey-events", "events, in Valkey", Store::Valkey, flow),
+        store("relayed-events", "events through another node", Store::Relayed, flow),
+        store("owner-trip", "round trip to the owner, p50", Store::Valkey, alone(Metric::MedianLatency)),
+        store("relayed-trip", "round trip through another node, p50", Store::Relayed, alone(Metric::MedianLatency)),
+        store("take-over", "take-over from a killed node", Store::Relayed, alone(Metric::TakeOver)),
     ]
 }

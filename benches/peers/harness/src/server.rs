@@ -94,16 +94,16 @@ pub struct Server {
     child: Child,
     log: NamedTempFile,
     pub address: SocketAddr,
+    /// The processes that it relies on. Their CPU time counts as its own.
+    pub valkey: Option<Box<Server>>,
+    pub owner: Option<Box<Server>>,
 }
 
 impl Server {
     pub fn start(path: &Path, flags: &[&str], threads: usize, cores: &Cores) -> Result<Self> {
-        let log = NamedTempFile::new()?;
         let mut command = Command::new(path);
         command.args(["--listen", "127.0.0.1:0", "--threads", &threads.to_string()]).args(flags);
-        let child = cores
-            .spawn(command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(log.reopen()?), threads)?;
-        let mut server = Self { child, log, address: ([127, 0, 0, 1], 0).into() };
+        let mut server = Self::spawn(command.stdin(Stdio::piped()).stdout(Stdio::piped()), threads, cores)?;
         if flags.contains(&"--stdio") {
             return Ok(server);
         }
@@ -121,9 +121,17 @@ impl Server {
         Ok((pipe::Sender::from_owned_fd(input.into())?, pipe::Receiver::from_owned_fd(output.into())?))
     }
 
+    /// Starts any program on the servers' cores. Its port is not known yet.
+    pub fn spawn(command: &mut Command, threads: usize, cores: &Cores) -> Result<Self> {
+        let log = NamedTempFile::new()?;
+        let child = cores.spawn(command.stderr(log.reopen()?), threads)?;
+        Ok(Self { child, log, address: ([127, 0, 0, 1], 0).into(), valkey: None, owner: None })
+    }
+
     /// User and kernel time of all its threads, exited ones included, to the nanosecond.
     pub fn cpu_time(&self) -> Result<Duration> {
-        Ok(ClockId::pid_cpu_clock_id(Pid::from_raw(self.child.id().try_into()?))?.now()?.into())
+        let own = ClockId::pid_cpu_clock_id(Pid::from_raw(self.child.id().try_into()?))?.now()?.into();
+        self.valkey.iter().chain(&self.owner).map(|other| other.cpu_time()).chain([Ok(own)]).sum()
     }
 
     pub fn resident_bytes(&self) -> Result<f64> {
