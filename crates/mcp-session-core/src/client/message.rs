@@ -5,8 +5,10 @@ use std::fmt;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
 
 use super::{CallId, Error};
+use crate::json::Scanner;
 use crate::jsonrpc::{Envelope, Payload, meta};
 use crate::{Dialect, Json, RpcError, Version};
 
@@ -27,6 +29,12 @@ pub(super) fn outcome(response: &Message) -> Result<Reply, Error> {
     Err(error
         .parse::<RpcError>()
         .map_or_else(|fault| Error::BadReply(format!("`error`: {fault}")), Error::Rpc))
+}
+
+/// The number in one of our IDs or tokens, which a server may have turned into a string or a float.
+pub(super) fn number(id: Json<'_>) -> Option<u64> {
+    let digits = id.text().trim_matches('"');
+    digits.strip_suffix(".0").unwrap_or(digits).parse().ok()
 }
 
 /// One JSON value, inside a text that it shares.
@@ -99,8 +107,9 @@ impl Reply {
 
     /// A tool's text contents, one to a line.
     pub fn text(&self) -> String {
-        let contents = self.json().get("content").map(items).unwrap_or_default();
-        contents.iter().filter_map(|content| content.get("text")?.string()).collect::<Vec<_>>().join("\n")
+        let mut texts = text_contents(self.json()).into_iter().filter_map(Json::string);
+        let first = texts.next().unwrap_or_default().into_owned();
+        texts.fold(first, |lines, text| lines + "\n" + &text)
     }
 
     /// Whether the tool ran and reports that it failed.
@@ -117,23 +126,75 @@ impl fmt::Display for Reply {
 
 /// An array's items. Anything else has none.
 pub(super) fn items(array: Json<'_>) -> Vec<Json<'_>> {
-    let items: Vec<&serde_json::value::RawValue> = array.parse().unwrap_or_default();
-    items.into_iter().map(Json::from).collect()
+    let mut items = Vec::new();
+    let _ = Scanner::new(array.text(), usize::MAX)
+        .container(b'[', |scanner| scanner.value().map(|item| items.push(item)));
+    items
+}
+
+/// The `text` of each item of `content`. They can be megabytes, which [`Json::get`] would pass over once
+/// for each level.
+fn text_contents<'a>(result: Json<'a>) -> SmallVec<[Json<'a>; 2]> {
+    let mut texts = SmallVec::new();
+    // Valid JSON fails the scan only by not being an object, and then it has no contents.
+    let _ = Scanner::new(result.text(), usize::MAX).object(|scanner, key| {
+        if key == "content" {
+            texts.clear();
+        }
+        if key != "content" || scanner.peek() != Some(b'[') {
+            return scanner.value().map(drop);
+        }
+        let read_item = |scanner: &mut Scanner<'a>| {
+            if scanner.peek() != Some(b'{') {
+                return scanner.value().map(drop);
+            }
+            let mut text = None;
+            scanner.object(|scanner, key| {
+                let value = scanner.value()?;
+                text = (key == "text").then_some(value).or(text);
+                Ok(())
+            })?;
+            texts.extend(text);
+            Ok(())
+        };
+        scanner.container(b'[', read_item).map(drop)
+    });
+    texts
 }
 
 /// A `notifications/progress` for one call.
 #[derive(Clone, Debug)]
-pub struct Progress(pub(super) Part);
+pub struct Progress {
+    pub(super) params: Part,
+    /// The call that its token names.
+    pub(super) call: Option<CallId>,
+    progress: Option<f64>,
+    total: Option<f64>,
+}
 
 impl Progress {
+    /// Reads the token and the numbers in one pass.
+    pub(super) fn new(params: Part) -> Self {
+        let (mut call, mut progress, mut total) = (None, None, None);
+        // Of JSON's values, only numbers read as a float.
+        let float = |value: Json<'_>| value.text().parse().ok().filter(|float: &f64| float.is_finite());
+        params.json().for_each_member(|key, value| match key {
+            "progressToken" => call = number(value).map(CallId),
+            "progress" => progress = float(value),
+            "total" => total = float(value),
+            _ => {}
+        });
+        Self { params, call, progress, total }
+    }
+
     /// How far the call has come.
     pub fn progress(&self) -> f64 {
-        self.number("progress").unwrap_or_default()
+        self.progress.unwrap_or_default()
     }
 
     /// Where it will end, if the server knows.
     pub fn total(&self) -> Option<f64> {
-        self.number("total")
+        self.total
     }
 
     /// What the call is doing.
@@ -143,11 +204,7 @@ impl Progress {
 
     /// The notification's parameters, as the server wrote them.
     pub fn params(&self) -> Json<'_> {
-        self.0.json()
-    }
-
-    fn number(&self, key: &str) -> Option<f64> {
-        self.params().get(key)?.parse().ok()
+        self.params.json()
     }
 }
 
@@ -222,5 +279,40 @@ impl ServerInfo {
     /// The whole result of `initialize` or `server/discover`.
     pub fn result(&self) -> Json<'_> {
         self.result.json()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn part(text: &str) -> Part {
+        Part::copy_of(Json::new(text).unwrap())
+    }
+
+    #[test]
+    fn a_reply_has_its_text_contents_and_passes_over_any_other_shape() {
+        for (result, text) in [
+            (r#"{"content": [{"text": "a\tb", "type": "text"}], "isError": false}"#, "a\tb"),
+            (r#"{"content":[{"text":""},7,{"text":1},{"resource":{"text":"no"}},[],{"text":"b"}]}"#, "\nb"),
+            (r#"{"content":[{"text":"no"}],"content":[{"text":"no","te\u0078t":"last"}]}"#, "last"),
+            (r#"{"content":[{"text":"no"}],"content":null}"#, ""),
+            (r#"{"other":[{"text":"no"}],"content":{"text":"no"}}"#, ""),
+            ("null", ""),
+        ] {
+            assert_eq!(Reply(part(result)).text(), text, "{result}");
+        }
+    }
+
+    #[test]
+    fn progress_takes_only_finite_numbers() {
+        let read = |params| {
+            let step = Progress::new(part(params));
+            (step.call, step.progress(), step.total())
+        };
+        let whole = r#"{"total": 1E2, "progress": -0.5, "progressToken": "3"}"#;
+        assert_eq!(read(whole), (Some(CallId(3)), -0.5, Some(100.0)));
+        assert_eq!(read(r#"{"progress":"1","total":1e999}"#), (None, 0.0, None));
+        assert_eq!(read(r#"{"progress":2,"total":null}"#), (None, 2.0, None));
     }
 }

@@ -2,7 +2,8 @@
 
 use std::collections::VecDeque;
 
-use super::protocol::{Class, Directive, Outgoing, Protocol, Serial, number};
+use super::message::number;
+use super::protocol::{Class, Directive, Outgoing, Protocol, Serial};
 use super::timing::Alarm;
 use super::{
     CallId, Config, Error, Output, Reply, Request, RequestId, Revision, ServerInfo, Subscription, message,

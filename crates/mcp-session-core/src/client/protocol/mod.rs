@@ -16,13 +16,13 @@ use self::input::Open;
 use self::opening::Phase;
 pub(super) use self::saved::Saved;
 pub use self::saved::Unread;
-use super::message::{self, Message};
+use super::message::{self, Message, number};
 use super::timing::{Alarm, Backoff};
 use super::{CallId, Config, Error, Event, Notification, Output, Progress, Reply, RequestId, ServerInfo};
 use crate::entropy::Entropy;
 use crate::json::JsonWriter;
 use crate::jsonrpc::{Kind, meta};
-use crate::{Dialect, Json, Seed, Time, Version};
+use crate::{Dialect, Seed, Time, Version};
 
 /// Numbers each message that goes out. A request's number is its JSON-RPC ID.
 pub(super) type Serial = u64;
@@ -168,9 +168,9 @@ impl Protocol {
         let param = |key| message.params()?.get(key);
         match message.method() {
             "notifications/progress" => {
-                let id = param("progressToken").and_then(number).map(CallId);
-                if let Some(id) = id.filter(|id| self.note_progress(*id)) {
-                    self.outputs.push_back(Output::Progress(id, Progress(message.shared_params())));
+                let progress = Progress::new(message.shared_params());
+                if let Some(id) = progress.call.filter(|id| self.note_progress(*id)) {
+                    self.outputs.push_back(Output::Progress(id, progress));
                 }
             }
             "notifications/cancelled" => param("requestId").into_iter().for_each(|id| self.withdraw(id)),
@@ -233,10 +233,4 @@ impl Protocol {
         self.withdraw_where(|_| true);
         self.directives.push_back(Directive::Close);
     }
-}
-
-/// The number in one of our IDs or tokens, which a server may have turned into a string or a float.
-pub(super) fn number(id: Json<'_>) -> Option<u64> {
-    let digits = id.text().trim_matches('"');
-    digits.strip_suffix(".0").unwrap_or(digits).parse().ok()
 }

@@ -34,7 +34,7 @@ impl Unread {
     /// `None` for an output that means nothing after a restart.
     pub fn new(output: &Output) -> Option<Self> {
         Some(Self(match output {
-            Output::Progress(id, Progress(params)) => Kept::Progress(*id, params.clone()),
+            Output::Progress(id, progress) => Kept::Progress(*id, progress.params.clone()),
             Output::Finished(id, Ok(Reply(result))) => Kept::Reply(*id, result.clone()),
             Output::Finished(id, Err(Error::Rpc(error))) => {
                 Kept::RpcError(*id, serde_json::to_string(error).ok()?)
@@ -49,7 +49,7 @@ impl Unread {
 
     fn into_output(self) -> Output {
         match self.0 {
-            Kept::Progress(id, params) => Output::Progress(id, Progress(params)),
+            Kept::Progress(id, params) => Output::Progress(id, Progress::new(params)),
             Kept::Reply(id, result) => Output::Finished(id, Ok(Reply(result))),
             Kept::RpcError(id, text) => Output::Finished(
                 id,

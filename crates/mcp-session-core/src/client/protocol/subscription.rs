@@ -7,9 +7,9 @@ use serde_json::json;
 
 use super::calls::Role;
 use super::opening::Phase;
-use super::{Protocol, Serial, number};
+use super::{Protocol, Serial};
 use crate::Time;
-use crate::client::message::Message;
+use crate::client::message::{Message, number};
 use crate::client::timing::{Backoff, STEADY};
 use crate::client::{CallId, Error, Event, Output, Reply, Request, Subscription};
 use crate::jsonrpc::meta;
