@@ -33,6 +33,17 @@ pub(crate) fn add_to(router: Router) -> Router {
         )
 }
 
+/// Adds `count` tools that do what `echo` does, each with a definition of a usual size.
+pub fn add_made_up_tools(router: Router, count: u16) -> Router {
+    let text = json!({ "type": "string", "description": "Any words, which come back unchanged" });
+    let schema = json!({ "type": "object", "properties": { "text": text }, "required": ["text"] });
+    (1..=count).fold(router, |router, n| {
+        let description =
+            format!("Returns its text. It is number {n} of the tools that only lengthen the list.");
+        router.tool(Tool::new(&format!("extra_{n}"), &description, schema.clone()), echo)
+    })
+}
+
 #[derive(Deserialize)]
 #[cfg_attr(feature = "rmcp", derive(schemars::JsonSchema))]
 pub(crate) struct Echo {

@@ -142,3 +142,16 @@ fn an_rmcp_handler_behind_axum_sees_its_request_and_principal() {
     let info: Value = text_of(&reply.last()).parse().unwrap();
     assert_eq!([&info["principal"], &info["headers"]["authorization"]], ["alice", "Bearer alice"]);
 }
+
+#[test]
+fn extra_tools_are_listed_and_can_be_called() {
+    let listed = |program: &Program| {
+        let list = json!({ "jsonrpc": "2.0", "id": 1, "method": "tools/list", "params": {} });
+        let reply = program.site.start(Request::stateless(&list)).whole().last();
+        reply["result"]["tools"].as_array().unwrap().len()
+    };
+    let (plain, long) = (Program::start(":", ""), Program::start(":", "--extra-tools 200"));
+    assert_eq!(listed(&long), listed(&plain) + 200);
+    let call = rpc::call(2, "extra_200", json!({ "text": "hello" }));
+    assert_eq!(text_of(&long.site.start(Request::stateless(&call)).whole().last()), "hello");
+}

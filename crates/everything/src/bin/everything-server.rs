@@ -41,6 +41,9 @@ struct Options {
     /// The path that HTTP+SSE clients POST to, behind a proxy that adds a prefix
     #[arg(long, value_name = "PATH")]
     public_path: Option<String>,
+    /// Add this many made-up tools, for a long `tools/list`
+    #[arg(long, value_name = "N", default_value_t = 0, conflicts_with = "handler")]
+    extra_tools: u16,
     /// Also allow this web origin
     #[arg(long, value_name = "ORIGIN")]
     allow_origin: Vec<String>,
@@ -127,7 +130,9 @@ fn build(options: &Options) -> Result<Server, Box<dyn Error>> {
     let builder = match options.handler {
         #[cfg(feature = "rmcp")]
         Tools::Rmcp => Server::builder(config, everything::rmcp_handler()),
-        _ => Server::builder(config, everything::router()),
+        _ => {
+            Server::builder(config, everything::add_made_up_tools(everything::router(), options.extra_tools))
+        }
     };
     #[cfg(feature = "store")]
     let builder = options.store.add_to(builder).map_err(|error| format!("cannot open the store: {error}"))?;
