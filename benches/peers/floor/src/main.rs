@@ -21,20 +21,17 @@ const SESSION: &[u8] = b"mcp-session-id: 0123456789abcdef0123456789abcdef\r\n";
 
 /// The HTTP+SSE streams, by session ID.
 static STREAMS: Mutex<Vec<Arc<tokio::sync::Mutex<TcpStream>>>> = Mutex::new(Vec::new());
+/// The sessions' GET streams, which keep nothing but their sockets.
+static LISTENERS: tokio::sync::Mutex<Vec<TcpStream>> = tokio::sync::Mutex::const_new(Vec::new());
 
 fn main() -> io::Result<()> {
     let options = launch::Options::from_args();
     let tools = options.tools()?.unwrap_or_else(|| "[]".into()).leak().as_bytes();
-    options.serve(move |socket| async move {
-        // Boxed, so that an open GET keeps nothing but its socket.
-        let Some(listener) = Box::pin(answer(socket, tools)).await? else { return Ok(()) };
-        listener.peek(&mut [0]).await?;
-        io::Result::Ok(())
-    })
+    options.serve(move |socket| answer(socket, tools))
 }
 
-/// Answers requests until the connection ends, or returns it once it is a session's GET stream.
-async fn answer(mut socket: TcpStream, tools: &[u8]) -> io::Result<Option<TcpStream>> {
+/// Answers requests until the connection ends or becomes a GET stream.
+async fn answer(mut socket: TcpStream, tools: &[u8]) -> io::Result<()> {
     let (mut input, mut body, mut output) = (Vec::with_capacity(8192), Vec::new(), Vec::new());
     let mut digits = itoa::Buffer::new();
     while let Some(head_len) = read_request(&mut socket, &mut input).await? {
@@ -43,9 +40,10 @@ async fn answer(mut socket: TcpStream, tools: &[u8]) -> io::Result<Option<TcpStr
             let opening = [SSE, b"\r\n"].concat();
             socket.write_all(&opening).await?;
             if find(head, b"Mcp-Session-Id").is_some() {
-                return Ok(Some(socket));
+                LISTENERS.lock().await.push(socket);
+                return Ok(());
             }
-            return open_legacy_stream(socket).await.map(|()| None);
+            return open_legacy_stream(socket).await;
         }
         body.clear();
         output.clear();
@@ -63,7 +61,7 @@ async fn answer(mut socket: TcpStream, tools: &[u8]) -> io::Result<Option<TcpStr
             socket.write_all_buf(&mut bytes::Buf::chain(&output[..], &body[..])).await?;
         }
     }
-    Ok(None)
+    Ok(())
 }
 
 async fn open_legacy_stream(socket: TcpStream) -> io::Result<()> {
@@ -111,6 +109,15 @@ async fn reply(request: &[u8], tools: &[u8], body: &mut Vec<u8>) -> &'static [&'
     let arguments = &request[..rfind(request, br#"},"_meta""#).unwrap_or(0)];
     if arguments.starts_with(br#"{"method":"tools/call","params":{"name":"echo""#) {
         respond(body, &[text_start, after(arguments, br#""text":"#), text_end]);
+        return &[JSON];
+    }
+    if arguments.starts_with(br#"{"method":"tools/call","params":{"name":"test_trigger_tool_change""#) {
+        let event = b"data: {\"jsonrpc\":\"2.0\",\"method\":\"notifications/tools/list_changed\"}\n\n";
+        for listener in LISTENERS.lock().await.iter_mut() {
+            // The harness notices a stream that it is not told on.
+            let _ = listener.write_all(event).await;
+        }
+        respond(body, &[text_start, b"\"announced\"", text_end]);
         return &[JSON];
     }
     let (n, interval) = (number(after(arguments, br#""n":"#)), number(after(arguments, br#"_ms":"#)));

@@ -58,6 +58,10 @@ impl Call {
         Self::tool("count", &json!({"n": n, "interval_ms": interval_ms}), n, &format!("counted {n}"))
     }
 
+    pub fn announce() -> Self {
+        Self::tool("test_trigger_tool_change", &json!({}), 0, "announced")
+    }
+
     fn tool(name: &'static str, arguments: &Value, events: u32, text: &str) -> Self {
         let params = format!(r#""name":"{name}","arguments":{arguments},"#);
         let result = Expected::Text(json!(text).to_string());
@@ -112,6 +116,11 @@ impl<'a> Check<'a> {
         Self { call, id, events: 0, answered: false }
     }
 
+    /// For a stream that is resumed with its last `behind` events to come.
+    pub fn resumed(call: &'a Call, id: u64, behind: u32) -> Self {
+        Self { events: call.events - behind, ..Self::new(call, id) }
+    }
+
     pub fn message(&mut self, json: &[u8]) -> Result<()> {
         let verdict = match self.without_long_text(json) {
             Some(rest) => self.judge(&rest, &Expected::Text(STAND_IN.into())),
@@ -153,6 +162,18 @@ impl<'a> Check<'a> {
         self.answered = true;
         Ok(())
     }
+}
+
+/// Checks a message that [`Call::announce`] brought about.
+pub fn check_announcement(json: &[u8]) -> Result<()> {
+    #[derive(Deserialize, PartialEq)]
+    struct Notification<'a> {
+        jsonrpc: &'a str,
+        method: &'a str,
+    }
+    let expected = Notification { jsonrpc: "2.0", method: "notifications/tools/list_changed" };
+    ensure!(serde_json::from_slice(json).ok() == Some(expected), "wrong notification {}", excerpt(json));
+    Ok(())
 }
 
 /// The start of a body, for an error message.

@@ -5,7 +5,7 @@ use std::{io::Write, net::SocketAddr};
 use anyhow::{Context, Result, ensure};
 
 use crate::{
-    call::{CAPABILITIES, CLIENT_INFO, Call, Check, SESSION_VERSION, excerpt},
+    call::{CAPABILITIES, CLIENT_INFO, Call, Check, SESSION_VERSION, check_announcement, excerpt},
     http::{Connection, Head},
     sse::Events,
 };
@@ -25,6 +25,14 @@ pub enum Scope<'a> {
     Session(&'a str),
     /// To the client's own HTTP+SSE stream.
     Legacy,
+}
+
+/// A place in the stream of a finished call.
+pub struct Cursor {
+    call_id: u64,
+    event_id: String,
+    /// How many events follow it, before the result.
+    behind: u32,
 }
 
 pub struct Client {
@@ -91,6 +99,44 @@ impl Client {
         let head = stream.request(&self.request).await?;
         ensure!(head.status == 200 && head.is_event_stream, "GET got status {} and no stream", head.status);
         Ok(stream)
+    }
+
+    /// Reads one announcement, and no more, from a stream of [`Self::listen`].
+    pub async fn hear(&mut self, stream: &mut Connection) -> Result<()> {
+        let mut heard = 0;
+        while heard == 0 || !self.events.input.is_empty() {
+            ensure!(stream.read_body(&mut self.events.input).await?, "a GET stream ended");
+            self.events.drain(|message| check_announcement(message).map(|()| heard += 1))?;
+        }
+        ensure!(heard == 1, "{heard} notifications for one change");
+        Ok(())
+    }
+
+    /// Makes the call, and returns the place from which its last `behind` events follow.
+    pub async fn call_to_resume(&mut self, session: &str, call: &Call, behind: u32) -> Result<Cursor> {
+        let call_id = self.next_id;
+        self.events.ids = Some(Vec::new());
+        self.call(Scope::Session(session), call).await?;
+        // The last ID is the result's.
+        let event_id = self.events.ids.take().into_iter().flatten().nth_back(behind as usize + 1);
+        Ok(Cursor { call_id, event_id: event_id.context("too few event IDs")?, behind })
+    }
+
+    /// Resumes the call's stream, and checks all that is replayed.
+    pub async fn resume(&mut self, session: &str, call: &Call, cursor: &Cursor) -> Result<()> {
+        self.start_request("GET", Scope::Session(session));
+        put(
+            &mut self.request,
+            &["Accept: text/event-stream\r\nLast-Event-ID: ", &cursor.event_id, "\r\n\r\n"],
+        );
+        let head = self.connection.request(&self.request).await?;
+        ensure!(head.status == 200 && head.is_event_stream, "a resume got status {}", head.status);
+        let mut check = Check::resumed(call, cursor.call_id, cursor.behind);
+        while self.connection.read_body(&mut self.events.input).await? {
+            self.events.drain(|message| check.message(message))?;
+        }
+        ensure!(check.answered, "the replay ended without a response");
+        Ok(())
     }
 
     /// Makes the call and checks all that answers it.

@@ -12,7 +12,7 @@ use tokio::task::JoinSet;
 
 use crate::{
     call::Call,
-    client::{Client, Scope},
+    client::{Client, Cursor, Scope},
     http::Connection,
     rows::{Dialect, Metric, Operation, Workload},
     samples,
@@ -41,6 +41,7 @@ struct Worker {
     call: Arc<Call>,
     sessions: Vec<String>,
     streams: Vec<Connection>,
+    cursors: Vec<Cursor>,
     operations: usize,
     latencies: Vec<f64>,
 }
@@ -50,8 +51,14 @@ impl Worker {
         let initialize = Call::initialize();
         for _ in 0..count {
             let session = self.client.open_session(&initialize).await?;
-            if self.workload.metric == (Metric::IdleMemory { open_get: true }) {
-                self.streams.push(self.client.listen(Scope::Session(&session)).await?);
+            match (self.workload.operation, self.workload.metric) {
+                (Operation::Broadcast, _) | (_, Metric::IdleMemory { open_get: true }) => {
+                    self.streams.push(self.client.listen(Scope::Session(&session)).await?);
+                }
+                (Operation::Resume { behind, .. }, _) => {
+                    self.cursors.push(self.client.call_to_resume(&session, &self.call, behind).await?);
+                }
+                _ => {}
             }
             self.sessions.push(session);
         }
@@ -63,13 +70,21 @@ impl Worker {
             let session = self.client.open_session(&self.call).await?;
             return self.client.end_session(&session).await;
         }
+        if let Some(turn) = self.operations.checked_rem(self.cursors.len()) {
+            return self.client.resume(&self.sessions[turn], &self.call, &self.cursors[turn]).await;
+        }
         let scope = match self.workload.dialect {
             Dialect::Stateless => Scope::Stateless,
             Dialect::Legacy => Scope::Legacy,
             Dialect::Stdio => unreachable!("stdio has a generator of its own"),
             Dialect::Sessions(_) => Scope::Session(&self.sessions[self.operations % self.sessions.len()]),
         };
-        self.client.call(scope, &self.call).await.map(drop)
+        self.client.call(scope, &self.call).await?;
+        // Only a broadcast has both an operation and open streams.
+        for stream in &mut self.streams {
+            self.client.hear(stream).await?;
+        }
+        Ok(())
     }
 
     async fn operate_until(mut self, deadline: Instant) -> Result<Self> {
@@ -115,7 +130,9 @@ async fn connect(server: &Server, workload: Workload, listed_tools: usize) -> Re
         Operation::NestedEcho => Call::echo(samples::SHORT_TEXT, Some(samples::nested())),
         Operation::Echo { bytes } => Call::echo(&samples::document(bytes), None),
         Operation::Count { n, interval_ms } => Call::count(n, interval_ms),
-        Operation::List => Call::list(listed_tools),
+        Operation::List { .. } => Call::list(listed_tools),
+        Operation::Broadcast => Call::announce(),
+        Operation::Resume { logged, .. } => Call::count(logged, 0),
         Operation::Handshake => Call::initialize(),
     });
     let headers =
@@ -127,7 +144,16 @@ async fn connect(server: &Server, workload: Workload, listed_tools: usize) -> Re
             client.open_legacy_session(&Call::initialize()).await?;
         }
         let (call, sessions, streams, latencies) = (call.clone(), Vec::new(), Vec::new(), Vec::new());
-        workers.push(Worker { client, workload, call, sessions, streams, operations: 0, latencies });
+        workers.push(Worker {
+            client,
+            workload,
+            call,
+            sessions,
+            streams,
+            cursors: Vec::new(),
+            operations: 0,
+            latencies,
+        });
     }
     Ok(workers)
 }
@@ -152,6 +178,11 @@ pub async fn measure(
         None => (duration / 4, duration),
     };
     let mut workers = open_sessions(workers, sessions).await?;
+    if workload.operation == Operation::Broadcast {
+        // One worker announces, and hears every stream.
+        workers[0].streams = workers.iter_mut().flat_map(|worker| worker.streams.drain(..)).collect();
+        workers.truncate(1);
+    }
     if server.owner.is_some() {
         for worker in &mut workers {
             worker.client = Client::connect(server.address, "").await?;

@@ -1,6 +1,7 @@
 //! Measures mcp-session's server, its peers and the I/O floor under the same loads, and prints the table.
 
 mod call;
+mod callers;
 mod client;
 mod http;
 mod load;
@@ -12,7 +13,12 @@ mod sse;
 mod stdio;
 mod store;
 
-use std::{collections::BTreeMap, fs, path::PathBuf, time::Duration};
+use std::{
+    collections::{BTreeMap, btree_map::Entry},
+    fs,
+    path::PathBuf,
+    time::Duration,
+};
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
@@ -73,6 +79,7 @@ struct Job {
 
 struct Bench {
     paths: BTreeMap<Program, PathBuf>,
+    clients: BTreeMap<Program, PathBuf>,
     cores: Cores,
     duration: Duration,
 }
@@ -88,18 +95,28 @@ impl Bench {
 
     /// Measures a fresh process, so that no figure depends on an earlier workload.
     async fn sample(&self, job: Job) -> Result<Sample> {
+        if let Metric::ClientCpu { parts } = job.workload.metric {
+            return self.sample_client(job, parts).await;
+        }
         let mut flags = job.flags.to_vec();
         if job.workload.dialect == Dialect::Stdio {
             flags.push("--stdio");
         }
+        let extra_tools;
         let (tools_file, mut tools) = (NamedTempFile::new()?, Vec::new());
-        if job.workload.operation == Operation::List {
+        if let Operation::List { at_least } = job.workload.operation {
             // Every server lists the same tools: mcp-session's, if it takes part.
-            tools = match self.paths.get(&Program::Ours) {
-                Some(path) => load::listed_tools(&Server::start(path, &flags, 1, &self.cores)?).await?,
-                None => samples::tools(),
-            };
-            if job.program != Program::Ours {
+            tools = self.listed_tools(&[]).await?;
+            let mut our_flags = Vec::new();
+            if tools.len() < at_least {
+                extra_tools = (at_least - tools.len()).to_string();
+                our_flags.extend(["--extra-tools", &extra_tools]);
+                tools = self.listed_tools(&our_flags).await?;
+                ensure!(tools.len() == at_least, "{} tools are listed", tools.len());
+            }
+            if job.program == Program::Ours {
+                flags.extend(our_flags);
+            } else {
                 fs::write(&tools_file, serde_json::to_vec(&tools)?)?;
                 flags.extend(["--tools", tools_file.path().to_str().context("a path that is not UTF-8")?]);
             }
@@ -114,6 +131,22 @@ impl Bench {
             _ => load::measure(&mut server, job.workload, self.duration, tools.len()).await,
         };
         sample.map_err(|error| anyhow::anyhow!("{error:#}\n{}", server.log_tail()))
+    }
+
+    async fn listed_tools(&self, flags: &[&str]) -> Result<Vec<serde_json::Value>> {
+        match self.paths.get(&Program::Ours) {
+            Some(path) => load::listed_tools(&Server::start(path, flags, 1, &self.cores)?).await,
+            None => Ok(samples::tools()),
+        }
+    }
+
+    async fn sample_client(&self, job: Job, parts: u32) -> Result<Sample> {
+        let path = self.paths.get(&Program::Ours).context("a client needs `ours` among the servers")?;
+        set_thp_disable(false)?;
+        let server = Server::start(path, &[], 1, &self.cores)?;
+        let client = &self.clients[&job.program];
+        let per_call = callers::measure(client, job.flags, &server, job.workload, self.duration).await?;
+        Ok(Sample { figure: per_call / f64::from(parts), busy: None })
     }
 
     /// Measures every job once in each round, so that a drifting machine affects them all alike.
@@ -131,7 +164,7 @@ impl Bench {
         for round in 1..=rounds {
             for (job, name, outcome) in &mut results {
                 let Some(figures) = outcome else { continue };
-                eprint!("round {round}/{rounds}  {name:15} {:12}", job.program.name());
+                eprint!("round {round}/{rounds}  {name:16} {:12}", job.program.name());
                 let sample = tokio::time::timeout(2 * self.duration + PATIENCE, self.sample(*job)).await;
                 match sample.context("the server is stuck").and_then(|sample| sample) {
                     Ok(sample) => {
@@ -179,7 +212,7 @@ fn caption(options: &Options, cores: &Cores) -> Result<String> {
 fn main() -> Result<()> {
     let options = Options::parse();
     if options.list {
-        rows::all().iter().for_each(|row| println!("{:7} {:15} {}", row.set, row.name, row.title));
+        rows::all().iter().for_each(|row| println!("{:7} {:16} {}", row.set, row.name, row.title));
         return Ok(());
     }
     let rows = select(&options.workloads)?;
@@ -188,10 +221,18 @@ fn main() -> Result<()> {
         let given = options.ours.clone().filter(|_| program == Program::Ours);
         paths.insert(program, given.map_or_else(|| program.build(), Ok)?);
     }
+    let mut clients = BTreeMap::new();
+    for row in rows.iter().filter(|row| matches!(row.workload.metric, Metric::ClientCpu { .. })) {
+        for &program in row.programs.iter().filter(|program| paths.contains_key(program)) {
+            if let Entry::Vacant(entry) = clients.entry(program) {
+                entry.insert(program.build_client()?);
+            }
+        }
+    }
     let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
 
-    let bench = Bench { paths, cores: Cores::usable()?, duration: options.duration };
+    let bench = Bench { paths, clients, cores: Cores::usable()?, duration: options.duration };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let report = Report {
         caption: caption(&options, &bench.cores)?,

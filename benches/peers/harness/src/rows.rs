@@ -17,11 +17,26 @@ pub enum Dialect {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Operation {
     SmallEcho,
-    Echo { bytes: usize },
+    Echo {
+        bytes: usize,
+    },
     NestedEcho,
     GatewayEcho,
-    Count { n: u32, interval_ms: u32 },
-    List,
+    Count {
+        n: u32,
+        interval_ms: u32,
+    },
+    /// With made-up tools added to the demo's, until there are this many.
+    List {
+        at_least: usize,
+    },
+    /// One change, announced to every session's open GET.
+    Broadcast,
+    /// A GET that replays the last `behind` of a finished call's `logged` events, and its result.
+    Resume {
+        logged: u32,
+        behind: u32,
+    },
     Handshake,
 }
 
@@ -29,6 +44,10 @@ pub enum Operation {
 pub enum Metric {
     /// Server CPU time for each of this many parts of an operation.
     Cpu {
+        parts: u32,
+    },
+    /// The same for the program's client, which calls mcp-session's server.
+    ClientCpu {
         parts: u32,
     },
     MedianLatency,
@@ -82,7 +101,7 @@ pub struct Row {
     pub title: &'static str,
     pub workload: Workload,
     pub programs: &'static [Program],
-    /// Further flags for mcp-session's server.
+    /// Further flags for mcp-session's server, or for its client in a row that measures that.
     pub flags: &'static [&'static str],
     pub baseline: Baseline,
     /// The least that baseline ÷ mcp-session may be.
@@ -141,6 +160,16 @@ pub fn all() -> Vec<Row> {
     let like_memory = |row: Row| row.against(Baseline::Row("memory")).target(0.667);
     let flow = Workload { metric: Metric::Rate { parts: 1000 }, ..events(Sessions(16)) };
     let alone = |metric| Workload { metric, connections: 1, ..sessions(1) };
+    let list = |at_least| Workload { connections: 16, ..of(List { at_least }) };
+    let broadcast = Workload { operation: Broadcast, metric: Metric::Cpu { parts: 10_000 }, ..sessions(10_000) };
+    let resume = |logged, behind, parts| Workload {
+        operation: Resume { logged, behind }, metric: Metric::Cpu { parts }, connections: 4, ..sessions(4)
+    };
+    let client = |name, title, workload: Workload| {
+        let parts = if let Count { n, .. } = workload.operation { n } else { 1 };
+        in_set("client")(name, title, Workload { metric: Metric::ClientCpu { parts }, ..workload })
+            .only(&[Ours, Rmcp]).against(Baseline::Peer(Rmcp))
+    };
     let (smol, std): (&[_], &[_]) = (&["--runtime", "smol"], &["--runtime", "std"]);
 
     vec![
@@ -163,7 +192,14 @@ pub fn all() -> Vec<Row> {
         wide("nested", "2 KiB of nested arguments", of(NestedEcho)),
         wide("headers", "2 KiB token and 21 more headers", of(GatewayEcho)),
         wide("waiting", "call that waits 5 ms and sends an event", waiting),
-        wide("list", "tools/list", Workload { connections: 16, ..of(List) }),
+        wide("list", "tools/list", list(0)),
+        wide("list-200", "tools/list of 200 tools", list(200)),
+        wide("broadcast", "notification in a broadcast to 10,000", broadcast).only(&[Ours, Floor]),
+        wide("resume", "resume 10 events back, of 20", resume(20, 10, 1)).only(&[Ours]),
+        // More than the 16 MiB that a session retains.
+        wide("resume-full", "resume 10 events back, in a full log", resume(200_000, 10, 1))
+            .only(&[Ours]).against(Baseline::Row("resume")).target(FLAT),
+        wide("replay", "event replayed from 100,000 back", resume(200_000, 100_000, 100_000)).only(&[Ours]),
         wide("threads", "small call in a session, two threads", Workload { server_threads: 2, ..session }),
 
         flat("sessions-100", "small call among 100 sessions", sessions(100)),
@@ -173,6 +209,15 @@ pub fn all() -> Vec<Row> {
         flat("second-1", "call with 10 events, first second", second(1)),
         flat("second-60", "call with 10 events, sixtieth second", second(60))
             .against(Baseline::Row("second-1")).target(FLAT),
+
+        client("client", "client's small call, stateless", stateless).target(2.0),
+        client("client-session", "client's small call in a session", session).target(2.0),
+        client("client-events", "client's event, stateless", events(Stateless)).target(2.0),
+        client("client-resumable", "client's event in a session", events(Sessions(1))).target(2.0),
+        client("client-single", "client's small call, one at a time", Workload { connections: 1, ..session }),
+        client("client-1m", "client's echo of 1 MiB", echo(1 << 20, 4)),
+        client("client-smol", "client's small call on smol", session).flags(smol),
+        client("client-std", "client's small call on std", session).flags(std),
 
         stacks("axum", "small call through axum", stateless).flags(&["--host", "axum"]).target(2.0),
         stacks("rmcp-handler", "small call to an rmcp handler", stateless)

@@ -48,6 +48,19 @@ impl Program {
             Self::Turbomcp => ("..", &["peer-turbomcp"]),
             Self::Floor => ("..", &["floor"]),
         };
+        self.cargo_build(workspace, selection)
+    }
+
+    /// The same for the client of this name.
+    pub fn build_client(self) -> Result<PathBuf> {
+        match self {
+            Self::Ours => self.cargo_build("..", &["our-client"]),
+            Self::Rmcp => self.cargo_build("..", &["peer-rmcp-client"]),
+            Self::Turbomcp | Self::Floor => anyhow::bail!("{}'s client is not measured", self.name()),
+        }
+    }
+
+    fn cargo_build(self, workspace: &str, selection: &[&str]) -> Result<PathBuf> {
         let output = Command::new("cargo")
             .current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join(workspace))
             .args(["build", "--release", "--message-format=json-render-diagnostics", "-p"])

@@ -9,6 +9,8 @@ pub struct Events {
     /// How much of `input` is known to hold no line end, which keeps a long line linear.
     searched: usize,
     data: Vec<u8>,
+    /// While this is set, it collects every event's ID.
+    pub ids: Option<Vec<String>>,
 }
 
 impl Events {
@@ -22,6 +24,8 @@ impl Events {
             if let Some(data) = line.strip_prefix(b"data:") {
                 self.data.extend_from_slice(data);
                 self.data.push(b'\n');
+            } else if let (Some(ids), Some(id)) = (&mut self.ids, line.strip_prefix(b"id:")) {
+                ids.push(str::from_utf8(id)?.trim().into());
             } else if line.is_empty() {
                 match self.data.trim_ascii() {
                     [] => {}
