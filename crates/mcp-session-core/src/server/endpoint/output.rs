@@ -109,8 +109,10 @@ impl Endpoint {
             return true;
         }
         let missed = log.skip_gap();
-        if missed > 0 && log.written() > exchange.gaps_reported {
-            self.report_gap(key, missed, out);
+        // A gap that the head counted may have run into a newer one since.
+        let unreported = missed.min(log.written().saturating_sub(exchange.gaps_reported));
+        if unreported > 0 {
+            self.report_gap(key, unreported, out);
         }
         missed > 0
     }
