@@ -150,7 +150,7 @@ pub(crate) struct Span {
 
 impl Span {
     /// The longest text that spans can describe.
-    pub(crate) const MAX_TEXT: usize = u32::MAX as usize;
+    pub(crate) const MAX_TEXT: u64 = u32::MAX as u64;
 
     /// `part` must be a slice of `whole`.
     pub(crate) fn within(whole: &[u8], part: &[u8]) -> Self {

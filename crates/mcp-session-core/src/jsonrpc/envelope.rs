@@ -136,7 +136,7 @@ impl<T: Deref<Target = str> + Clone> Payload<T> {
     /// # Ok::<(), mcp_session_core::jsonrpc::Rejected>(())
     /// ```
     pub fn parse(text: T, max_depth: usize, max_batch: usize) -> Result<Self, Rejected> {
-        if text.len() > Span::MAX_TEXT {
+        if text.len() as u64 > Span::MAX_TEXT {
             return Err(Malformed::TooLong.into());
         }
         // RFC 8259 lets a parser skip the byte order mark that Windows tools write.
