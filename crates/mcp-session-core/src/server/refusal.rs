@@ -50,6 +50,8 @@ pub enum Reason {
     TooLarge,
     /// 415: the body is not plain JSON.
     MediaType,
+    /// 421: the request opens a session, and the host has [offered](super::Endpoint::offer_session_id) no ID.
+    Misdirected,
     /// 429: the session has too much in flight.
     SessionBusy,
     /// 431: the head is too large.
@@ -88,6 +90,7 @@ impl Reason {
             Self::StreamGone => 410,
             Self::TooLarge => 413,
             Self::MediaType => 415,
+            Self::Misdirected => 421,
             Self::SessionBusy => 429,
             Self::HeadTooLarge => 431,
             Self::OutcomeUnknown => 500,

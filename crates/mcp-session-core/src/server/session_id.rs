@@ -26,6 +26,12 @@ impl SessionId {
         Some(Self::from_bits(bits))
     }
 
+    /// A new ID, for [`Endpoint::offer_session_id`](super::Endpoint::offer_session_id). `random` must be
+    /// unguessable.
+    pub fn new(random: [u8; 16]) -> Self {
+        Self::generate(random, 0, 1)
+    }
+
     /// Which of `shards` endpoints owns the session.
     pub fn shard(self, shards: usize) -> usize {
         self.0[1] as usize & (shards.next_power_of_two() - 1)

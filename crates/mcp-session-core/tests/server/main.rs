@@ -6,6 +6,7 @@ mod input;
 mod limits;
 mod opening;
 mod pipe;
+mod placement;
 mod replay;
 mod resolution;
 mod sessions;

@@ -49,6 +49,7 @@ pub struct Endpoint {
     entropy: Entropy,
     shard: usize,
     shards: usize,
+    new_ids: sessions::NewIds,
 
     sessions: SlotMap<SessionKey, sessions::Session>,
     by_id: BTreeMap<SessionId, SessionKey>,
@@ -121,6 +122,7 @@ impl Endpoint {
             entropy: Entropy::new(seed),
             shard,
             shards,
+            new_ids: sessions::NewIds::Drawn,
             sessions: SlotMap::default(),
             by_id: BTreeMap::new(),
             streams: SlotMap::default(),
@@ -187,6 +189,11 @@ impl Endpoint {
     /// Whether no call is running and no response is open.
     pub fn is_drained(&self) -> bool {
         self.calls.is_empty() && self.exchanges.is_empty()
+    }
+
+    /// Whether a request to a client is unanswered. No snapshot holds one, so the endpoint must stay in memory.
+    pub fn awaits_answers(&self) -> bool {
+        !self.asks.is_empty()
     }
 
     /// Ends a drain: calls that still run get an error, and every session is released.

@@ -49,6 +49,12 @@ pub(super) struct Session {
     queued: Option<EvictionRank>,
 }
 
+/// Where the IDs of new sessions come from.
+pub(super) enum NewIds {
+    Drawn,
+    Offered(Option<SessionId>),
+}
+
 /// The kinds of idle session, in the order in which they are evicted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Idle {
@@ -152,6 +158,13 @@ impl Endpoint {
     /// What the handshake of a live session settled.
     pub fn session(&self, id: SessionId) -> Option<&Arc<SessionInfo>> {
         Some(&self.sessions[*self.by_id.get(&id)?].info)
+    }
+
+    /// For a host that finds endpoints by session ID: the next session to open gets `id`, and the endpoint
+    /// draws no more IDs of its own. With none on offer, a request that would open a session is refused with
+    /// [`Reason::Misdirected`], so that the host can pick an ID and take it to that ID's endpoint.
+    pub fn offer_session_id(&mut self, id: Option<SessionId>) {
+        self.new_ids = NewIds::Offered(id);
     }
 
     /// The value that the application attached to a session; empty if there is none.
@@ -266,6 +279,13 @@ impl Endpoint {
         version: Version,
         principal: Option<&str>,
     ) -> Result<SessionKey, Refusal> {
+        let id = match (id, &mut self.new_ids) {
+            (None, NewIds::Offered(offer)) => {
+                let unused = offer.take().filter(|id| !self.by_id.contains_key(id));
+                Some(unused.ok_or_else(|| Reason::Misdirected.because("a session cannot open here"))?)
+            }
+            _ => id,
+        };
         self.make_room(now, 0)?;
         let [a, b, c, d, random @ ..] = self.entropy.draw::<20>();
         let key =
