@@ -57,9 +57,10 @@ use_node() {
 # node_test FILE: runs a file of node:test checks, so that a hang is a failure.
 node_test() { timeout 300 node --no-warnings --test-reporter spec "$1"; }
 
+# install_npm DIR [SOURCE]: installs the packages that SOURCE, by default interop, has locked.
 install_npm() {
   mkdir "$1"
-  cp interop/package.json interop/package-lock.json "$1"
+  cp "${2:-interop}"/package{,-lock}.json "$1"
   npm ci --prefix "$1" --ignore-scripts --loglevel error
 }
 

@@ -1,0 +1,211 @@
+//! The Durable Object. It restores a session only when something needs that, so waking prolongs no other.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use mcp_session_core::server::{Reason, Refusal, RestoreError, SessionId};
+use worker::{Error, Request, Response, Result, State, WebSocket, WebSocketIncomingMessage, console_error};
+
+use crate::host::{Host, Place};
+use crate::journal::Journal;
+use crate::platform::{self, now};
+use crate::server::{Holds, Ticket};
+use crate::sockets::Socket;
+use crate::{Server, sockets};
+
+/// Declares the Durable Object class `$class`, which serves sessions with the [`Server`] that `$server`, a
+/// `fn(&Env) -> worker::Result<Server>`, makes. The class's storage and alarm are the sessions' alone.
+#[macro_export]
+macro_rules! session_object {
+    ($class:ident, $server:expr) => {
+        const _: () = {
+            // The attribute's expansion names this crate without a path.
+            use ::worker::wasm_bindgen;
+
+            /// Holds MCP sessions.
+            #[::worker::durable_object]
+            #[derive(Debug)]
+            pub struct $class {
+                object: $crate::SessionObject,
+            }
+
+            impl ::worker::DurableObject for $class {
+                fn new(state: ::worker::State, env: ::worker::Env) -> Self {
+                    Self { object: $crate::SessionObject::new(state, $server(&env)) }
+                }
+
+                async fn fetch(&self, request: ::worker::Request) -> ::worker::Result<::worker::Response> {
+                    self.object.fetch(request).await
+                }
+
+                async fn alarm(&self) -> ::worker::Result<::worker::Response> {
+                    self.object.alarm().and_then(|()| ::worker::Response::empty())
+                }
+
+                async fn websocket_message(
+                    &self,
+                    socket: ::worker::WebSocket,
+                    message: ::worker::WebSocketIncomingMessage,
+                ) -> ::worker::Result<()> {
+                    self.object.websocket_message(&socket, &message)
+                }
+
+                async fn websocket_close(
+                    &self,
+                    socket: ::worker::WebSocket,
+                    _code: usize,
+                    _reason: ::std::string::String,
+                    _was_clean: bool,
+                ) -> ::worker::Result<()> {
+                    self.object.websocket_close(&socket)
+                }
+
+                async fn websocket_error(
+                    &self,
+                    socket: ::worker::WebSocket,
+                    _error: ::worker::Error,
+                ) -> ::worker::Result<()> {
+                    self.object.websocket_close(&socket)
+                }
+            }
+        };
+    };
+}
+
+/// The inside of the class that [`session_object!`] declares. Each method is the event of that name.
+pub struct SessionObject(Result<Rc<Host>>);
+
+/// What only an object has.
+pub(crate) struct Durable {
+    pub(crate) state: State,
+    pub(crate) journal: RefCell<Journal>,
+    pub(crate) sockets: RefCell<Vec<Socket>>,
+}
+
+impl Durable {
+    /// After a failed write, memory is ahead of storage. An error here makes the runtime drop the instance.
+    pub(crate) async fn reset(&self, cause: Error) {
+        console_error!("restarting a session's object: {cause}");
+        let _ = self.state.block_concurrency_while(async { Err::<(), _>(cause) }).await;
+    }
+}
+
+impl SessionObject {
+    /// If `server` is an error, every event fails with it.
+    pub fn new(state: State, server: Result<Server>) -> Self {
+        Self(server.and_then(|server| {
+            let journal = RefCell::new(Journal::open(state.storage())?);
+            let host =
+                Host::new(server, Place::Object(Durable { state, journal, sockets: RefCell::default() }));
+            host.durable().map_or(Ok(()), |durable| host.restore_sockets(durable))?;
+            Ok(host)
+        }))
+    }
+
+    /// Every event starts here, because an idle object runs no timer.
+    fn catch_up(&self) -> Result<(&Rc<Host>, &Durable)> {
+        let host = self.0.as_ref().map_err(ToString::to_string)?;
+        host.with(|endpoint, now| endpoint.handle_timeout(now));
+        Ok((host, host.durable().expect("`new` placed it in an object")))
+    }
+
+    /// Serves a request from [`Server::fetch`].
+    pub async fn fetch(&self, mut request: Request) -> Result<Response> {
+        let (Ticket { identity, holds }, body) = (Ticket::of(&request)?, request.bytes().await?);
+        let (host, durable) = self.catch_up()?;
+        let (gate, head) = (&host.server.gate, platform::head_of(&request, Ticket::HEADER));
+        host.with(|endpoint, _| match holds {
+            Holds::Principal => {}
+            Holds::Named => endpoint.offer_session_id(None),
+            Holds::New(bytes) => endpoint.offer_session_id(Some(SessionId::new(bytes))),
+        });
+        let refuse = |refusal: Refusal| platform::refuse(gate, &head, &refusal);
+        if sockets::is_upgrade(&head) {
+            return host.accept_socket(durable, &head, identity)?.or_else(refuse);
+        }
+        let admitted = match gate.admit(now(), head.clone(), &body, identity.caller(&head)) {
+            Ok(admitted) => admitted,
+            Err(refusal) => return refuse(refusal),
+        };
+        drop(body);
+        if let Some(session) = admitted.resolution().session()
+            && let Err(cause) = host.restore(durable, session)?
+        {
+            return refuse(Reason::StoreUnavailable.because(cause.to_string()).answering_to(&admitted));
+        }
+        host.serve(&request, admitted).await
+    }
+
+    /// Deletes the sessions that have expired.
+    pub fn alarm(&self) -> Result<()> {
+        let (host, durable) = self.catch_up()?;
+        let mut journal = durable.journal.borrow_mut();
+        journal.alarm_rang();
+        for (id, expires) in journal.sessions() {
+            if expires <= now() && host.endpoint.borrow().session(id).is_none() {
+                journal.delete(id)?;
+            }
+        }
+        durable.sockets.borrow_mut().iter_mut().for_each(Socket::renew);
+        Ok(())
+    }
+
+    /// Serves a message from a WebSocket.
+    pub fn websocket_message(&self, socket: &WebSocket, message: &WebSocketIncomingMessage) -> Result<()> {
+        let (host, durable) = self.catch_up()?;
+        let message = match message {
+            WebSocketIncomingMessage::String(text) => text.as_bytes(),
+            WebSocketIncomingMessage::Binary(bytes) => bytes,
+        };
+        host.hear_socket(durable, socket, message);
+        Ok(())
+    }
+
+    /// Ends the session of a WebSocket that has closed or failed.
+    pub fn websocket_close(&self, socket: &WebSocket) -> Result<()> {
+        self.catch_up().map(|(host, durable)| host.drop_socket(durable, socket))
+    }
+}
+
+impl Host {
+    /// Brings a session into memory, if it is stored and not there yet. A copy that has expired or is
+    /// damaged is deleted. One that cannot be restored for now is kept, and is the inner error.
+    pub(crate) fn restore(
+        self: &Rc<Self>,
+        durable: &Durable,
+        id: SessionId,
+    ) -> Result<Result<(), RestoreError>> {
+        let expiry = durable.journal.borrow().expiry(id);
+        let Some(expires) = expiry.filter(|_| self.endpoint.borrow().session(id).is_none()) else {
+            return Ok(Ok(()));
+        };
+        if expires <= now() {
+            return durable.journal.borrow_mut().delete(id).map(Ok);
+        }
+        self.restore_now(durable, id)
+    }
+
+    /// As [`Self::restore`], whatever the copy's expiry.
+    pub(crate) fn restore_now(
+        self: &Rc<Self>,
+        durable: &Durable,
+        id: SessionId,
+    ) -> Result<Result<(), RestoreError>> {
+        let stored = durable.journal.borrow().read(id)?;
+        match self.with(|endpoint, now| endpoint.restore(now, id, &stored)) {
+            // `Live` is a session that has just ended, and whose copy is about to go.
+            Ok(()) | Err(RestoreError::Live) => Ok(Ok(())),
+            Err(cause @ (RestoreError::Corrupt | RestoreError::Truncated)) => {
+                console_error!("deleting session {id:?}: {cause}");
+                durable.journal.borrow_mut().delete(id).map(Ok)
+            }
+            Err(cause) => Ok(Err(cause)),
+        }
+    }
+}
+
+impl std::fmt::Debug for SessionObject {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("SessionObject").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,258 @@
+//! The Worker in front: it checks each request, then serves it or takes it to its session's object.
+
+use std::net::SocketAddr;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use mcp_session_core::server::{
+    self as core, Caller, Config, Gate, Limits, Reason, Refusal, RequestHead, Screened, SessionId, StateKey,
+};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use worker::js_sys::{Uint8Array, decode_uri_component, encode_uri_component};
+use worker::{Context, Env, Request, RequestInit, Response, Result, console_error};
+
+use crate::host::{Host, Place};
+use crate::platform::{self, now, random};
+use crate::{Handler, LocalFuture, sockets};
+
+const STATE_KEY_SECRET: &str = "MCP_STATE_KEY";
+const MAX_CONNECTION_AGE: Duration = Duration::from_secs(60);
+const MIB: usize = 1 << 20;
+
+type Authenticate = Box<dyn Fn(RequestHead) -> LocalFuture<Result<Identity, core::Response>>>;
+
+/// Who sent a request. The default is an anonymous caller.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Identity {
+    principal: Option<String>,
+    claims: Value,
+}
+
+pub(crate) struct Claims(pub(crate) Value);
+
+impl Identity {
+    /// An authenticated user or service. A session belongs to the principal that opened it, so this must
+    /// outlast a refreshed token.
+    pub fn new(principal: impl Into<String>) -> Self {
+        Self { principal: Some(principal.into()), claims: Value::Null }
+    }
+
+    /// Adds a value for [`Call::claims`](crate::Call::claims). It is JSON because it has to travel from
+    /// the Worker to the object.
+    #[must_use]
+    pub fn with_claims(self, claims: Value) -> Self {
+        Self { claims, ..self }
+    }
+
+    pub(crate) fn caller(&self, head: &RequestHead) -> Caller {
+        let mut caller = Caller::default().with(Claims(self.claims.clone()));
+        caller.principal = self.principal.as_deref().map(Arc::from);
+        caller.peer =
+            head.header("cf-connecting-ip").and_then(|ip| Some(SocketAddr::new(ip.parse().ok()?, 0)));
+        caller
+    }
+}
+
+impl std::fmt::Debug for Identity {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Identity").finish_non_exhaustive()
+    }
+}
+
+/// What the Worker tells an object with each request, in a header that it always overwrites.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Ticket {
+    pub(crate) identity: Identity,
+    pub(crate) holds: Holds,
+}
+
+/// Which sessions an object is for.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Holds {
+    /// All of a principal's.
+    Principal,
+    /// The one that the request names.
+    Named,
+    /// The one that the request may open, with the ID that these bytes make.
+    New([u8; 16]),
+}
+
+impl Ticket {
+    pub(crate) const HEADER: &str = "x-mcp-session-ticket";
+
+    pub(crate) fn of(request: &Request) -> Result<Self> {
+        let header = request.headers().get(Self::HEADER)?.ok_or("the request is not from `Server::fetch`")?;
+        Ok(serde_json::from_str(&String::from(decode_uri_component(&header)?))?)
+    }
+}
+
+/// A configuration and a handler. Make one for each request, with the function that
+/// [`session_object!`](crate::session_object) is given too.
+#[must_use]
+pub struct Server {
+    pub(crate) gate: Arc<Gate>,
+    pub(crate) handler: Rc<dyn Handler>,
+    pub(crate) env: Env,
+    authenticate: Option<Authenticate>,
+    binding: String,
+    by_principal: bool,
+}
+
+impl Server {
+    /// Limits that are left at their defaults are lowered to fit an isolate's memory, and streams close
+    /// after 60 s unless [`Config::max_connection_age`] says otherwise.
+    ///
+    /// # Errors
+    ///
+    /// Unless [`Config::state_key`] is set, the secret `MCP_STATE_KEY` must hold 64 hex digits: the rounds
+    /// of one call reach different isolates, which have to share the key.
+    pub fn new(env: &Env, mut config: Config, handler: impl Handler) -> Result<Self> {
+        if config.state_key.is_none() {
+            let key = env.secret(STATE_KEY_SECRET).ok().and_then(|secret| parse_key(&secret.to_string()));
+            let advice = || format!("set the secret {STATE_KEY_SECRET} to 64 random hex digits");
+            config.state_key = Some(key.ok_or_else(advice)?);
+        }
+        for (name, capability) in handler.capabilities() {
+            config.capabilities.entry(name).or_insert(capability);
+        }
+        config.max_connection_age.get_or_insert(MAX_CONNECTION_AGE);
+        fit_isolate(&mut config.limits);
+        Ok(Self {
+            gate: Arc::new(Gate::new(config, random())),
+            handler: Rc::new(handler),
+            env: env.clone(),
+            authenticate: None,
+            binding: "MCP_SESSIONS".into(),
+            by_principal: false,
+        })
+    }
+
+    /// Says who sent each request, before its body is read or any object wakes, or gives the response that
+    /// turns it down. A session serves only the principal that opened it.
+    pub fn authenticate<F>(mut self, hook: impl Fn(RequestHead) -> F + 'static) -> Self
+    where
+        F: Future<Output = Result<Identity, core::Response>> + 'static,
+    {
+        self.authenticate = Some(Box::new(move |head| Box::pin(hook(head))));
+        self
+    }
+
+    /// Keeps all of a principal's sessions in one object, where [`Call::announce`](crate::Call::announce)
+    /// reaches them and a [`Fallback`](crate::Fallback) can find them. An anonymous caller still gets an
+    /// object for each session.
+    pub fn by_principal(self) -> Self {
+        Self { by_principal: true, ..self }
+    }
+
+    /// Names the objects' binding, if that is not `MCP_SESSIONS`.
+    pub fn binding(self, name: &str) -> Self {
+        Self { binding: name.into(), ..self }
+    }
+
+    /// Serves a request to one of [`Config::paths`]. Any other gets 404, so answer those first.
+    pub async fn fetch(self, mut request: Request, context: Context) -> Result<Response> {
+        let (gate, head) = (self.gate.clone(), platform::head_of(&request, Ticket::HEADER));
+        let refuse = |refusal: Refusal| platform::refuse(&gate, &head, &refusal);
+        let declared = head.header("content-length").map(|len| len.parse().unwrap_or(usize::MAX));
+        match gate.screen(&head, declared) {
+            Ok(Screened::Endpoint) => {}
+            Ok(Screened::Preflight(response)) => return platform::reply(&gate, &head, response),
+            Ok(Screened::OtherPath) => return refuse(gate.no_such_path()),
+            Err(refusal) => return refuse(refusal),
+        }
+        let identity = match &self.authenticate {
+            None => Identity::default(),
+            Some(hook) => match hook(head.clone()).await {
+                Ok(identity) => identity,
+                Err(response) => return platform::reply(&gate, &head, response),
+            },
+        };
+        if sockets::is_upgrade(&head) {
+            return self.forward(&request, &[], identity, None).await?.or_else(refuse);
+        }
+        let body = platform::read_body(&mut request, &gate).await;
+        let admitted =
+            match body.and_then(|body| gate.admit(now(), head.clone(), &body, identity.caller(&head))) {
+                Ok(admitted) => admitted,
+                Err(refusal) => return refuse(refusal),
+            };
+        if !admitted.involves_session(&gate) {
+            return Host::new(self, Place::Worker(context)).serve(&request, admitted).await;
+        }
+        let forwarded = self.forward(&request, admitted.parts().1, identity, admitted.resolution().session());
+        forwarded.await?.or_else(|refusal| refuse(refusal.answering_to(&admitted)))
+    }
+
+    /// An error is the deployment's fault, and a refusal is the object's failure.
+    async fn forward(
+        &self,
+        request: &Request,
+        body: &[u8],
+        identity: Identity,
+        named: Option<SessionId>,
+    ) -> Result<Result<Response, Refusal>> {
+        let send = async |object: String, holds: Holds| {
+            let ticket = serde_json::to_string(&Ticket { identity: identity.clone(), holds })?;
+            let headers = request.headers().clone();
+            headers.set(Ticket::HEADER, &String::from(encode_uri_component(&ticket)))?;
+            let mut init = RequestInit::new();
+            init.with_method(request.method()).with_headers(headers);
+            init.with_body((!body.is_empty()).then(|| Uint8Array::from(body).into()));
+            let stub = self.env.durable_object(&self.binding)?.get_by_name(&object)?;
+            let response =
+                stub.fetch_with_request(Request::new_with_init(&request.inner().url(), &init)?).await;
+            Ok(response.map_err(|error| {
+                console_error!("a session's object failed: {error}");
+                if body.is_empty() {
+                    return Refusal::store_unavailable();
+                }
+                Reason::OutcomeUnknown
+                    .because("the session's object failed: the request may or may not have taken effect")
+            }))
+        };
+        // Objects' names show in logs, and a session's ID is a credential.
+        let object_of = |session: SessionId| format!("session {:032x}", session.digest());
+        if let Some(principal) = identity.principal.as_ref().filter(|_| self.by_principal) {
+            return send(format!("principal {principal}"), Holds::Principal).await;
+        }
+        if let Some(session) = named {
+            match send(object_of(session), Holds::Named).await {
+                // An EventSource whose session has ended gets a new one, which needs an object of its own.
+                Ok(Ok(response)) if response.status_code() == Reason::Misdirected.status() => {}
+                outcome => return outcome,
+            }
+        }
+        let bytes = random();
+        send(object_of(SessionId::new(bytes)), Holds::New(bytes)).await
+    }
+}
+
+impl std::fmt::Debug for Server {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Server").field("config", self.gate.config()).finish_non_exhaustive()
+    }
+}
+
+fn parse_key(hex: &str) -> Option<StateKey> {
+    let digits: Vec<_> = hex.trim().chars().map(|digit| digit.to_digit(16)).collect::<Option<_>>()?;
+    let digits: [u32; 64] = digits.try_into().ok()?;
+    Some(StateKey(std::array::from_fn(|at| (digits[2 * at] << 4 | digits[2 * at + 1]) as u8)))
+}
+
+/// An isolate has 128 MB for all of its requests and objects.
+fn fit_isolate(limits: &mut Limits) {
+    let native = Limits::default();
+    for (limit, default, fitting) in [
+        (&mut limits.message_bytes, native.message_bytes, 4 * MIB),
+        (&mut limits.session_replay_bytes, native.session_replay_bytes, 4 * MIB),
+        (&mut limits.replay_bytes, native.replay_bytes, 8 * MIB),
+        (&mut limits.total_session_state_bytes, native.total_session_state_bytes, 8 * MIB),
+        (&mut limits.buffered_bytes, native.buffered_bytes, 32 * MIB),
+    ] {
+        if *limit == default {
+            *limit = fitting;
+        }
+    }
+}
