@@ -125,7 +125,8 @@ impl Exchange {
 
 impl Client {
     pub(super) fn open_exchange(&mut self, serial: Serial, purpose: Purpose, message: Option<Outgoing>) {
-        self.exchanges.insert(serial, Exchange::new(purpose, self.route.clone(), message, self.protocol.now));
+        let exchange = Exchange::new(purpose, self.route.clone(), message, self.protocol.now);
+        self.exchanges.insert(serial, Box::new(exchange));
         self.launch(serial);
     }
 
@@ -209,7 +210,7 @@ impl Client {
     }
 
     /// Ends an exchange. If `gently`, its connection may be used again.
-    pub(super) fn remove_exchange(&mut self, serial: Serial, gently: bool) -> Option<Exchange> {
+    pub(super) fn remove_exchange(&mut self, serial: Serial, gently: bool) -> Option<Box<Exchange>> {
         let exchange = self.exchanges.remove(&serial)?;
         self.disconnect(exchange.link, gently);
         if exchange.purpose == Purpose::Message(Class::Control) {

@@ -38,7 +38,8 @@ pub struct Client {
     url: Uri,
     credentials: Credentials,
     pool: Pool,
-    exchanges: BTreeMap<Serial, Exchange>,
+    /// Boxed, because the map shifts its values at every removal.
+    exchanges: BTreeMap<Serial, Box<Exchange>>,
     route: Route,
     /// Where an HTTP+SSE session takes POSTs.
     endpoint: Option<Uri>,

@@ -102,7 +102,7 @@ impl Client {
         exchange.decoder(self.protocol.config.max_message_bytes).reconnect_with_id(Some(cursor.into()));
         (exchange.attached, exchange.may_have_arrived) = (Some(Time::NEVER), true);
         self.remove_exchange(serial, false);
-        self.exchanges.insert(serial, exchange);
+        self.exchanges.insert(serial, Box::new(exchange));
         self.launch(serial);
     }
 }

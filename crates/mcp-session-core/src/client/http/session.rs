@@ -104,7 +104,7 @@ impl Client {
     }
 
     pub(super) fn shared_stream(&self) -> Option<&Exchange> {
-        self.exchanges.values().find(|exchange| exchange.purpose == Purpose::Shared)
+        self.exchanges.values().find(|exchange| exchange.purpose == Purpose::Shared).map(Box::as_ref)
     }
 
     /// `cursor` is what the stream's was before the `endpoint` event.

@@ -53,7 +53,7 @@ impl Protocol {
 
     pub(super) fn track(&mut self, id: CallId, request: Request, role: Role) -> &mut Call {
         let timeout = request.timeout.unwrap_or(self.config.call_timeout);
-        self.calls.entry(id).or_insert(Call {
+        self.calls.entry(id).or_insert(Box::new(Call {
             request,
             role,
             serial: None,
@@ -63,7 +63,7 @@ impl Protocol {
             heard: false,
             resent: false,
             refetched_schema: false,
-        })
+        }))
     }
 
     pub(super) fn enqueue(&mut self, id: CallId) {

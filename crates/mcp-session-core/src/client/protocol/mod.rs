@@ -87,7 +87,8 @@ pub(super) struct Protocol {
     phase: Phase,
     renewals: Backoff,
     last_serial: Serial,
-    calls: BTreeMap<CallId, Call>,
+    /// Boxed, because the map shifts its values at every removal.
+    calls: BTreeMap<CallId, Box<Call>>,
     in_flight: BTreeMap<Serial, CallId>,
     waiting: VecDeque<CallId>,
     open: BTreeMap<RequestId, Open>,
