@@ -5,6 +5,7 @@ mod calls;
 mod erratic;
 mod finding;
 mod http;
+mod pipe;
 mod resuming;
 mod sessions;
 mod wire;

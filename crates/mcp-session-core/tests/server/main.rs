@@ -1,6 +1,7 @@
 //! The server as a peer sees it, in virtual time.
 
 mod annotations;
+mod deferred;
 mod framing;
 mod input;
 mod limits;

@@ -1,15 +1,23 @@
+use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::Duration;
 
-use mcp_session_core::Time;
+use mcp_session_core::client::{self, PipeClient, Request, Subscription};
 use mcp_session_core::jsonrpc::Payload;
 use mcp_session_core::pipe::Lines;
 use mcp_session_core::server::{
     Caller, Config, Endpoint, Event, Gate, Input, Notification, Output, Reply, RequestHead, Usage,
 };
+use mcp_session_core::{Json, Time};
 
-/// Whatever a pipe is sent, it writes whole JSON-RPC messages, one to a line and alike for any split, and it
-/// ends with its input and frees all that it took.
+/// Whatever either end of a pipe is sent, it writes whole JSON-RPC messages, one to a line and alike for any
+/// split. The server ends with its input and frees all that it took, and the client's calls each end once.
 pub fn pipe(bytes: &[u8]) {
+    check_end(bytes, play_server);
+    check_end(bytes, play_client);
+}
+
+fn check_end(bytes: &[u8], play: fn(&[u8], usize) -> Vec<u8>) {
     let whole = play(bytes, usize::MAX);
     assert!(play(bytes, super::piece_len(bytes)) == whole, "the split matters");
     assert!(!whole.contains(&b'\r') && whole.last().is_none_or(|&last| last == b'\n'));
@@ -18,7 +26,7 @@ pub fn pipe(bytes: &[u8]) {
     }
 }
 
-fn play(bytes: &[u8], piece_len: usize) -> Vec<u8> {
+fn play_server(bytes: &[u8], piece_len: usize) -> Vec<u8> {
     let mut config = Config::new("pipe", "1");
     config.capabilities.insert("resources".into(), serde_json::json!({ "subscribe": true }));
     (config.limits.message_bytes, config.limits.calls_per_session) = (1000, 3);
@@ -57,5 +65,45 @@ fn play(bytes: &[u8], piece_len: usize) -> Vec<u8> {
         (endpoint.usage(), endpoint.stats().streams, endpoint.deadline()),
         (Usage::default(), 0, None)
     );
+    out
+}
+
+fn play_client(bytes: &[u8], piece_len: usize) -> Vec<u8> {
+    let mut config = client::Config::default();
+    config.capabilities = serde_json::json!({ "roots": {} });
+    let (now, later, mut lines) = (Time::EPOCH, Time::EPOCH + config.call_timeout, Lines::new(1000));
+    let (mut client, mut out, mut closings) = (PipeClient::new(config, [1; 32], now), Vec::new(), 0);
+    let mut calls: BTreeSet<_> =
+        ["a", "b"].map(|name| client.call(Request::tool(name, ()).with_progress(), now)).into();
+    calls.insert(client.subscribe(Subscription { tools: true, ..Subscription::default() }, now));
+    let first = *calls.first().unwrap();
+    let mut serve = |client: &mut PipeClient, now| loop {
+        client.poll_send(&mut out, now);
+        match client.poll_output() {
+            Some(client::Output::Finished(call, _)) => {
+                assert!(calls.remove(&call), "a call had two outcomes")
+            }
+            Some(client::Output::Request(id, _)) => _ = client.respond(id, Ok(Json::EMPTY_OBJECT), now),
+            Some(client::Output::Closed(_)) => closings += 1,
+            Some(_) => {}
+            None => return,
+        }
+    };
+    serve(&mut client, now);
+    for piece in bytes.chunks(piece_len) {
+        lines.receive(piece);
+        while let Some(incoming) = lines.pop() {
+            // The error is for the log: the call that it spoils has failed.
+            let _ = client.handle_message(incoming, now);
+            serve(&mut client, now);
+        }
+    }
+    client.cancel(first, now);
+    client.handle_timeout(later);
+    serve(&mut client, later);
+    assert!(client.deadline().is_none_or(|deadline| deadline > later), "a deadline has passed");
+    client.handle_closed("the server left", later + Duration::from_secs(1));
+    serve(&mut client, later);
+    assert_eq!((calls.len(), closings, client.deadline(), client.wants_to_send()), (0, 1, None, false));
     out
 }

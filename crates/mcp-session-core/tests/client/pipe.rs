@@ -1,0 +1,48 @@
+//! What 2026-07-28 demands of a client on a pipe.
+
+use mcp_session_core::Time;
+use mcp_session_core::client::{Config, Output, PipeClient, Request, Subscription};
+use mcp_session_core::pipe::Incoming;
+use serde_json::{Value, json};
+use testkit::rpc;
+
+const NOW: Time = Time::EPOCH;
+
+/// Hands the client a message, if any, and gives what it writes.
+fn exchange(client: &mut PipeClient, message: Option<Value>) -> Vec<Value> {
+    if let Some(message) = message {
+        client.handle_message(Incoming::Message(message.to_string().as_bytes()), NOW).unwrap();
+    }
+    let mut out = Vec::new();
+    client.poll_send(&mut out, NOW);
+    serde_json::Deserializer::from_slice(&out).into_iter().map(Result::unwrap).collect()
+}
+
+#[test]
+fn a_pipe_client_cancels_by_notification_and_answers_no_request() {
+    let client = &mut PipeClient::new(Config::default(), [1; 32], NOW);
+    let probe = exchange(client, None).remove(0);
+    exchange(client, Some(rpc::result(&probe["id"], json!({ "supportedVersions": [rpc::STATELESS] }))));
+    assert!(matches!(client.poll_output(), Some(Output::Connected)));
+
+    let call = client.call(Request::tool("work", ()), NOW);
+    let sent = exchange(client, None).remove(0);
+    client.cancel(call, NOW);
+    let cancellation = exchange(client, None).remove(0);
+    assert_eq!(cancellation["method"], "notifications/cancelled");
+    assert_eq!(cancellation["params"]["requestId"], sent["id"]);
+    assert!(matches!(client.poll_output(), Some(Output::Finished(id, Err(_))) if id == call));
+
+    let subscribing = client.subscribe(Subscription { tools: true, ..Subscription::default() }, NOW);
+    let listen = exchange(client, None).remove(0);
+    for (id, is_ours) in [(json!(999), false), (listen["id"].clone(), true)] {
+        let params = json!({ "_meta": { "io.modelcontextprotocol/subscriptionId": id } });
+        exchange(client, Some(rpc::notification("notifications/subscriptions/acknowledged", params)));
+        let mut outputs = std::iter::from_fn(|| client.poll_output());
+        assert_eq!(
+            outputs.any(|output| matches!(output, Output::Finished(id, Ok(_)) if id == subscribing)),
+            is_ours
+        );
+    }
+    assert_eq!(exchange(client, Some(rpc::ping("from the server"))), [] as [Value; 0]);
+}
