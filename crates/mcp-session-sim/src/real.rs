@@ -182,7 +182,11 @@ impl Real {
                 Io::Send(connection, bytes) => {
                     let Some(link) = link_of(connection) else { continue };
                     ledger.count_message(1000);
-                    dialer.request(link, Dial::SetPace(std::mem::replace(&mut self.pace, Pace::Free)));
+                    let pace = std::mem::replace(&mut self.pace, Pace::Free);
+                    dialer.request(
+                        link,
+                        Dial::SetPace(if ledger.now < ledger.healed_at { pace } else { Pace::Free }),
+                    );
                     dialer.request(link, Dial::Send(bytes));
                 }
                 Io::Close(connection) => {
