@@ -11,6 +11,7 @@ use super::{Client, url};
 use crate::client::protocol::{Class, Serial};
 use crate::client::timing::Backoff;
 use crate::client::{Error, Event, HttpError, Reply, message};
+use crate::jsonrpc::Kind;
 use crate::{Excerpt, Json};
 
 const MAX_REFUSAL_BYTES: usize = 64 << 10;
@@ -155,12 +156,14 @@ impl Client {
 
     fn deliver(&mut self, serial: Serial, text: &str) -> Result<(), Error> {
         let payload = message::parse(text)?;
-        let mut origin = Some(serial);
+        let (mut origin, mut is_current) = (Some(serial), true);
         if let Some(exchange) = self.exchanges.get_mut(&serial) {
             exchange.backoff = Backoff::default();
             origin.take_if(|_| !exchange.carries_response());
+            is_current = exchange.route.number == self.route.number;
         }
-        for message in payload.messages() {
+        // A request from a lost session would be answered in the new one, where its ID means another.
+        for message in payload.messages().iter().filter(|it| is_current || it.kind() != Kind::Request) {
             self.protocol.receive(message, origin);
         }
         // At once, so that what follows is treated the same whether or not it came in the same read.
