@@ -65,6 +65,8 @@ impl Endpoint {
             self.remove_call(id);
             return Err(SendError::Cancelled(reason));
         }
+        // A handler that has returned waits for nothing, even if its call goes on to another round.
+        call.blocked = false;
         match (outcome.0, std::mem::take(&mut call.role)) {
             (Encoded::Round(round), _) => self.gather(now, id, round.0, round.1),
             (Encoded::Response { line, error_code }, Role::Plain | Role::HostSubscription) => {
