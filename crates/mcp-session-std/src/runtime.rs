@@ -15,7 +15,7 @@ use crate::threads;
 /// How long a thread blocks on a quiet socket before it leaves that to the sentry.
 const PATIENCE: Duration = Duration::from_millis(50);
 /// How long a call runs before its connection is watched for a close. Most end sooner.
-const WATCH_AFTER: Duration = Duration::from_millis(100);
+const WATCH_AFTER: Duration = Duration::from_millis(250);
 
 /// Threads that block: one for each busy connection or running handler.
 #[derive(Clone, Copy, Debug, Default)]
