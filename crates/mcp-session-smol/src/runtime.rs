@@ -46,27 +46,48 @@ impl runtime::Runtime for Smol {
 #[derive(Debug)]
 pub struct Socket {
     stream: Arc<Async<TcpStream>>,
-    /// The last read emptied the kernel's buffer, so trying again before it is readable wastes a call.
-    drained: bool,
+    input: Input,
+}
+
+/// What the last read says of the kernel's buffer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Input {
+    WorthTrying,
+    JustDrained,
+    Empty,
 }
 
 impl Socket {
     fn new(stream: Arc<Async<TcpStream>>) -> io::Result<Self> {
         stream.get_ref().set_nodelay(true)?;
-        Ok(Self { stream, drained: false })
+        Ok(Self { stream, input: Input::WorthTrying })
     }
 }
 
 impl runtime::Socket for Socket {
     fn poll_read(&mut self, cx: &mut Context<'_>, buffer: &mut [u8]) -> Poll<io::Result<usize>> {
+        // Waiting on smol's reactor costs a system call each time. On a busy executor the next bytes have
+        // usually come by the time that the other tasks have had their turn.
+        if self.input == Input::JustDrained {
+            self.input = Input::WorthTrying;
+            cx.waker().wake_by_ref();
+            return Poll::Pending;
+        }
+        self.poll_read_now(cx, buffer)
+    }
+
+    fn poll_read_now(&mut self, cx: &mut Context<'_>, buffer: &mut [u8]) -> Poll<io::Result<usize>> {
         loop {
-            if self.drained {
+            if self.input != Input::WorthTrying {
                 ready!(self.stream.poll_readable(cx))?;
             }
-            let read = self.stream.get_ref().read(buffer);
-            self.drained = !matches!(read, Ok(len) if len == buffer.len());
-            if !matches!(&read, Err(error) if error.kind() == io::ErrorKind::WouldBlock) {
-                return Poll::Ready(read);
+            match self.stream.get_ref().read(buffer) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => self.input = Input::Empty,
+                read => {
+                    let filled = matches!(read, Ok(len) if len == buffer.len());
+                    self.input = if filled { Input::WorthTrying } else { Input::JustDrained };
+                    return Poll::Ready(read);
+                }
             }
         }
     }
