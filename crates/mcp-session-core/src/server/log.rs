@@ -198,8 +198,11 @@ impl Log {
         self.furthest = self.furthest.max(self.written);
         (self.written, self.reading, self.offset) = (position.min(self.appended), 0, 0);
         if let Some((_, segment)) = self.next_segment().filter(|(_, segment)| segment.first <= self.written) {
+            // Most resumes are near the end, so the search starts from whichever end is nearer.
+            let (before, after) = (self.written - segment.first, segment.last() - self.written);
+            let mut ends = memchr::memchr_iter(b'\n', &segment.lines);
             let last_read =
-                memchr::memchr_iter(b'\n', &segment.lines).nth((self.written - segment.first) as usize);
+                if before < after { ends.nth(before as usize) } else { ends.nth_back(after as usize) };
             (self.reading, self.offset) = (segment.first, last_read.map_or(0, |end| end + 1));
         }
         self.unwritten = Lane::BOTH
