@@ -215,6 +215,13 @@ pub fn snapshot(bytes: &[u8]) {
         for stream in ["00000000.0.c1", "00000000.0.c2", "00000000.0.l3", &format!("{id}.0.l1")] {
             bench.request(&format!("{}\r\nLast-Event-ID: {stream}.0", head("GET")), "", usize::MAX);
         }
+        // A restored pipe is open until its host says otherwise, as any pipe is.
+        let endpoint = bench.server.endpoint();
+        let mut owner = Caller::default();
+        owner.principal = endpoint.session(id).and_then(|info| info.principal()).map(Into::into);
+        if let Some(pipe) = endpoint.pipe(id, Default::default(), owner) {
+            endpoint.handle_disconnect(bench.now, pipe.exchange());
+        }
         bench.close();
     }
 }
