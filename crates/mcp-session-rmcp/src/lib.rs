@@ -22,5 +22,5 @@ pub use client::{connect, connect_by};
 pub use server::Rmcp;
 
 #[cfg(doctest)]
-#[doc = include_str!("../../../docs/rmcp.md")]
+#[doc = include_str!("../guide.md")]
 struct Guide;

@@ -94,5 +94,5 @@ pub fn extension<T: Send + Sync + 'static>(message: &Message) -> Option<&T> {
 }
 
 #[cfg(doctest)]
-#[doc = include_str!("../../../docs/tower.md")]
+#[doc = include_str!("../guide.md")]
 struct Guide;
