@@ -9,10 +9,9 @@ use std::time::{Duration, Instant, SystemTime};
 use mcp_session_core::server::{
     Action, Call, Caller, Config, ConnectionId, Event, Progress, Reply, Response, SendError, Server,
 };
-use mcp_session_core::{LogLevel, RpcError, Time};
+use mcp_session_core::{LogLevel, RpcError, Time, json};
 use mio::net::{TcpListener, TcpStream};
 use mio::{Events, Interest, Poll, Token};
-use serde_json::json;
 
 const LISTENER: Token = Token(usize::MAX);
 

@@ -1,4 +1,20 @@
 //! The session layer of the Model Context Protocol, as state machines that do no I/O.
+//!
+//! This crate is for a host with its own event loop. Applications on tokio, smol or threads depend on
+//! `mcp-session-tokio`, `-smol` or `-std` instead.
+//!
+//! Bytes, a [`Time`] and a [`Seed`] go in. Bytes, things to do and the next deadline come out:
+//!
+//! ```
+#![doc = include_str!("../examples/one_call.rs")]
+//! ```
+//!
+//! | Module | Has |
+//! |---|---|
+//! | [`server`] | a server for every revision, from bytes or from parsed HTTP |
+//! | `client` | a client that finds the dialect and resumes streams (cargo feature `client`, on by default) |
+//! | [`pipe`] | the framing of stdio |
+//! | [`jsonrpc`], [`mirror`] | the message envelope, and the `Mcp-*` headers that repeat parts of it |
 
 #![forbid(unsafe_code)]
 
@@ -21,6 +37,7 @@ pub use excerpt::Excerpt;
 pub use json::Json;
 pub use jsonrpc::RpcError;
 pub use log_level::LogLevel;
+pub use serde_json::{Value, json};
 pub use time::Time;
 
 /// Whether `text` is an HTTP token (RFC 9110, section 5.6.2), as header names and methods must be.

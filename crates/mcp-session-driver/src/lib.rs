@@ -17,6 +17,13 @@
 //!     })
 //! }
 //! ```
+//!
+//! | Cargo feature | Adds |
+//! |---|---|
+//! | `client`, on by default | the module `client` |
+//! | `tls` | HTTPS for the client, by rustls |
+//! | `websocket` | WebSocket, for servers and clients |
+//! | `schemars` | `Tool::of`, which derives a tool's schema from the type of its arguments |
 
 #![forbid(unsafe_code)]
 
@@ -42,7 +49,7 @@ pub mod prelude {
     };
     pub use mcp_session_core::{Dialect, Json, LogLevel, RpcError, Version};
     pub use serde_json::value::RawValue;
-    pub use serde_json::{Value, json};
+    pub use serde_json::{Map, Value, json};
 
     pub use crate::runtime::BoxFuture;
     pub use crate::server::{

@@ -62,7 +62,7 @@ pub async fn connect_by<H: ClientHandler, F: Future<Output = Result<Client, Erro
 ) -> Result<RunningService<RoleClient, Arc<H>>, Error> {
     let (info, handler) = (ClientHandler::get_info(&handler), Arc::new(handler));
     let (started, peer) = watch::channel(None);
-    let (answering, next_id) = (handler.clone(), AtomicI64::new(0));
+    let (answering, next_id) = (handler.clone(), Arc::new(AtomicI64::new(0)));
     let options = Options::new()
         .configure(|config| {
             config.client_info = json!(info.client_info);

@@ -28,6 +28,7 @@ impl Router {
         tool: Tool,
         run: impl Fn(Call, Args) -> Result<Reply, RpcError> + Send + Sync + 'static,
     ) -> Self {
+        let run = Arc::new(run);
         self.map(|router| router.tool(tool, move |call, arguments| ready(run(Call(call), arguments))))
     }
 
@@ -37,6 +38,7 @@ impl Router {
         method: &str,
         run: impl Fn(Call) -> Result<Reply, RpcError> + Send + Sync + 'static,
     ) -> Self {
+        let run = Arc::new(run);
         self.map(|router| router.method(method, move |call| ready(run(Call(call)))))
     }
 
@@ -55,7 +57,7 @@ impl Handler for Router {
         self.0.clone().call(call)
     }
 
-    fn capabilities(&self) -> serde_json::Map<String, Value> {
+    fn capabilities(&self) -> Map<String, Value> {
         self.0.capabilities()
     }
 
@@ -104,7 +106,7 @@ macro_rules! blocking_sender {
 #[derive(Clone, Debug)]
 pub struct Call(driver::Call);
 
-/// A [`driver::Session`] whose methods block.
+/// A [`driver::Session`] whose methods block. `Session::from` makes one of what [`Server::session`] gives.
 #[derive(Clone, Debug)]
 pub struct Session(driver::Session);
 
@@ -130,36 +132,5 @@ impl Call {
     /// Sleeps, but fails early if the call is cancelled.
     pub fn sleep(&self, span: Duration) -> Result<(), SendError> {
         block_on(self.0.sleep(span))
-    }
-}
-
-/// A [`Builder`]'s hooks, as blocking functions.
-pub trait BlockingHooks {
-    /// See [`Builder::authenticate`].
-    fn authenticate_blocking(
-        self,
-        hook: impl Fn(RequestHead) -> Result<Caller, Response> + Send + Sync + 'static,
-    ) -> Builder;
-
-    /// See [`Builder::other_paths`].
-    fn other_paths_blocking(
-        self,
-        hook: impl Fn(RequestHead, Vec<u8>) -> Option<Response> + Send + Sync + 'static,
-    ) -> Builder;
-}
-
-impl BlockingHooks for Builder {
-    fn authenticate_blocking(
-        self,
-        hook: impl Fn(RequestHead) -> Result<Caller, Response> + Send + Sync + 'static,
-    ) -> Builder {
-        self.authenticate(move |head| ready(hook(head)))
-    }
-
-    fn other_paths_blocking(
-        self,
-        hook: impl Fn(RequestHead, Vec<u8>) -> Option<Response> + Send + Sync + 'static,
-    ) -> Builder {
-        self.other_paths(move |head, body| ready(hook(head, body)))
     }
 }

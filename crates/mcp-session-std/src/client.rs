@@ -24,7 +24,8 @@ use crate::{Threads, block_on};
 
 /// Makes a callback for [`Options::on_request`] or [`Options::token_provider`] out of a plain function,
 /// which has a thread to itself and may block.
-pub fn blocking<In, Out>(callback: impl Fn(In) -> Out) -> impl Fn(In) -> Ready<Out> {
+pub fn blocking<In, Out>(callback: impl Fn(In) -> Out) -> impl Fn(In) -> Ready<Out> + Clone {
+    let callback = std::sync::Arc::new(callback);
     move |input| ready(callback(input))
 }
 

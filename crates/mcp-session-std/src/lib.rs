@@ -3,6 +3,21 @@
 //! ```no_run
 #![doc = include_str!("../examples/hello.rs")]
 //! ```
+//!
+//! This example also needs `serde` with `derive`.
+//!
+//! A [`Router`] holds the tools, and each gets a [`Call`] and returns a [`Reply`]. [`Config`] has the
+//! settings and limits, and [`Builder`] adds authentication and a store. [`serve`] speaks every revision over
+//! HTTP, and [`serve_stdio`] does so on standard input and output.
+//!
+//! Routes are plain functions. A [`Builder`]'s hooks are `async` closures, and may block all the same.
+//!
+//! | Cargo feature | Adds |
+//! |---|---|
+//! | `client`, on by default | the module `client` |
+//! | `tls` | HTTPS for the client, by rustls |
+//! | `websocket` | WebSocket, for servers and clients |
+//! | `schemars` | `Tool::of`, which derives a tool's schema from the type of its arguments |
 
 #![forbid(unsafe_code)]
 
@@ -17,7 +32,9 @@ mod threads;
 use std::io;
 use std::net::TcpListener;
 
-pub use blocking::{BlockingHooks, Call, Router, Session};
+pub use blocking::{Call, Router, Session};
+/// The async [`Call`] and [`Session`] that this crate's wrap, for a [`Handler`] of your own.
+pub use mcp_session_driver as driver;
 #[doc(inline)]
 pub use mcp_session_driver::prelude::*;
 pub use pipe::{serve_pipe, serve_stdio};

@@ -3,6 +3,19 @@
 //! ```no_run
 #![doc = include_str!("../examples/hello.rs")]
 //! ```
+//!
+//! This example also needs `serde` with `derive`, and `tokio` with `macros` and `rt-multi-thread`.
+//!
+//! A [`Router`] holds the tools, and each gets a [`Call`] and returns a [`Reply`]. [`Config`] has the
+//! settings and limits, and [`Builder`] adds authentication and a store. [`serve`] speaks every revision over
+//! HTTP, and [`serve_stdio`] does so on standard input and output.
+//!
+//! | Cargo feature | Adds |
+//! |---|---|
+//! | `client`, on by default | the module `client` |
+//! | `tls` | HTTPS for the client, by rustls |
+//! | `websocket` | WebSocket, for servers and clients |
+//! | `schemars` | `Tool::of`, which derives a tool's schema from the type of its arguments |
 
 #![forbid(unsafe_code)]
 

@@ -25,10 +25,28 @@ on_hosts!([tokio, smol, std, #[cfg(feature = "axum")] axum]:
     shutdown_fails_a_call_that_outlasts_the_deadline,
     the_session_cap_and_replay_budget_hold_across_shards,
     the_router_explains_bad_calls,
+    an_async_closure_shares_its_state_between_calls_and_returns_data,
 );
 
 pub(crate) fn tool(name: &str) -> Tool {
     Tool::new(name, "", json!({ "type": "object" }))
+}
+
+fn an_async_closure_shares_its_state_between_calls_and_returns_data(host: Host) {
+    let notes = Arc::new(std::sync::Mutex::new(Vec::new()));
+    let router = Router::new().tool(tool("note"), async move |_, note: Value| {
+        notes.lock().unwrap().push(note);
+        Reply::structured(&json!({ "notes": *notes.lock().unwrap() }))
+    });
+    let (site, note) = (host.serve(builder(|_| {}, router).build()), json!({ "text": "a \"quote\"\n" }));
+    let call = rpc::call(1, "note", note.clone());
+    for (request, notes) in
+        [(Request::post(&call), json!([note])), (Request::stateless(&call), json!([note, note]))]
+    {
+        let (response, data) = (site.fetch(request).last(), json!({ "notes": notes }));
+        assert_eq!(response["result"]["structuredContent"], data);
+        assert_eq!(text_of(&response).parse::<Value>().unwrap(), data);
+    }
 }
 
 fn a_handler_is_told_why_its_call_was_cancelled(host: Host) {

@@ -14,7 +14,8 @@ use crate::jsonrpc::write;
 /// ```
 /// use mcp_session_core::server::Progress;
 ///
-/// let progress = Progress::new(3.0).of(10.0).message("indexing");
+/// let files = ["a.txt"; 10];
+/// let progress = Progress::new(3).of(files.len()).message("indexing");
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Progress<'a> {
@@ -23,16 +24,34 @@ pub struct Progress<'a> {
     message: Option<&'a str>,
 }
 
+/// A number of any of the usual types, for [`Progress`].
+pub trait Amount {
+    /// The nearest `f64`, which is how clients read it.
+    fn to_f64(self) -> f64;
+}
+
+macro_rules! amounts {
+    ($($number:ty)*) => {$(
+        impl Amount for $number {
+            #[inline]
+            fn to_f64(self) -> f64 {
+                self as f64
+            }
+        }
+    )*};
+}
+amounts!(u8 u16 u32 u64 usize i8 i16 i32 i64 isize f32 f64);
+
 impl<'a> Progress<'a> {
     /// `done` must grow from one report to the next.
-    pub fn new(done: impl Into<f64>) -> Self {
-        Self { done: done.into(), total: None, message: None }
+    pub fn new(done: impl Amount) -> Self {
+        Self { done: done.to_f64(), total: None, message: None }
     }
 
     /// Says where `done` will end.
     #[must_use]
-    pub fn of(self, total: impl Into<f64>) -> Self {
-        Self { total: Some(total.into()), ..self }
+    pub fn of(self, total: impl Amount) -> Self {
+        Self { total: Some(total.to_f64()), ..self }
     }
 
     /// Adds words for the user.

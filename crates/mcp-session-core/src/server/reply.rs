@@ -57,18 +57,31 @@ impl Reply {
         Self(Body::Text { text: text.into(), is_error: true })
     }
 
+    /// A tool's result that is data, which must serialise as an object. It goes out as `structuredContent`,
+    /// and also as text for clients that do not read that.
+    ///
+    /// ```
+    /// use mcp_session_core::{json, server::Reply};
+    ///
+    /// assert!(Reply::structured(&json!({ "celsius": 21.5 })).is_ok());
+    /// assert!(Reply::structured(&21.5).is_err());
+    /// ```
+    pub fn structured(data: &(impl Serialize + ?Sized)) -> Result<Self, RpcError> {
+        let data = object_text(data)?;
+        let text = serde_json::Value::from(data.as_str());
+        Ok(Self::object(format!(
+            r#"{{"content":[{{"type":"text","text":{text}}}],"structuredContent":{data}}}"#
+        )))
+    }
+
     /// `{}`
     pub fn empty() -> Self {
         Self::object("{}".into())
     }
 
-    /// Any result, which must serialise as an object. That is done here, once: clones share the text.
+    /// The whole result of any method, which must serialise as an object. That is done here, once: clones share the text.
     pub fn json(result: &(impl Serialize + ?Sized)) -> Result<Self, RpcError> {
-        match serde_json::to_string(result) {
-            Ok(json) if json.starts_with('{') => Ok(Self::object(json)),
-            Ok(_) => Err(RpcError::internal("the handler's result is not a JSON object")),
-            Err(error) => Err(RpcError::internal(format_args!("the handler's result is not JSON: {error}"))),
-        }
+        object_text(result).map(Self::object)
     }
 
     pub(super) fn object(json: String) -> Self {
@@ -87,6 +100,14 @@ impl Reply {
             }
         });
         Self(Body::Object(Arc::new(Object { json, ..object })))
+    }
+}
+
+fn object_text(result: &(impl Serialize + ?Sized)) -> Result<String, RpcError> {
+    match serde_json::to_string(result) {
+        Ok(json) if json.starts_with('{') => Ok(json),
+        Ok(_) => Err(RpcError::internal("the handler's result is not a JSON object")),
+        Err(error) => Err(RpcError::internal(format_args!("the handler's result is not JSON: {error}"))),
     }
 }
 

@@ -86,7 +86,7 @@ impl Options {
     pub fn on_request<F, T>(
         mut self,
         capabilities: Value,
-        answer: impl Fn(ServerRequest) -> F + Send + Sync + 'static,
+        answer: impl FnOnce(ServerRequest) -> F + Clone + Send + Sync + 'static,
     ) -> Self
     where
         F: Future<Output = Result<T, RpcError>> + Send + 'static,
@@ -94,7 +94,7 @@ impl Options {
     {
         self.config.capabilities = capabilities;
         self.on_request = Some(Arc::new(move |request| {
-            let answer = answer(request);
+            let answer = answer.clone()(request);
             Box::pin(async { to_raw_value(&answer.await?).map_err(RpcError::internal) })
         }));
         self
@@ -102,12 +102,15 @@ impl Options {
 
     /// Gets a bearer token before the first request, and again after a 401, then with its
     /// `WWW-Authenticate` challenge. Requests wait meanwhile, and each refused one is sent once more.
-    pub fn token_provider<F>(mut self, provide: impl Fn(Option<String>) -> F + Send + Sync + 'static) -> Self
+    pub fn token_provider<F>(
+        mut self,
+        provide: impl FnOnce(Option<String>) -> F + Clone + Send + Sync + 'static,
+    ) -> Self
     where
         F: Future<Output = Option<String>> + Send + 'static,
     {
         self.config.asks_for_tokens = true;
-        self.token_provider = Some(Arc::new(move |challenge| Box::pin(provide(challenge))));
+        self.token_provider = Some(Arc::new(move |challenge| Box::pin(provide.clone()(challenge))));
         self
     }
 

@@ -61,13 +61,20 @@ pub enum SessionEvent {
 
 /// Adds hooks to a [`Server`].
 ///
+/// An async hook is cloned for each request, so keep what it captures behind an [`Arc`]. On
+/// `mcp-session-std` it is `async` too, and may block.
+///
 /// ```
+/// use std::collections::HashMap;
+/// use std::sync::Arc;
+///
 /// use mcp_session_driver::{Caller, Config, Response, Router, Server};
 ///
+/// let users = Arc::new(HashMap::from([("alice's token".to_owned(), "alice")]));
 /// let server = Server::builder(Config::new("notes", "1.0.0"), Router::new())
-///     .authenticate(async |head| match head.bearer_token() {
-///         Some("alice's token") => Ok(Caller::new("alice")),
-///         _ => Err(Response::new(401).header("www-authenticate", "Bearer")),
+///     .authenticate(async move |head| match head.bearer_token().and_then(|token| users.get(token)) {
+///         Some(&name) => Ok(Caller::new(name)),
+///         None => Err(Response::new(401).header("www-authenticate", "Bearer")),
 ///     })
 ///     .other_paths(async |head, _body| (head.path() == "/health").then(|| Response::new(200)))
 ///     .build();
@@ -87,21 +94,27 @@ impl Builder {
 
     /// Says who sent each request to the endpoint, before its body is read, or gives the response that
     /// turns it down. A session serves only the principal that opened it.
-    pub fn authenticate<F>(mut self, hook: impl Fn(RequestHead) -> F + Send + Sync + 'static) -> Self
+    pub fn authenticate<F>(
+        mut self,
+        hook: impl FnOnce(RequestHead) -> F + Clone + Send + Sync + 'static,
+    ) -> Self
     where
         F: Future<Output = Result<Caller, Response>> + Send + 'static,
     {
-        self.hooks.authenticate = Some(Box::new(move |head| Box::pin(hook(head))));
+        self.hooks.authenticate = Some(Box::new(move |head| Box::pin(hook.clone()(head))));
         self
     }
 
     /// Answers requests for other paths, such as `/health` or `/.well-known/…`; `None` is 404. These are
     /// not authenticated, and their `Host` and `Origin` are not checked.
-    pub fn other_paths<F>(mut self, hook: impl Fn(RequestHead, Vec<u8>) -> F + Send + Sync + 'static) -> Self
+    pub fn other_paths<F>(
+        mut self,
+        hook: impl FnOnce(RequestHead, Vec<u8>) -> F + Clone + Send + Sync + 'static,
+    ) -> Self
     where
         F: Future<Output = Option<Response>> + Send + 'static,
     {
-        self.hooks.other_paths = Some(Box::new(move |head, body| Box::pin(hook(head, body))));
+        self.hooks.other_paths = Some(Box::new(move |head, body| Box::pin(hook.clone()(head, body))));
         self
     }
 

@@ -12,18 +12,18 @@ use crate::clock;
 use crate::runtime::BoxFuture;
 
 /// Serves calls, in every dialect and on every runtime. [`Router`](super::Router) is one, and so is any
-/// async function of a [`Call`].
+/// async function of a [`Call`], which is cloned for each call.
 ///
 /// The session layer answers `initialize`, `server/discover`, `ping` and `logging/setLevel` itself.
 /// `resources/subscribe`, `resources/unsubscribe` and `subscriptions/listen` come here only so that they
 /// can be refused: a result or "method not found" lets them stand.
 ///
 /// ```
-/// use mcp_session_driver::{Call, Config, Reply, RpcError, Server};
+/// use mcp_session_driver::{Call, Config, Reply, RpcError, Server, json};
 ///
 /// async fn handle(call: Call) -> Result<Reply, RpcError> {
 ///     match call.method() {
-///         "tools/list" => Reply::json(&serde_json::json!({ "tools": [] })),
+///         "tools/list" => Reply::json(&json!({ "tools": [] })),
 ///         other => Err(RpcError::method_not_found(other)),
 ///     }
 /// }
@@ -55,11 +55,11 @@ pub trait Handler: Send + Sync + 'static {
 
 impl<F, Fut> Handler for F
 where
-    F: Fn(Call) -> Fut + Send + Sync + 'static,
+    F: FnOnce(Call) -> Fut + Clone + Send + Sync + 'static,
     Fut: Future<Output = Result<Reply, RpcError>> + Send + 'static,
 {
     fn call(self: Arc<Self>, call: Call) -> BoxFuture<Result<Reply, RpcError>> {
-        Box::pin(self(call))
+        Box::pin(F::clone(&self)(call))
     }
 }
 

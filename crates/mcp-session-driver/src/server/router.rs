@@ -38,6 +38,21 @@ type Listener = Box<dyn Fn(&Server, Message) + Send + Sync>;
 ///     .tool(Tool::new("add", "Adds two numbers", schema), add)
 ///     .method("prompts/list", async |_call| Reply::json(&json!({ "prompts": [] })));
 /// ```
+///
+/// A route is cloned for each call, so state that calls share goes behind an [`Arc`]:
+///
+/// ```
+/// use std::sync::Arc;
+/// use std::sync::atomic::{AtomicU64, Ordering};
+///
+/// use mcp_session_driver::{Reply, Router, Tool, Value, json};
+///
+/// let issued = Arc::new(AtomicU64::new(0));
+/// let ticket = Tool::new("ticket", "Takes a number", json!({ "type": "object" }));
+/// let router = Router::new().tool(ticket, async move |_call, _: Value| {
+///     Reply::structured(&json!({ "number": issued.fetch_add(1, Ordering::Relaxed) }))
+/// });
+/// ```
 #[derive(Default)]
 #[must_use]
 pub struct Router {
@@ -58,13 +73,17 @@ impl Router {
     /// # Panics
     ///
     /// If the name is taken, or the schema has an invalid `x-mcp-header`.
-    pub fn tool<Args, F>(mut self, tool: Tool, run: impl Fn(Call, Args) -> F + Send + Sync + 'static) -> Self
+    pub fn tool<Args, F>(
+        mut self,
+        tool: Tool,
+        run: impl FnOnce(Call, Args) -> F + Clone + Send + Sync + 'static,
+    ) -> Self
     where
         Args: DeserializeOwned,
         F: Future<Output = Result<Reply, RpcError>> + Send + 'static,
     {
         let route: Route = Box::new(move |call| match Tool::arguments(&call) {
-            Ok(arguments) => Box::pin(run(call, arguments)),
+            Ok(arguments) => Box::pin(run.clone()(call, arguments)),
             Err(reply) => Box::pin(ready(Ok(reply))),
         });
         self.routes.add_tool(tool, route);
@@ -73,11 +92,15 @@ impl Router {
 
     /// Serves any other method, such as `resources/read`. One for `tools/list` takes the router's place,
     /// and one for `tools/call` gets the tools that the router does not have.
-    pub fn method<F>(mut self, method: &str, run: impl Fn(Call) -> F + Send + Sync + 'static) -> Self
+    pub fn method<F>(
+        mut self,
+        method: &str,
+        run: impl FnOnce(Call) -> F + Clone + Send + Sync + 'static,
+    ) -> Self
     where
         F: Future<Output = Result<Reply, RpcError>> + Send + 'static,
     {
-        self.routes.add_method(method, Box::new(move |call| Box::pin(run(call))));
+        self.routes.add_method(method, Box::new(move |call| Box::pin(run.clone()(call))));
         self
     }
 
