@@ -13,6 +13,9 @@ die() { echo "$*" >&2; exit 1; }
 have() { command -v "$1" >/dev/null; }
 digest() { cat "$@" | sha256sum | cut -c1-12; }
 
+# The names of the crates that go to a registry.
+published_crates() { grep -L '^publish = false' crates/*/Cargo.toml | cut -d/ -f2; }
+
 # install_once DIR COMMAND...: runs COMMAND to fill DIR, unless it has already succeeded.
 install_once() {
   local dir=$1; shift
