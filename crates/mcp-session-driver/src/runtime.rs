@@ -4,7 +4,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::pin::Pin;
 use std::task::{Context, Poll};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 pub use crate::pipe::Blocking;
 
@@ -28,7 +28,7 @@ pub trait Runtime: Clone + Send + Sync + 'static {
     /// Finishes at `deadline`.
     fn sleep_until(&self, deadline: Instant) -> Self::Sleep;
 
-    /// Resolves `host` and connects to it, with Nagle's algorithm off.
+    /// Resolves `host` and connects to it, with Nagle's algorithm off and [`keep_alive`] on.
     fn connect(&self, host: &str, port: u16) -> impl Future<Output = io::Result<Self::Socket>> + Send;
 
     /// Runs one poll of application code. A runtime whose handlers block moves this thread's other work
@@ -36,6 +36,19 @@ pub trait Runtime: Clone + Send + Sync + 'static {
     fn run_application<T>(poll: impl FnOnce() -> T) -> T {
         poll()
     }
+}
+
+/// Turns on TCP keep-alive, so that a peer or a route that has vanished ends the connection in about 45 s
+/// instead of never. The probes also keep a NAT from forgetting a call that is silent for minutes.
+pub fn keep_alive<S>(socket: &S) -> io::Result<()>
+where
+    for<'s> socket2::SockRef<'s>: From<&'s S>,
+{
+    let probes = socket2::TcpKeepalive::new().with_time(Duration::from_secs(15));
+    // Systems give up after eight to ten probes.
+    #[cfg(not(target_os = "openbsd"))]
+    let probes = probes.with_interval(Duration::from_secs(3));
+    socket2::SockRef::from(socket).set_tcp_keepalive(&probes)
 }
 
 /// A byte stream.

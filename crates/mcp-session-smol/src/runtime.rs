@@ -38,7 +38,9 @@ impl runtime::Runtime for Smol {
     }
 
     async fn connect(&self, host: &str, port: u16) -> io::Result<Socket> {
-        Socket::new(smol::net::TcpStream::connect((host, port)).await?.into())
+        let stream = smol::net::TcpStream::connect((host, port)).await?;
+        runtime::keep_alive(&stream)?;
+        Socket::new(stream.into())
     }
 }
 

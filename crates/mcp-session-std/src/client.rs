@@ -57,7 +57,7 @@ impl Client {
     }
 
     /// Starts `command`, and speaks to it over its standard input and output.
-    pub fn spawn(command: &mut Command, options: Options) -> Result<Self, Error> {
+    pub fn spawn(command: Command, options: Options) -> Result<Self, Error> {
         block_on(driver::Client::spawn(command, options)).map(Self)
     }
 
@@ -107,8 +107,9 @@ impl Client {
         Call(self.0.start(request))
     }
 
-    /// Replaces the client's subscription. The changes come from [`Self::next_event`].
-    pub fn subscribe(&self, subscription: Subscription) -> Result<(), Error> {
+    /// Replaces the client's subscription, and returns the part that the server can deliver.
+    /// The changes come from [`Self::next_event`].
+    pub fn subscribe(&self, subscription: Subscription) -> Result<Subscription, Error> {
         block_on(self.0.subscribe(subscription))
     }
 

@@ -36,7 +36,9 @@ impl runtime::Runtime for Threads {
     }
 
     async fn connect(&self, host: &str, port: u16) -> io::Result<Socket> {
-        Socket::new(threads::may_block(|| TcpStream::connect((host, port)))?)
+        let stream = threads::may_block(|| TcpStream::connect((host, port)))?;
+        runtime::keep_alive(&stream)?;
+        Socket::new(stream)
     }
 
     fn run_application<T>(poll: impl FnOnce() -> T) -> T {

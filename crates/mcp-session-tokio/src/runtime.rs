@@ -36,7 +36,9 @@ impl runtime::Runtime for Tokio {
     }
 
     async fn connect(&self, host: &str, port: u16) -> io::Result<Socket> {
-        Socket::new(TcpStream::connect((host, port)).await?)
+        let stream = TcpStream::connect((host, port)).await?;
+        runtime::keep_alive(&stream)?;
+        Socket::new(stream)
     }
 }
 

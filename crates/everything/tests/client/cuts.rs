@@ -17,6 +17,7 @@ on_each_runtime!(
     a_thousand_calls_on_streamable_http_lose_and_repeat_nothing,
     a_thousand_calls_on_http_sse_lose_and_repeat_nothing,
     a_call_cut_anywhere_is_exact_or_unknown_and_runs_at_most_once,
+    connections_have_tcp_keep_alive,
     a_call_cut_with_no_event_id_ends_as_unknown_without_waiting_for_its_time_out,
 );
 
@@ -52,10 +53,9 @@ impl Course {
         Self { proxy: Proxy::to(served.address), gate, runs, _served: served }
     }
 
-    async fn connect<R: Runtime + Default>(&self, dialect: Dialect, gives_up: bool) -> Client<R> {
+    async fn connect<R: Runtime + Default>(&self, dialect: Dialect) -> Client<R> {
         let options = speaking(dialect).configure(|config| {
             (config.read_timeout, config.call_timeout) = (Duration::from_secs(2), Duration::from_secs(3600));
-            config.unresumable_read_timeout = gives_up.then_some(config.read_timeout);
         });
         Client::connect_with(&self.proxy.url, options).await.unwrap()
     }
@@ -78,7 +78,7 @@ async fn check<R: Runtime>(key: u64, mut call: Call<R>, mut seen: Vec<f64>) -> R
 
 async fn a_thousand_calls<R: Runtime + Default>(dialect: Dialect, bytes_per_cut: u64) {
     let course = Course::new();
-    let client = course.connect::<R>(dialect, false).await;
+    let client = course.connect::<R>(dialect).await;
     for wave in 0..4 {
         let mut calls: Vec<_> = (wave * 250..(wave + 1) * 250).map(|key| start(&client, key)).collect();
         // Once each has an event ID, nothing may be lost.
@@ -117,7 +117,8 @@ async fn a_thousand_calls_on_http_sse_lose_and_repeat_nothing<R: Runtime + Defau
 async fn a_call_cut_anywhere_is_exact_or_unknown_and_runs_at_most_once<R: Runtime + Default>() {
     for dialect in DIALECTS {
         let course = Course::new();
-        let client = course.connect::<R>(dialect, true).await;
+        let client = course.connect::<R>(dialect).await;
+        course.proxy.weather().is_loud = true;
         course.gate.send_replace(u64::MAX);
         course.proxy.weather().bytes_per_cut = Some(if dialect == Dialect::HttpSse { 30_000 } else { 5000 });
         let mut exact = 0;
@@ -136,7 +137,8 @@ async fn a_call_cut_with_no_event_id_ends_as_unknown_without_waiting_for_its_tim
 >() {
     for dialect in [Dialect::Streamable, Dialect::Stateless] {
         let course = Course::new();
-        let client = course.connect::<R>(dialect, true).await;
+        let client = course.connect::<R>(dialect).await;
+        course.proxy.weather().is_loud = true;
         course.proxy.weather().bytes_per_cut = Some(20);
         for (_, call) in (0..9).map(|key| start(&client, key)).collect::<Vec<_>>() {
             let error = call.finish().await.unwrap_err();
@@ -144,4 +146,19 @@ async fn a_call_cut_with_no_event_id_ends_as_unknown_without_waiting_for_its_tim
         }
         assert!(course.runs.lock().unwrap().values().all(|runs| *runs == 1));
     }
+}
+
+/// Only Linux shows a socket's timers to others. It is kind 2 once all that was sent is acknowledged.
+async fn connections_have_tcp_keep_alive<R: Runtime + Default>() {
+    let served = Served::everything();
+    let _client = Client::<R>::connect(&served.url).await.unwrap();
+    let server = format!(":{:04X}", served.address.port());
+    let is_probed = |socket: &str| {
+        let columns: Vec<_> = socket.split_whitespace().collect();
+        columns[2].ends_with(&server) && columns[3] == "01" && columns[5].starts_with("02:")
+    };
+    crate::until::<R>(|| {
+        std::fs::read_to_string("/proc/net/tcp").ok().is_none_or(|all| all.lines().any(is_probed))
+    })
+    .await;
 }

@@ -42,7 +42,8 @@ async fn exercise<R: Runtime>(client: &Client<R>, version: Version) {
 
     let roots = client.call_tool("test_input_required_result_list_roots", ()).await;
     assert_eq!(roots.unwrap().text(), r#"{"roots":[]}"#);
-    client.subscribe(Subscription { tools: true, ..Subscription::default() }).await.unwrap();
+    let tools = Subscription { tools: true, ..Subscription::default() };
+    assert_eq!(client.subscribe(tools.clone()).await.unwrap(), tools);
     client.call_tool("test_trigger_tool_change", ()).await.unwrap();
     let event = client.next_event().await;
     assert!(
@@ -54,7 +55,8 @@ async fn exercise<R: Runtime>(client: &Client<R>, version: Version) {
 async fn a_child_process_serves_both_eras<R: Runtime + Default>() {
     for (revision, version) in ERAS {
         let mut command = Command::new(env!("CARGO_BIN_EXE_everything-server"));
-        let client = Client::<R>::spawn(command.arg("--stdio"), options(revision)).await.unwrap();
+        command.arg("--stdio");
+        let client = Client::<R>::spawn(command, options(revision)).await.unwrap();
         exercise(&client, version).await;
         client.close().await;
         assert_eq!(client.call_tool("echo", ()).await.unwrap_err(), Error::Closed);
@@ -106,13 +108,15 @@ mod unix {
     use super::*;
 
     /// Answers `initialize`, or else the probe.
-    const OLD: &str = r#"echo '{"jsonrpc":"2.0","id":1,"result":{"protocolVersion":"2024-11-05"}}'"#;
+    const OLD: &str = r#"echo '{"jsonrpc":"2.0","id":2,"result":{"protocolVersion":"2024-11-05"}}'"#;
     const NEW: &str =
         r#"read line; echo '{"jsonrpc":"2.0","id":1,"result":{"supportedVersions":["2026-07-28"]}}'"#;
 
     fn script(script: &str) -> Result<Client, Error> {
         let options = options(Revision::Newest).configure(|config| config.max_message_bytes = 1000);
-        Client::spawn(Command::new("sh").args(["-c", script]), options)
+        let mut command = Command::new("sh");
+        command.args(["-c", script]);
+        Client::spawn(command, options)
     }
 
     #[test]
@@ -130,7 +134,7 @@ mod unix {
 
     #[test]
     fn a_program_that_is_missing_or_exits_is_named_as_the_cause() {
-        let missing = Client::spawn(&mut Command::new("no-such-mcp-server"), Options::new()).unwrap_err();
+        let missing = Client::spawn(Command::new("no-such-mcp-server"), Options::new()).unwrap_err();
         assert!(missing.to_string().contains("cannot start no-such-mcp-server"), "{missing}");
         let early = script("exit 3").unwrap_err();
         assert!(matches!(&early, Error::Unreachable(cause) if cause.contains("status: 3")), "{early}");
@@ -143,6 +147,25 @@ mod unix {
         let client =
             script(&format!("read line; case $line in *discover*) exit 1;; esac; {OLD}; cat >/dev/null"));
         assert_eq!(client.unwrap().server().version(), Version::V2024_11_05);
+    }
+
+    #[test]
+    fn a_server_that_crashes_is_started_again_and_one_that_exits_cleanly_is_not() {
+        let client = script(
+            r#"while read -r line; do
+                 id=${line#*'"id":'}
+                 case $line in *crash*) exit 1;; *quit*) exit 0;; esac
+                 echo '{"jsonrpc":"2.0","id":'${id%%,*}',"result":{"supportedVersions":["2026-07-28"]}}'
+               done"#,
+        );
+        let client = client.unwrap();
+        for _ in 0..3 {
+            assert!(matches!(client.request("crash", ()), Err(Error::OutcomeUnknown(_))));
+            client.request("work", ()).unwrap();
+            assert!(matches!(client.next_event(), Some(Event::SessionRenewed)));
+        }
+        assert!(matches!(client.request("quit", ()), Err(Error::OutcomeUnknown(_))));
+        assert!(client.next_event().is_none());
     }
 
     #[test]

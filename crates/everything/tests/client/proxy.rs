@@ -13,6 +13,8 @@ pub(crate) struct Weather {
     pub(crate) bytes_per_cut: Option<u64>,
     /// Every new connection is reset.
     pub(crate) is_down: bool,
+    /// No cut leaves a connection half-open.
+    pub(crate) is_loud: bool,
     /// How many closes, resets and half-open connections there have been.
     pub(crate) cuts: [u32; 3],
     random: u64,
@@ -29,7 +31,7 @@ impl Weather {
         let at = usize::try_from(self.below(self.bytes_per_cut?)).ok().filter(|at| *at < len)?;
         // Half-open is rarer, since each one costs a read deadline.
         let earlier = self.cuts.iter().sum::<u32>() as usize;
-        let kind = if earlier % 15 == 2 { 2 } else { earlier % 2 };
+        let kind = if earlier % 15 == 2 && !self.is_loud { 2 } else { earlier % 2 };
         self.cuts[kind] += 1;
         Some((at, kind))
     }

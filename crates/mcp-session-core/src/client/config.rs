@@ -8,6 +8,7 @@ use crate::{LogLevel, Version};
 
 /// Which revision to speak, where the server offers a choice.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Revision {
     /// A session if the server issues one, since 2026-07-28 cannot resume a broken call. Otherwise the
     /// newest.
@@ -51,13 +52,11 @@ pub struct Config {
     pub connect_timeout: Duration,
     /// How long a message that could not be sent is tried again, once connected: 30 s.
     pub outage_timeout: Duration,
-    /// The silence after which a connection that can be resumed is replaced: 45 s, three keep-alives.
+    /// The silence after which a connection is replaced: 45 s, three keep-alives. One that would take a call
+    /// with it is left to the call's time-out, since many servers are silent while they work.
     pub read_timeout: Duration,
-    /// The same for one that cannot. That loses its calls, and many servers are silent while they work,
-    /// so by default only the calls' own time-outs apply.
-    pub unresumable_read_timeout: Option<Duration>,
-    /// How long an unused connection is kept: 4 s. Node and uvicorn close theirs at 5 s, and a call that
-    /// crosses such a close has an unknown outcome.
+    /// How long an unused connection is kept: 4 s, or less if the server's `Keep-Alive` header asks. Node and
+    /// uvicorn close theirs at 5 s, and a call that crosses such a close has an unknown outcome.
     pub idle_timeout: Duration,
     /// The longest message accepted from the server: 32 MiB.
     pub max_message_bytes: usize,
@@ -86,7 +85,6 @@ impl Default for Config {
             connect_timeout: Duration::from_secs(10),
             outage_timeout: Duration::from_secs(30),
             read_timeout: Duration::from_secs(45),
-            unresumable_read_timeout: None,
             idle_timeout: Duration::from_secs(4),
             max_message_bytes: 32 << 20,
             max_in_flight: 256,

@@ -45,12 +45,23 @@ pub enum Error {
 }
 
 impl Error {
-    /// Whether the server may have acted on the call without saying how it ended. If so, repeat it only
-    /// if it is safe to run twice.
+    /// Whether the server may have acted on the call, in whole or in part. If so, repeat it only if it is
+    /// safe to run twice.
     pub fn may_have_run(&self) -> bool {
         match self {
-            Self::Rpc(_) | Self::Unreachable(_) | Self::Handshake(_) | Self::Invalid(_) => false,
-            Self::Http(refusal) => refusal.status >= 500,
+            Self::Unreachable(_) | Self::Handshake(_) | Self::Invalid(_) => false,
+            Self::Rpc(error) => !matches!(
+                error.code,
+                RpcError::PARSE_ERROR
+                    | RpcError::INVALID_REQUEST
+                    | RpcError::METHOD_NOT_FOUND
+                    | RpcError::INVALID_PARAMS
+                    | RpcError::HEADER_MISMATCH
+                    | RpcError::MISSING_CAPABILITY
+                    | RpcError::UNSUPPORTED_VERSION
+            ),
+            // Some middleware answers 408 when the handler takes too long.
+            Self::Http(refusal) => matches!(refusal.status, ..400 | 408 | 500..),
             _ => true,
         }
     }
@@ -86,8 +97,10 @@ pub struct HttpError {
     pub status: u16,
     /// `WWW-Authenticate`, from which an OAuth flow starts.
     pub challenge: Option<String>,
-    /// `Retry-After`, if it is given in seconds.
+    /// `Retry-After`.
     pub retry_after: Option<Duration>,
+    /// Where a redirect that is not followed points, without its query.
+    pub location: Option<String>,
     /// The JSON-RPC error in the body, if there is one.
     pub error: Option<RpcError>,
     /// The start of the body.
@@ -97,14 +110,20 @@ pub struct HttpError {
 impl HttpError {
     /// For a host that makes a request of its own, such as a WebSocket's upgrade.
     pub fn new(status: u16, challenge: Option<String>, body: &str) -> Self {
+        Self { status, challenge, retry_after: None, location: None, error: None, body: String::new() }
+            .with_body(body)
+    }
+
+    pub(super) fn with_body(self, body: &str) -> Self {
         let error = crate::Json::new(body).ok().and_then(|body| body.get("error")?.parse().ok());
-        Self { status, challenge, retry_after: None, error, body: body.chars().take(1024).collect() }
+        Self { error, body: body.chars().take(1024).collect(), ..self }
     }
 }
 
 impl fmt::Display for HttpError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "HTTP {}", self.status)?;
+        self.location.iter().try_for_each(|location| write!(f, " to {}", Excerpt(location)))?;
         match (&self.error, self.body.trim()) {
             (Some(error), _) => write!(f, ": {error}")?,
             (None, "") => {}

@@ -95,6 +95,16 @@ impl Reply {
         Self(Part::copy_of(Json::EMPTY_OBJECT))
     }
 
+    /// The `resultType`, unless it is absent or `complete`.
+    pub(super) fn incomplete_type(&self) -> Option<String> {
+        const KEY: &str = r#""resultType""#;
+        // Searching is far quicker than parsing, and nearly always enough.
+        let text = self.json().text();
+        memchr::memmem::find_iter(text.as_bytes(), KEY)
+            .find(|at| !text[at + KEY.len()..].trim_start_matches([':', ' ']).starts_with(r#""complete""#))?;
+        self.json().get("resultType")?.string().filter(|name| name != "complete").map(Cow::into_owned)
+    }
+
     /// The result, as the server wrote it.
     pub fn json(&self) -> Json<'_> {
         self.0.json()

@@ -40,8 +40,9 @@ mod timing;
 
 pub use config::{Config, Revision};
 pub use error::{Attempt, Error, HttpError};
-pub use http::{Client, ConnectionId, Io, Origin, Unread};
+pub use http::{Client, ConnectionId, Io, Origin};
 pub use message::{Notification, Progress, Reply, ServerInfo, ServerRequest};
 pub use output::{CallId, Event, Output, RequestId};
 pub use pipe::PipeClient;
+pub use protocol::Unread;
 pub use request::{Request, Subscription};

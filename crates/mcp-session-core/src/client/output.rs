@@ -25,9 +25,10 @@ pub enum Output {
     Request(RequestId, ServerRequest),
     /// The answer is no longer wanted.
     RequestWithdrawn(RequestId),
-    /// Requests wait for [`Client::set_token`](super::Client::set_token): at the start, and after a 401.
+    /// Requests wait for [`Client::set_token`](super::Client::set_token): at the start, after a 401, and after
+    /// a 403 for `insufficient_scope`.
     TokenNeeded {
-        /// The 401's `WWW-Authenticate` header.
+        /// The refusal's `WWW-Authenticate` header.
         challenge: Option<String>,
     },
     /// Something for the application to know.
@@ -49,8 +50,8 @@ pub enum Event {
         /// How many, if that is known.
         count: Option<u64>,
     },
-    /// The server forgot the session, and the client has opened a new one. The log level and the
-    /// subscription are set again; any other state on the server is gone.
+    /// The server forgot the session, or its process was started again, and the client has shaken hands anew.
+    /// The log level and the subscription are set again; any other state on the server is gone.
     SessionRenewed,
     /// The server refused to renew the subscription.
     SubscriptionEnded(Error),

@@ -10,9 +10,10 @@ use super::{
 };
 use crate::jsonrpc::Kind;
 use crate::pipe::{Incoming, Outline};
-use crate::{Dialect, Json, RpcError, Seed, Time};
+use crate::{Json, RpcError, Seed, Time};
 
-/// A client of one server, over stdio, another byte stream or a WebSocket. It ends with its channel.
+/// A client of one server, over stdio, another byte stream or a WebSocket. It ends with its channel,
+/// unless the host can start the server again: see [`Self::handle_exit`].
 ///
 /// The host frames messages, as with [`Lines`](crate::pipe::Lines). Methods that [`Client`](super::Client)
 /// has too mean the same here.
@@ -36,35 +37,29 @@ pub struct PipeClient {
     protocol: Protocol,
     unsent: VecDeque<(Serial, Outgoing)>,
     subscription: Option<Serial>,
+    may_drop_probe: bool,
     is_closing: bool,
     is_closed: bool,
 }
 
 impl PipeClient {
     /// Starts to find what the server speaks, by probing with `server/discover`.
-    pub fn new(config: Config, seed: Seed, now: Time) -> Self {
-        Self::opened(config, seed, now, Protocol::open)
-    }
-
-    /// Goes straight to `initialize`, for an old server that does not survive the probe.
-    pub fn without_probe(config: Config, seed: Seed, now: Time) -> Self {
-        Self::opened(config, seed, now, Protocol::open_without_probe)
-    }
-
-    fn opened(mut config: Config, seed: Seed, now: Time, open: fn(&mut Protocol)) -> Self {
+    pub fn new(mut config: Config, seed: Seed, now: Time) -> Self {
         // No pipe can be resumed, so a session has no advantage. Some servers also keep to the probe's era.
         if config.revision == Revision::PreferSession {
             config.revision = Revision::Newest;
         }
         config.force_http_sse = false;
         let mut client = Self {
+            may_drop_probe: config.revision == Revision::Newest,
             protocol: Protocol::new(config, seed, now),
             unsent: VecDeque::new(),
             subscription: None,
             is_closing: false,
             is_closed: false,
         };
-        client.act(now, open);
+        client.protocol.is_on_pipe = true;
+        client.act(now, Protocol::open);
         client
     }
 
@@ -146,6 +141,33 @@ impl PipeClient {
         Err(error)
     }
 
+    /// Says that the server's process has ended, and asks whether to start another. If so, do that once
+    /// [`Self::wants_to_send`]; if not, call [`Self::handle_closed`].
+    ///
+    /// A server that `crashed` after a handshake is started again, with back-off if that keeps happening. So is,
+    /// once, one that ends during the first: old servers may exit at a probe that they do not know.
+    pub fn handle_exit(&mut self, cause: &str, crashed: bool, now: Time) -> bool {
+        let died_of_probe = self.server().is_none() && std::mem::take(&mut self.may_drop_probe);
+        if self.is_closing || !(died_of_probe || crashed && self.protocol.is_ready()) {
+            return false;
+        }
+        let unsent = std::mem::take(&mut self.unsent);
+        self.act(now, |protocol| {
+            protocol.undelivered_controls = 0;
+            if died_of_probe {
+                return protocol.open_without_probe();
+            }
+            let lost = Error::OutcomeUnknown(cause.into());
+            protocol.lose_session(lost.clone());
+            protocol.directives.retain(|directive| !matches!(directive, Directive::Cancel(_)));
+            unsent.iter().for_each(|(serial, _)| protocol.give_back(*serial, None));
+            for serial in protocol.requests_in_flight() {
+                protocol.settle(serial, Err(lost.clone()));
+            }
+        });
+        true
+    }
+
     /// Says that the channel has ended, and why. [`Output::Closed`] follows.
     pub fn handle_closed(&mut self, cause: &str, now: Time) {
         if std::mem::replace(&mut self.is_closed, true) {
@@ -208,9 +230,6 @@ impl PipeClient {
                         Some(index) => drop(self.unsent.remove(index)),
                         None => self.protocol.send_cancellation(serial),
                     }
-                }
-                Directive::Listen => {
-                    self.protocol.server.iter_mut().for_each(|server| server.dialect = Dialect::Pipe)
                 }
                 Directive::Close => self.is_closing = true,
                 _ => {}

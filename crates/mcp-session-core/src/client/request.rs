@@ -156,6 +156,7 @@ pub(super) fn close_object(out: &mut Vec<u8>) {
 
 /// The changes that the application wants to hear of.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Subscription {
     /// The list of tools.
     #[serde(rename = "toolsListChanged")]

@@ -173,3 +173,32 @@ fn the_applications_own_meta_is_merged_and_bad_parameters_fail_their_call() {
         assert!(matches!(wire.error(call), Error::Invalid(_)));
     }
 }
+
+#[test]
+fn a_result_type_that_no_declared_extension_can_explain_is_invalid() {
+    let cases = [
+        (json!({}), json!({"resultType": "task"}), false),
+        (json!({}), json!({"resultType": "complete", "data": {"resultType": "matrix"}}), true),
+        (json!({"extensions": {"io.modelcontextprotocol/tasks": {}}}), json!({"resultType": "task"}), true),
+    ];
+    for (capabilities, result, is_valid) in cases {
+        let mut wire = Wire::stateless(config(|it| it.capabilities = capabilities));
+        let (call, post) = wire.call();
+        wire.answer(&post, result.clone());
+        assert_eq!(wire.outcome(call).unwrap().is_ok(), is_valid, "{result}");
+    }
+}
+
+#[test]
+fn a_call_does_not_time_out_while_the_host_has_paused_its_connection() {
+    let mut wire = Wire::stateless(config(|_| ()));
+    let (call, post) = wire.call();
+    wire.stream(&post, "");
+    wire.client.set_paused(post.on, true, wire.now);
+    wire.wait(ms(179_000));
+    wire.client.set_paused(post.on, false, wire.now);
+    wire.wait(ms(59_000));
+    assert_eq!(wire.outcome(call), None);
+    wire.wait(ms(1000));
+    assert_eq!(wire.error(call), Error::TimedOut);
+}

@@ -47,7 +47,7 @@ fn bad_input_fails_its_call_with_the_cause_and_spares_the_others() {
             "not valid JSON",
         ),
         (format!("{STREAM}\r\nid: 1\ndata: {{\"jsonrpc\n\n"), "", "not valid JSON"),
-        (format!("{STREAM}\r\ndata: {}\n\n", "[".repeat(200)), "", "nest"),
+        (format!("{STREAM}\r\ndata: {{\"result\":{}\n\n", "[".repeat(200)), "", "nest"),
         ("HTTP/1.1 500 Oops\r\n\r\n".into(), "endless ", "HTTP 500"),
     ];
     for (start, filler, cause) in cases {

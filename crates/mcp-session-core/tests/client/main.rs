@@ -2,6 +2,7 @@
 #![cfg(feature = "client")]
 
 mod calls;
+mod deployed;
 mod erratic;
 mod finding;
 mod http;

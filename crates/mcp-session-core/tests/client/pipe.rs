@@ -1,7 +1,7 @@
 //! What 2026-07-28 demands of a client on a pipe.
 
 use mcp_session_core::Time;
-use mcp_session_core::client::{Config, Output, PipeClient, Request, Subscription};
+use mcp_session_core::client::{Config, Error, Event, Output, PipeClient, Request, Subscription};
 use mcp_session_core::pipe::Incoming;
 use serde_json::{Value, json};
 use testkit::rpc;
@@ -45,4 +45,34 @@ fn a_pipe_client_cancels_by_notification_and_answers_no_request() {
         );
     }
     assert_eq!(exchange(client, Some(rpc::ping("from the server"))), [] as [Value; 0]);
+}
+
+#[test]
+fn after_a_crash_the_next_process_gets_the_subscription_and_only_the_unsent_calls() {
+    let client = &mut PipeClient::new(Config::default(), [1; 32], NOW);
+    let shake_hands = |client: &mut PipeClient| {
+        let [probe] = exchange(client, None).try_into().unwrap();
+        exchange(client, Some(rpc::result(&probe["id"], json!({ "supportedVersions": [rpc::STATELESS] }))))
+    };
+    shake_hands(client);
+    client.subscribe(Subscription { tools: true, ..Subscription::default() }, NOW);
+    let running = client.call(Request::new("running", ()), NOW);
+    exchange(client, None);
+    client.call(Request::new("unsent", ()), NOW);
+
+    assert!(!client.handle_exit("status 0", false, NOW), "a clean exit is the server's way to shut down");
+    assert!(client.handle_exit("status 1", true, NOW));
+    let methods: Vec<_> = shake_hands(client).iter().map(|sent| sent["method"].clone()).collect();
+    assert_eq!(methods, ["unsent", "subscriptions/listen"]);
+    let outputs: Vec<_> = std::iter::from_fn(|| client.poll_output()).collect();
+    assert!(matches!(
+        outputs[1..],
+        [Output::Finished(id, Err(Error::OutcomeUnknown(_))), Output::Event(Event::SessionRenewed)] if id == running
+    ));
+
+    assert!(client.handle_exit("status 1", true, NOW));
+    assert!(!client.wants_to_send(), "a second crash so soon is followed by a pause");
+    client.handle_timeout(NOW + std::time::Duration::from_secs(1));
+    assert!(client.wants_to_send());
+    assert!(!client.handle_exit("status 1", true, NOW), "a server that no longer comes up is given up");
 }

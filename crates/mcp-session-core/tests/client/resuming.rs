@@ -203,12 +203,7 @@ fn silence_is_noticed_but_not_while_comments_come_or_the_host_has_paused() {
 }
 
 #[test]
-fn silence_with_no_cursor_ends_a_call_only_where_that_is_set() {
-    let mut wire = Wire::stateless(config(|it| it.unresumable_read_timeout = Some(ms(5000))));
-    let (call, _) = wire.call();
-    wire.wait(ms(5000));
-    assert!(matches!(wire.error(call), Error::OutcomeUnknown(_)));
-
+fn silence_with_no_cursor_is_left_to_the_calls_time_out() {
     let mut wire = Wire::stateless(config(|it| it.call_timeout = ms(600_000)));
     let (call, post) = wire.call();
     wire.wait(ms(500_000));

@@ -187,3 +187,47 @@ fn in_a_session_a_subscription_is_per_resource_and_follows_into_the_next_session
     wire.expect("tools/call");
     agree(&mut wire, "resources/subscribe", "a:2");
 }
+
+#[test]
+fn a_refused_unsubscribe_does_not_fail_the_new_subscription() {
+    let mut wire = Wire::session(config(|_| ()));
+    wire.client.subscribe(watching("a:missing"), wire.now);
+    let request = wire.expect("resources/subscribe");
+    wire.reply(&request, 200, "", request.error(-32002, Value::Null));
+    let call = wire.client.subscribe(watching("a:1"), wire.now);
+    let (old, new) = (wire.expect("resources/unsubscribe"), wire.expect("resources/subscribe"));
+    wire.reply(&old, 200, "", old.error(-32002, Value::Null));
+    wire.answer(&new, json!({}));
+    assert!(wire.outcome(call).unwrap().is_ok());
+}
+
+#[test]
+fn subscribing_in_a_session_says_what_can_arrive() {
+    for listen in [true, false] {
+        let mut wire = Wire::new(config(|it| it.listen = listen));
+        wire.refuse_next(400);
+        let initialize = wire.next();
+        let capabilities = json!({"tools": {"listChanged": true}, "prompts": {}});
+        let result =
+            initialize.result(json!({"protocolVersion": "2025-11-25", "capabilities": capabilities}));
+        wire.reply(&initialize, 200, "Mcp-Session-Id: s1\r\n", result);
+        wire.accept("notifications/initialized");
+        let call = wire
+            .client
+            .subscribe(Subscription { tools: true, prompts: true, ..Default::default() }, wire.now);
+        let agreed = Subscription { tools: listen, ..Default::default() };
+        assert_eq!(wire.outcome(call), Some(Ok(json!({"notifications": agreed}))));
+    }
+}
+
+#[test]
+fn a_client_restored_with_no_listen_cursor_reports_the_gap() {
+    let mut wire = Wire::session(Config::default());
+    let listen = wire.next();
+    wire.stream(&listen, "");
+    let saved = wire.client.save(Vec::new()).unwrap();
+    let mut wire = Wire::around(Client::restore(&saved, Config::default(), [2; 32], Time::EPOCH).unwrap().0);
+    let listen = wire.next();
+    wire.stream(&listen, "");
+    assert!(matches!(wire.events()[..], [Event::Missed { call: None, count: None }]));
+}

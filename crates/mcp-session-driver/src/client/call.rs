@@ -29,7 +29,7 @@ impl<R: Runtime> Call<R> {
     /// The next step of its progress, or `None` once the outcome is there.
     ///
     /// None is ever dropped. While too many wait here, the client stops reading the connection that
-    /// brings them, which on HTTP+SSE is every call's.
+    /// brings them, which on HTTP+SSE and on a pipe is every call's.
     pub async fn progress(&mut self) -> Option<Progress> {
         let shared = self.client.shared();
         poll_fn(|cx| {

@@ -165,9 +165,10 @@ impl<R: Runtime> Client<R> {
     }
 
     /// Replaces the client's subscription, in any dialect, and renews it after every break. The changes
-    /// come from [`Self::next_event`].
-    pub async fn subscribe(&self, subscription: Subscription) -> Result<(), Error> {
-        self.track(|core, now| core.subscribe(subscription, now)).finish().await.map(drop)
+    /// come from [`Self::next_event`]. It returns the part of `subscription` that this server can deliver.
+    pub async fn subscribe(&self, subscription: Subscription) -> Result<Subscription, Error> {
+        let reply = self.track(|core, now| core.subscribe(subscription, now)).finish().await?;
+        Ok(reply.json().get("notifications").and_then(|agreed| agreed.parse().ok()).unwrap_or_default())
     }
 
     fn track(&self, begin: impl FnOnce(&mut Transport, mcp_session_core::Time) -> CallId) -> Call<R> {

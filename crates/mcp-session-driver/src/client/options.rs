@@ -100,8 +100,8 @@ impl Options {
         self
     }
 
-    /// Gets a bearer token before the first request, and again after a 401, then with its
-    /// `WWW-Authenticate` challenge. Requests wait meanwhile, and each refused one is sent once more.
+    /// Gets a bearer token before the first request, and again after a 401 or a 403 for `insufficient_scope`,
+    /// then with its `WWW-Authenticate` challenge. Requests wait meanwhile, and each refused one is sent once more.
     pub fn token_provider<F>(
         mut self,
         provide: impl FnOnce(Option<String>) -> F + Clone + Send + Sync + 'static,

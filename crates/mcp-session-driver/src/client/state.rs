@@ -167,7 +167,7 @@ impl State {
                 }),
                 Io::Close(id) => self.links.remove(id).and_then(|link| link.waker),
             };
-            self.wake(waker);
+            self.due.extend(waker.map(Effect::Wake));
         }
         while let Some(output) = self.core.poll_output() {
             self.route(output, source, now);
@@ -232,10 +232,6 @@ impl State {
             self.due.extend(link.waker.take().map(Effect::Wake));
             self.core.set_paused(id, false, now);
         }
-    }
-
-    fn wake(&mut self, waker: Option<Waker>) {
-        self.due.extend(waker.map(Effect::Wake));
     }
 
     fn wake_watchers(&mut self) {

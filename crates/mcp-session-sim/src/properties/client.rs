@@ -209,7 +209,7 @@ pub fn sse(bytes: &[u8]) {
     }
 }
 
-/// The parameters of each notification called `n`, up to the first event that is not JSON-RPC; and the
+/// The parameters of each notification called `n`, up to the first broken JSON-RPC message; and the
 /// last event ID, unless anything but such notifications and plain IDs bears on the next request.
 fn standard_reading(bytes: &[u8]) -> (Vec<String>, Option<String>) {
     let text = String::from_utf8_lossy(bytes).replace("\r\n", "\n").replace('\r', "\n");
@@ -225,7 +225,9 @@ fn standard_reading(bytes: &[u8]) -> (Vec<String>, Option<String>) {
             _ if line.is_empty() => {
                 let (text, name) = (std::mem::take(&mut data).join("\n"), std::mem::take(&mut name));
                 last_id = id;
-                if matches!(name, "" | "message") && !text.trim_ascii().is_empty() {
+                let is_chatter =
+                    !["jsonrpc", "method", "result", "error"].iter().any(|key| text.contains(key));
+                if matches!(name, "" | "message") && !is_chatter {
                     let Ok(payload) = Payload::parse(&*text, 128, 1024) else { return (heard, None) };
                     for message in payload.messages() {
                         let is_ours = message.kind() == Kind::Notification && message.method() == "n";

@@ -96,8 +96,9 @@ async fn run<R: Runtime + Default>(command: Command) -> Result<(), Error> {
             let client = match url {
                 Some(url) => Client::<R>::connect_with(&url, options).await?,
                 None => {
-                    Client::spawn(std::process::Command::new(&program[0]).args(&program[1..]), options)
-                        .await?
+                    let mut command = std::process::Command::new(&program[0]);
+                    command.args(&program[1..]);
+                    Client::spawn(command, options).await?
                 }
             };
             eprintln!("speaking {:?} at {}", client.server().dialect(), client.server().version());

@@ -2,16 +2,18 @@
 
 use std::time::Duration;
 
-use super::Client;
-use super::exchange::Link;
+use super::exchange::{Exchange, Link, Purpose};
 use super::framing::{Piece, Reader};
 use super::pool::ConnectionId;
 use super::recovery::Break;
+use super::{Client, fields};
 use crate::Time;
 use crate::client::Error;
+use crate::client::protocol::Class;
 
 /// How long the end of a response that is no longer needed may take, for its connection to be used again.
 const LINGER: Duration = Duration::from_secs(1);
+const MAX_QUIET_SPELLS: u32 = 5;
 const SCRATCH_BYTES: usize = 16 << 10;
 
 impl Client {
@@ -81,7 +83,9 @@ impl Client {
                 (connection.owner, connection.is_paused) = (None, false);
                 if reusable && input.is_empty() {
                     let protocol = &mut self.protocol;
-                    connection.deadline = protocol.alarm.set(protocol.now + protocol.config.idle_timeout);
+                    let idle =
+                        protocol.config.idle_timeout.min(connection.idle_limit.unwrap_or(Duration::MAX));
+                    connection.deadline = protocol.alarm.set(protocol.now + idle);
                     self.pool.idle.push(id);
                 } else {
                     self.pool.close(id);
@@ -89,7 +93,10 @@ impl Client {
                 owner.into_iter().for_each(|serial| self.end_response(serial, None));
                 return false;
             }
-            (Ok(Some(Piece::Head(head))), Some(serial)) => self.begin_response(serial, &head),
+            (Ok(Some(Piece::Head(head))), Some(serial)) => {
+                connection.idle_limit = fields::idle_limit(head.headers());
+                self.begin_response(serial, &head)
+            }
             (Ok(Some(Piece::Body(len))), Some(serial)) => self.continue_response(serial, &scratch[..len]),
             (Ok(Some(_)), None) => Ok(()),
             (Err(fault), _) => Err(Error::BadReply(fault)),
@@ -116,16 +123,28 @@ impl Client {
     }
 
     pub(super) fn restart_read_clock(&mut self, id: ConnectionId) {
-        let Some(connection) = self.pool.connections.get_mut(id) else { return };
-        let Some(exchange) = connection.owner.and_then(|serial| self.exchanges.get(&serial)) else { return };
-        let config = &self.protocol.config;
-        let timeout = if exchange.survives_a_break() {
-            Some(config.read_timeout)
-        } else {
-            config.unresumable_read_timeout
-        };
-        let deadline = timeout.filter(|_| !connection.is_paused).map(|timeout| self.protocol.now + timeout);
+        let Some(exchange) = self.exchange_on(id) else { return };
+        let patience = self.patience(exchange);
+        let connection = &mut self.pool.connections[id];
+        let deadline = patience.filter(|_| !connection.is_paused).map(|span| self.protocol.now + span);
         connection.deadline = self.protocol.alarm.set(deadline.unwrap_or(Time::NEVER));
+    }
+
+    fn exchange_on(&self, id: ConnectionId) -> Option<&Exchange> {
+        self.exchanges.get(&self.pool.connections.get(id)?.owner?).map(Box::as_ref)
+    }
+
+    /// The silence after which the exchange's connection is given up. Keep-alives are optional, so the more
+    /// that costs, the longer the client waits.
+    fn patience(&self, exchange: &Exchange) -> Option<Duration> {
+        let timeout = self.protocol.config.read_timeout;
+        match exchange.purpose {
+            Purpose::Message(Class::Call | Class::Notification) | Purpose::Shared => {
+                exchange.cursor().map(|_| timeout)
+            }
+            _ if exchange.reopens_with_a_gap() => Some(timeout.saturating_mul(1 << self.quiet_spells)),
+            _ => Some(timeout),
+        }
     }
 
     pub(super) fn time_connections(&mut self) {
@@ -133,6 +152,13 @@ impl Client {
         let due =
             self.pool.connections.iter().filter(|(_, connection)| alarm.is_due(connection.deadline, now));
         for (id, is_open) in due.map(|(id, connection)| (id, connection.is_open)).collect::<Vec<_>>() {
+            if let Some(stream) = self.exchange_on(id).filter(|it| it.reopens_with_a_gap())
+                && let Some((since, patience)) = stream.attached.zip(self.patience(stream))
+            {
+                let was_kept_alive = (now - since) / 2 > patience;
+                self.quiet_spells =
+                    if was_kept_alive { 0 } else { MAX_QUIET_SPELLS.min(self.quiet_spells + 1) };
+            }
             self.lose_connection(
                 id,
                 Some(if is_open { "the connection went silent" } else { "connecting timed out" }),

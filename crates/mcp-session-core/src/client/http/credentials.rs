@@ -4,14 +4,16 @@ use std::collections::BTreeMap;
 
 use ureq_proto::http::{HeaderMap, HeaderName, HeaderValue, header};
 
-use crate::Excerpt;
+use super::fields;
 use crate::client::Error;
+use crate::{Excerpt, Time};
 
 const MAX_COOKIES: usize = 32;
 const MAX_COOKIE_BYTES: usize = 4096;
 /// The transport writes these itself.
-const RESERVED: [&str; 10] = [
+const RESERVED: [&str; 11] = [
     "accept",
+    "accept-encoding",
     "connection",
     "content-length",
     "content-type",
@@ -46,6 +48,8 @@ impl Credentials {
         }
         let agent = HeaderValue::from_static(concat!("mcp-session/", env!("CARGO_PKG_VERSION")));
         headers.entry(header::USER_AGENT).or_insert(agent);
+        // With no word on this, a server may choose any coding (RFC 9110, section 12.5.3).
+        headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
         Ok(Self { headers, cookies: BTreeMap::new(), token_number: 0, awaits_token: false })
     }
 
@@ -72,7 +76,7 @@ impl Credentials {
         headers
     }
 
-    pub(super) fn keep_cookies(&mut self, response: &HeaderMap) {
+    pub(super) fn keep_cookies(&mut self, response: &HeaderMap, now: Time) {
         let lines =
             response.get_all(header::SET_COOKIE).into_iter().filter(|line| line.len() <= MAX_COOKIE_BYTES);
         for line in lines.filter_map(|line| line.to_str().ok()) {
@@ -80,12 +84,18 @@ impl Credentials {
             let Some((name, value)) = pairs.next().map(|(name, value)| (name.trim(), value.trim())) else {
                 continue;
             };
-            let removed =
-                pairs.any(|(attribute, value)| match attribute.trim().to_ascii_lowercase().as_str() {
-                    "max-age" => value.trim().parse::<i64>().is_ok_and(|seconds| seconds <= 0),
-                    "expires" => value.contains("1970"),
-                    _ => false,
-                });
+            let attribute = |wanted: &str| {
+                pairs.clone().find(|(name, _)| name.trim().eq_ignore_ascii_case(wanted)).map(|it| it.1.trim())
+            };
+            // Cookies' dates come in many shapes, and most that mean removal name the epoch.
+            let is_past = |date: &str| {
+                let wait = fields::wait_until(&date.replace('-', " "), response, now);
+                wait.map_or(date.contains("1970"), |wait| wait.is_zero())
+            };
+            let removed = match attribute("max-age").and_then(|seconds| seconds.parse::<i64>().ok()) {
+                Some(seconds) => seconds <= 0,
+                None => attribute("expires").is_some_and(is_past),
+            };
             if removed || name.is_empty() {
                 self.cookies.remove(name);
             } else if self.cookies.len() < MAX_COOKIES || self.cookies.contains_key(name) {

@@ -102,13 +102,11 @@ impl Exchange {
             .filter(|_| self.route.dialect != Dialect::Stateless)
     }
 
-    /// Whether replacing its connection loses no call.
-    pub(super) fn survives_a_break(&self) -> bool {
-        match self.purpose {
-            Purpose::Message(Class::Call) if self.route.dialect == Dialect::HttpSse => true,
-            Purpose::Message(Class::Call | Class::Notification) | Purpose::Shared => self.cursor().is_some(),
-            _ => true,
-        }
+    /// Whether it is an open standing stream that has no cursor to come back with.
+    pub(super) fn reopens_with_a_gap(&self) -> bool {
+        matches!(self.purpose, Purpose::Listen | Purpose::Message(Class::Subscription))
+            && matches!(self.reading, Reading::Events)
+            && self.cursor().is_none()
     }
 
     /// Whether a JSON-RPC response comes on this exchange.

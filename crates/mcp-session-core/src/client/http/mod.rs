@@ -3,6 +3,7 @@
 mod connection;
 mod credentials;
 mod exchange;
+mod fields;
 mod framing;
 mod pool;
 mod recovery;
@@ -21,7 +22,6 @@ use self::pool::Pool;
 pub use self::pool::{ConnectionId, Io};
 use self::session::{Life, Route};
 pub use self::url::Origin;
-pub use super::protocol::Unread;
 use super::protocol::{Protocol, Serial};
 use super::timing::Alarm;
 use super::{CallId, Config, Error, Output, Request, RequestId, ServerInfo, Subscription};
@@ -44,6 +44,8 @@ pub struct Client {
     /// Where an HTTP+SSE session takes POSTs.
     endpoint: Option<Uri>,
     life: Life,
+    /// How often in a row a standing stream with no cursor was replaced for its silence.
+    quiet_spells: u32,
     scratch: Vec<u8>,
 }
 
@@ -67,6 +69,7 @@ impl Client {
             route: Route::default(),
             endpoint: None,
             life: Life::Open,
+            quiet_spells: 0,
             scratch: Vec::new(),
         };
         if client.protocol.config.asks_for_tokens {
@@ -106,7 +109,7 @@ impl Client {
     }
 
     /// Replaces the client's subscription, and renews it from then on. It finishes like a call, once the
-    /// server has agreed.
+    /// server has agreed; the result's `notifications` is the part of it that can arrive.
     pub fn subscribe(&mut self, subscription: Subscription, now: Time) -> CallId {
         self.act(now, |client| client.protocol.subscribe(subscription))
     }
@@ -141,6 +144,7 @@ impl Client {
         self.act(now, |client| {
             if let Some(it) = client.pool.connections.get_mut(connection).filter(|it| it.is_open) {
                 it.is_paused = paused;
+                it.owner.into_iter().for_each(|serial| client.protocol.excuse_silence(serial));
                 client.restart_read_clock(connection);
             }
         });
@@ -159,6 +163,8 @@ impl Client {
                 // A person may be signing in.
                 client.protocol.restart_handshake_clock();
             }
+            let paused = client.pool.connections.values().filter(|it| it.is_paused);
+            paused.filter_map(|it| it.owner).for_each(|serial| client.protocol.excuse_silence(serial));
             client.protocol.handle_timeout();
             client.follow_directives();
             client.time_connections();

@@ -1,6 +1,7 @@
 //! The connections, and which exchange has each.
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
 use slotmap::SlotMap;
 
@@ -45,6 +46,8 @@ pub(super) struct Connection {
     /// The start of a head or chunk line.
     pub(super) partial: Vec<u8>,
     pub(super) deadline: Time,
+    /// From the latest response's `Keep-Alive`.
+    pub(super) idle_limit: Option<Duration>,
 }
 
 #[derive(Default)]

@@ -5,11 +5,11 @@ use std::time::Duration;
 use super::Client;
 use super::exchange::{Link, Purpose};
 use super::response::Reading;
-use super::session::Life;
-use crate::Dialect;
+use super::session::{Life, Route};
 use crate::client::protocol::{Class, Serial};
 use crate::client::timing::{Backoff, FIRST_DELAY, STEADY};
 use crate::client::{Error, HttpError, Output};
+use crate::{Dialect, RpcError};
 
 /// How long HTTP+SSE's stream has to show that a call whose POST broke did arrive.
 const DOUBT: Duration = Duration::from_secs(2);
@@ -32,6 +32,21 @@ impl Break {
             Self::Unreachable(_) | Self::Cut(_) => true,
             Self::Refused(refusal) => matches!(refusal.status, 408 | 409 | 425 | 429 | 500..),
             Self::Bad(_) => false,
+        }
+    }
+
+    /// Whether the server turned the request away because it knows its session, or revision, no more.
+    fn disowns(&self, route: &Route) -> bool {
+        let Self::Refused(refusal) = self else { return false };
+        match refusal.status {
+            404 => route.names_a_session(),
+            400 if refusal.error.as_ref().is_some_and(|it| it.code == RpcError::UNSUPPORTED_VERSION) => true,
+            // It should be 404, but this is what the official SDKs' examples and older releases answer.
+            400 if route.names_a_session() => {
+                let body = refusal.body.to_ascii_lowercase();
+                body.contains("valid session id") || body.contains("missing session id")
+            }
+            _ => false,
         }
     }
 
@@ -59,7 +74,7 @@ impl Client {
             return;
         }
         if let Break::Refused(refusal) = &cause
-            && refusal.status == 401
+            && wants_another_token(refusal)
             && self.protocol.config.asks_for_tokens
             && !std::mem::replace(&mut exchange.has_new_token, true)
         {
@@ -89,7 +104,7 @@ impl Client {
     fn recover_post(&mut self, serial: Serial, class: Class, cause: Break) {
         let (exchange, protocol) = (&self.exchanges[&serial], &self.protocol);
         let is_current = exchange.route.number == self.route.number;
-        if cause.status() == Some(404) && exchange.route.names_a_session() && class != Class::Handshake {
+        if cause.disowns(&exchange.route) && class != Class::Handshake {
             let error = cause.into_error();
             self.remove_exchange(serial, false);
             // Not before the session is given up, or it would go out in the same one again.
@@ -129,7 +144,7 @@ impl Client {
         if cause.is_transient() && exchange.cursor().is_some() && is_current {
             return self.retry_later(serial, &cause);
         }
-        let is_lost = cause.status() == Some(404) && exchange.route.names_a_session() && is_current;
+        let is_lost = cause.disowns(&exchange.route) && is_current;
         let error = match cause {
             Break::Refused(refusal) => {
                 Error::OutcomeUnknown(format!("the server would not resume the call: {refusal}"))
@@ -146,7 +161,7 @@ impl Client {
         match (cause.status(), &cause) {
             (Some(405), _) => return drop(self.remove_exchange(serial, false)),
             // A server with no route for GET says 404 too, so it counts only where a GET has worked.
-            (Some(404), _) if exchange.attached.is_some() => {
+            _ if cause.disowns(&exchange.route) && exchange.attached.is_some() => {
                 return self.lose_session_if(true, &cause.into_error(), None);
             }
             // The cursor is of no use, or leads to the same bad event again.
@@ -172,8 +187,11 @@ impl Client {
         // Its uptime is counted once.
         exchange.attached = exchange.attached.and(Some(crate::Time::NEVER));
         let backoff = exchange.backoff.next(&mut self.protocol.entropy);
-        // `retry: 0` must not make a busy loop.
-        let delay = exchange.retry.map_or(backoff, |retry| retry.max(backoff.min(FIRST_DELAY)));
+        let delay = match (exchange.retry, cause) {
+            // `retry: 0` must not make a busy loop.
+            (Some(retry), Break::Cut(_)) => retry.max(backoff.min(FIRST_DELAY)),
+            (retry, _) => backoff.max(retry.unwrap_or_default()),
+        };
         let asked = if let Break::Refused(refusal) = cause { refusal.retry_after } else { None };
         exchange.link = Link::Waiting(self.protocol.alarm.set(now + delay.max(asked.unwrap_or_default())));
     }
@@ -209,6 +227,12 @@ impl Client {
         self.remove_exchange(serial, false);
         self.protocol.settle(serial, Err(error));
     }
+}
+
+/// A 403 does if it starts the specification's step-up authorization.
+fn wants_another_token(refusal: &HttpError) -> bool {
+    let lacks_scope = refusal.challenge.as_ref().is_some_and(|it| it.contains("insufficient_scope"));
+    refusal.status == 401 || refusal.status == 403 && lacks_scope
 }
 
 /// Whether a JSON-RPC error in the body would be the call's answer, rather than a gate's or a proxy's.

@@ -3,16 +3,17 @@
 use std::time::Duration;
 
 use sse_core::SseEvent;
-use ureq_proto::http::{HeaderMap, Response, header};
+use ureq_proto::http::{Response, header};
 
 use super::exchange::{Link, Purpose, SESSION_ID};
+use super::fields::{self, text};
 use super::recovery::Break;
 use super::{Client, url};
+use crate::Excerpt;
 use crate::client::protocol::{Class, Serial};
 use crate::client::timing::Backoff;
 use crate::client::{Error, Event, HttpError, Reply, message};
 use crate::jsonrpc::Kind;
-use crate::{Excerpt, Json};
 
 const MAX_REFUSAL_BYTES: usize = 64 << 10;
 const MAX_REDIRECTS: u8 = 5;
@@ -27,8 +28,10 @@ pub(super) enum Reading {
     Refusal(Box<HttpError>, Vec<u8>),
 }
 
-fn text<'h>(headers: &'h HeaderMap, name: &str) -> Option<&'h str> {
-    headers.get(name)?.to_str().ok()
+/// Whether an event that is not JSON-RPC is only a server's own heartbeat or greeting, such as `data: ping`.
+/// Anything that may be a broken message must not be lost in silence.
+fn is_chatter(data: &str) -> bool {
+    !["jsonrpc", "method", "result", "error"].iter().any(|key| data.contains(key))
 }
 
 fn too_long(limit: usize) -> Error {
@@ -38,10 +41,10 @@ fn too_long(limit: usize) -> Error {
 impl Client {
     pub(super) fn begin_response(&mut self, serial: Serial, head: &Response<()>) -> Result<(), Error> {
         let (status, headers) = (head.status().as_u16(), head.headers());
-        self.credentials.keep_cookies(headers);
+        self.credentials.keep_cookies(headers, self.protocol.now);
         let limit = self.protocol.config.max_message_bytes;
         let Some(exchange) = self.exchanges.get_mut(&serial) else { return Ok(()) };
-        if let (307 | 308, Some(location)) = (status, text(headers, "location")) {
+        if let (307 | 308, Some(location)) = (status, text(headers, header::LOCATION)) {
             let hops = exchange.redirect.as_ref().map_or(0, |(_, hops)| *hops);
             if hops == MAX_REDIRECTS {
                 return Err(Error::BadReply(format!("more than {MAX_REDIRECTS} redirects")));
@@ -55,17 +58,12 @@ impl Client {
             return Ok(());
         }
         let media_type =
-            text(headers, "content-type").unwrap_or_default().split(';').next().unwrap_or_default();
+            text(headers, header::CONTENT_TYPE).unwrap_or_default().split(';').next().unwrap_or_default();
         let is_stream = media_type.trim().eq_ignore_ascii_case("text/event-stream");
         let is_get = exchange.unaccepted.is_none() && exchange.purpose != Purpose::Delete;
         if !head.status().is_success() || is_get && status == 204 {
-            let challenges =
-                headers.get_all(header::WWW_AUTHENTICATE).into_iter().filter_map(|it| it.to_str().ok());
-            let challenge = Some(challenges.collect::<Vec<_>>().join(", ")).filter(|all| !all.is_empty());
-            let retry_after =
-                text(headers, "retry-after").and_then(|it| it.parse().ok()).map(Duration::from_secs);
-            let refusal = HttpError { status, challenge, retry_after, error: None, body: String::new() };
-            exchange.reading = Reading::Refusal(Box::new(refusal), Vec::new());
+            exchange.reading =
+                Reading::Refusal(Box::new(fields::refusal(head, self.protocol.now)), Vec::new());
             return Ok(());
         }
         (exchange.unaccepted, exchange.has_new_token) = (None, false);
@@ -86,6 +84,14 @@ impl Client {
             self.route.session_id = Some(id.clone());
             exchange.route.session_id = Some(id.clone());
         }
+        if let Some(coding) = text(headers, header::CONTENT_ENCODING)
+            && !["", "identity", "none", "utf-8"].iter().any(|plain| coding.eq_ignore_ascii_case(plain))
+        {
+            return Err(Error::BadReply(format!(
+                "it has the `Content-Encoding` {}, unasked",
+                Excerpt(coding)
+            )));
+        }
         if !is_stream {
             if !exchange.carries_response() {
                 return Err(Error::BadReply(format!(
@@ -93,7 +99,9 @@ impl Client {
                     Excerpt(media_type)
                 )));
             }
-            if text(headers, "content-length").and_then(|it| it.parse::<u64>().ok()) > Some(limit as u64) {
+            if text(headers, header::CONTENT_LENGTH).and_then(|it| it.parse::<u64>().ok())
+                > Some(limit as u64)
+            {
                 return Err(too_long(limit));
             }
             exchange.reading = Reading::Json(Vec::new());
@@ -143,9 +151,10 @@ impl Client {
                 Some((Ok(SseEvent::Message(event)), cursor_before)) => {
                     match (event.event.as_ref(), cursor_before) {
                         ("endpoint", Some(cursor)) => self.take_endpoint(serial, &event.data, cursor)?,
-                        ("message", _) if !event.data.trim_ascii().is_empty() => {
-                            self.deliver(serial, &event.data)?
-                        }
+                        ("message", _) if !event.data.is_empty() => match self.deliver(serial, &event.data) {
+                            Err(_) if is_chatter(&event.data) => {}
+                            delivered => delivered?,
+                        },
                         _ => {}
                     }
                 }
@@ -176,11 +185,8 @@ impl Client {
         let Some(exchange) = self.exchanges.get_mut(&serial) else { return };
         exchange.link = Link::Held;
         let cause = match (std::mem::take(&mut exchange.reading), cut) {
-            (Reading::Refusal(mut refusal, body), _) => {
-                let body = String::from_utf8_lossy(&body);
-                refusal.error = Json::new(&body).ok().and_then(|body| body.get("error")?.parse().ok());
-                refusal.body = body.chars().take(1024).collect();
-                Break::Refused(refusal)
+            (Reading::Refusal(refusal, body), _) => {
+                Break::Refused(Box::new(refusal.with_body(&String::from_utf8_lossy(&body))))
             }
             (_, Some(cause)) => Break::Cut(cause),
             (Reading::Json(body), None) if !body.trim_ascii().is_empty() => {

@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::exchange::{Exchange, Purpose};
-use super::{Client, Unread, url};
-use crate::client::protocol::{self, Class, Directive, Serial};
-use crate::client::{CallId, Config, Error};
+use super::{Client, url};
+use crate::client::protocol::{self, Class, Serial};
+use crate::client::{CallId, Config, Error, Unread};
 use crate::{Dialect, Seed, Time};
 
 /// Changes with the layout of [`Saved`], and of anything in it.
@@ -79,27 +79,26 @@ impl Client {
             }
             for serial in client.protocol.requests_in_flight() {
                 match saved.call_cursors.remove(&serial) {
-                    Some(cursor) => client.resume(serial, Purpose::Message(Class::Call), cursor),
+                    cursor @ Some(_) => client.resume(serial, Purpose::Message(Class::Call), cursor),
                     None if dialect == Dialect::HttpSse || client.protocol.call_of(serial).is_none() => {}
                     None => client.protocol.settle(serial, Err(lost.clone())),
                 }
             }
             let serial = client.protocol.next_serial();
             match (dialect, saved.standing_cursor) {
-                (Dialect::HttpSse, Some(cursor)) => client.resume(serial, Purpose::Shared, cursor),
+                (Dialect::HttpSse, cursor @ Some(_)) => client.resume(serial, Purpose::Shared, cursor),
                 (Dialect::HttpSse, None) => client.lose_session_if(true, &lost, None),
-                (_, Some(cursor)) if client.protocol.config.listen => {
-                    client.resume(serial, Purpose::Listen, cursor)
-                }
-                _ => client.protocol.directives.push_back(Directive::Listen),
+                (_, cursor) if client.protocol.listens() => client.resume(serial, Purpose::Listen, cursor),
+                _ => {}
             }
         });
         Ok((client, calls))
     }
 
-    fn resume(&mut self, serial: Serial, purpose: Purpose, cursor: String) {
+    /// With no cursor, the stream reports a gap once it opens.
+    fn resume(&mut self, serial: Serial, purpose: Purpose, cursor: Option<String>) {
         let mut exchange = Exchange::new(purpose, self.route.clone(), None, self.protocol.now);
-        exchange.decoder(self.protocol.config.max_message_bytes).reconnect_with_id(Some(cursor.into()));
+        exchange.decoder(self.protocol.config.max_message_bytes).reconnect_with_id(cursor.map(Into::into));
         (exchange.attached, exchange.may_have_arrived) = (Some(Time::NEVER), true);
         self.remove_exchange(serial, false);
         self.exchanges.insert(serial, Box::new(exchange));

@@ -58,12 +58,7 @@ impl Client {
                     (self.route.dialect, self.route.version) = (dialect, Some(version));
                     self.route.session_id.take_if(|_| dialect != Dialect::Streamable);
                 }
-                Directive::Listen
-                    if self.route.dialect == Dialect::Streamable && self.protocol.config.listen =>
-                {
-                    self.open_stream(Purpose::Listen);
-                }
-                Directive::Listen => {}
+                Directive::Listen => self.open_stream(Purpose::Listen),
                 Directive::Send(serial, message) => {
                     self.open_exchange(serial, Purpose::Message(message.class), Some(message));
                 }

@@ -52,7 +52,8 @@ fn origin_of(uri: &Uri) -> Option<Origin> {
 /// Resolves a `Location` or an `endpoint` (RFC 3986, section 5.2). Credentials go with every request, so
 /// another origin is refused.
 pub(super) fn resolve(base: &Uri, reference: &str) -> Result<Uri, Error> {
-    let refuse = |fault| Error::BadReply(format!("it points to {}, which {fault}", Excerpt(reference)));
+    let refuse =
+        |fault| Error::BadReply(format!("it points to {}, which {fault}", Excerpt(without_query(reference))));
     let wanted = reference.trim().split('#').next().unwrap_or_default();
     let has_scheme = wanted.split(['/', '?']).next().is_some_and(|first| first.contains(':'));
     let target = if has_scheme || wanted.starts_with("//") {
@@ -78,6 +79,11 @@ pub(super) fn resolve(base: &Uri, reference: &str) -> Result<Uri, Error> {
     let mut parts = base.clone().into_parts();
     parts.path_and_query = Some(target);
     Uri::from_parts(parts).map_err(|_| refuse("is not a URL"))
+}
+
+/// For errors to quote: a query can hold a key or a session ID.
+pub(super) fn without_query(reference: &str) -> &str {
+    reference.split('?').next().unwrap_or_default()
 }
 
 fn without_dot_segments(path: &str) -> String {

@@ -6,7 +6,7 @@ use super::opening::Phase;
 use super::{Class, Directive, Outgoing, Protocol, Serial};
 use crate::client::{CallId, Error, Output, Reply, Request};
 use crate::jsonrpc::write;
-use crate::{Dialect, RpcError, Time, mirror};
+use crate::{Dialect, Excerpt, RpcError, Time, mirror};
 
 /// Who wants a call's outcome.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -76,7 +76,7 @@ impl Protocol {
     }
 
     pub(super) fn send_waiting(&mut self) {
-        while matches!(self.phase, Phase::Ready { .. })
+        while self.is_ready()
             && self.in_flight.len() < self.config.max_in_flight.max(1)
             && let Some(id) = self.waiting.pop_front()
         {
@@ -133,10 +133,19 @@ impl Protocol {
     pub(super) fn conclude(&mut self, id: CallId, outcome: Result<Reply, Error>) {
         let mirrors =
             self.server.as_ref().is_some_and(|server| server.dialect.facts(server.version).mirrors_headers);
-        let stateless = self.is_stateless();
+        let result_type =
+            outcome.as_ref().ok().filter(|_| self.is_stateless()).and_then(Reply::incomplete_type);
         let Some(call) = self.calls.get_mut(&id) else { return };
         match outcome {
-            Ok(reply) if stateless && super::input::is_required(&reply) => self.begin_round(id, &reply),
+            Ok(reply) if result_type.as_deref() == Some("input_required") => self.begin_round(id, &reply),
+            // Only an extension can add result types, and then they are the application's to read.
+            Ok(_) if result_type.is_some() && self.config.capabilities.get("extensions").is_none() => {
+                let name = result_type.unwrap_or_default();
+                self.finish(
+                    id,
+                    Err(Error::BadReply(format!("the `resultType` {} is unknown", Excerpt(&name)))),
+                );
+            }
             Ok(reply) if mirrors && call.request.method == "tools/list" => {
                 let reply = self.learn_tools(reply);
                 self.finish(id, Ok(reply));
@@ -161,6 +170,10 @@ impl Protocol {
         }
         match call.role {
             Role::Application => self.outputs.push_back(Output::Finished(id, outcome)),
+            // The server may never have had that subscription, and the new one does not depend on it.
+            Role::Subscription if call.request.method == "resources/unsubscribe" => {
+                self.subscription_call_ended(Ok(Reply::empty()))
+            }
             Role::Subscription => self.subscription_call_ended(outcome),
             Role::Check if matches!(outcome, Err(Error::TimedOut)) => {
                 self.directives.push_back(Directive::Dead)
@@ -217,6 +230,13 @@ impl Protocol {
 
     pub(in crate::client) fn has_heard_of(&self, serial: Serial) -> bool {
         self.in_flight.get(&serial).and_then(|id| self.calls.get(id)).is_some_and(|call| call.heard)
+    }
+
+    /// Restarts the time-out of a request whose answers the host is not reading.
+    pub(in crate::client) fn excuse_silence(&mut self, serial: Serial) {
+        if let Some(call) = self.in_flight.get(&serial).and_then(|id| self.calls.get_mut(id)) {
+            call.extend(self.now, self.config.call_timeout);
+        }
     }
 
     /// Says whether the call wants to hear of its progress.

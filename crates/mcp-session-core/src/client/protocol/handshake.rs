@@ -24,7 +24,7 @@ pub(super) enum Verdict {
 pub(super) struct Handshake {
     pub(super) step: Step,
     pub(super) session_issued: bool,
-    /// The server has named 2026-07-28 in an error, and has been asked again.
+    /// The server may speak 2026-07-28 after all, and has been asked again.
     pub(super) asked_again: bool,
     revision: Revision,
     /// What to settle for if `initialize` gives no session.
@@ -134,11 +134,22 @@ impl Handshake {
             Step::Discover if self.allows(Version::LATEST_HANDSHAKE) => {
                 Some(Step::Initialize(Version::LATEST_HANDSHAKE))
             }
+            // A server that was slow to start, and has no handshake, may refuse this with any code.
+            Step::Initialize(_)
+                if error.rpc().is_some() && self.probe_went_unanswered() && !self.asked_again =>
+            {
+                self.asked_again = true;
+                Some(Step::Discover)
+            }
             Step::Initialize(version) if matches!(error.status(), Some(400 | 404 | 405)) => {
                 Some(Step::InitializeOverSse(version))
             }
             _ => None,
         }
+    }
+
+    fn probe_went_unanswered(&self) -> bool {
+        self.attempts.first().is_some_and(|probe| probe.error == Error::TimedOut)
     }
 
     /// Whether 2026-07-28 is possible, and the newest possible revision that has a handshake.

@@ -38,12 +38,6 @@ impl Open {
     }
 }
 
-pub(super) fn is_required(reply: &Reply) -> bool {
-    // Searching is far quicker than parsing, and nearly always enough.
-    reply.json().text().contains("input_required")
-        && reply.json().get("resultType").and_then(Json::string).as_deref() == Some("input_required")
-}
-
 impl Protocol {
     pub(super) fn receive_request(&mut self, message: &Message, call: Option<CallId>) {
         let Some(id) = message.id() else { return };

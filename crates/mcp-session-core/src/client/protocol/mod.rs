@@ -34,7 +34,7 @@ pub(super) enum Directive {
     Begin(Dialect),
     /// The revision is settled.
     Agree(Dialect, Version),
-    /// The handshake is over.
+    /// Open the session's stream for messages that belong to no call.
     Listen,
     Send(Serial, Outgoing),
     /// The request has its outcome.
@@ -84,6 +84,8 @@ pub(super) struct Protocol {
     pub(super) undelivered_controls: usize,
     /// Why the first handshake failed.
     pub(super) failure: Option<Error>,
+    /// Whether the transport is a pipe, which is then the dialect whatever the handshake finds.
+    pub(super) is_on_pipe: bool,
     phase: Phase,
     renewals: Backoff,
     last_serial: Serial,
@@ -121,6 +123,7 @@ impl Protocol {
             server: None,
             undelivered_controls: 0,
             failure: None,
+            is_on_pipe: false,
             phase: Phase::Closed,
             renewals: Backoff::default(),
             last_serial: 0,
@@ -137,6 +140,11 @@ impl Protocol {
     pub(super) fn next_serial(&mut self) -> Serial {
         self.last_serial += 1;
         self.last_serial
+    }
+
+    /// Whether the session has a stream of its own for messages that belong to no call.
+    pub(super) fn listens(&self) -> bool {
+        self.config.listen && self.server.as_ref().is_some_and(|server| server.dialect == Dialect::Streamable)
     }
 
     pub(super) fn emit(&mut self, event: Event) {

@@ -42,8 +42,8 @@ impl Phase {
 
 impl Protocol {
     pub(in crate::client) fn open(&mut self) {
-        // If the same way in has failed once, the server may have been replaced by another kind.
-        let known = self.server.as_ref().filter(|_| self.renewals.failures <= 1);
+        // If the same way in has failed once, another kind of server may be at the URL.
+        let known = self.server.as_ref().filter(|_| self.is_on_pipe || self.renewals.failures <= 1);
         self.try_step(Box::new(Handshake::new(&self.config, known)));
     }
 
@@ -109,7 +109,7 @@ impl Protocol {
     }
 
     /// Fails the step in progress, if there is one.
-    pub(in crate::client) fn fail_handshake(&mut self, error: Error) {
+    fn fail_handshake(&mut self, error: Error) {
         if let Phase::Opening { serial, .. } = self.phase {
             self.settle(serial, Err(error));
         }
@@ -151,13 +151,20 @@ impl Protocol {
         }
     }
 
-    fn become_ready(&mut self, server: ServerInfo) {
+    pub(in crate::client) fn is_ready(&self) -> bool {
+        matches!(self.phase, Phase::Ready { .. })
+    }
+
+    fn become_ready(&mut self, mut server: ServerInfo) {
+        if self.is_on_pipe {
+            server.dialect = Dialect::Pipe;
+        }
         self.phase = Phase::Ready { since: self.now };
         match self.server.replace(server) {
             None => self.outputs.push_back(Output::Connected),
             Some(_) => self.emit(Event::SessionRenewed),
         }
-        self.directives.push_back(Directive::Listen);
+        self.directives.extend(self.listens().then_some(Directive::Listen));
         self.resubscribe();
         self.send_waiting();
     }

@@ -88,7 +88,7 @@ impl Protocol {
         });
         Some(Saved {
             server: self.server.clone().filter(|_| !matches!(self.phase, Phase::Closed))?,
-            in_session: matches!(self.phase, Phase::Ready { .. }),
+            in_session: self.is_ready(),
             last_serial: self.last_serial,
             calls: calls.map(|(id, call)| (*id, call.serial.filter(|serial| self.awaits(*serial)))).collect(),
             open: open.collect(),

@@ -8,11 +8,11 @@ use serde_json::json;
 use super::calls::Role;
 use super::opening::Phase;
 use super::{Protocol, Serial};
-use crate::Time;
-use crate::client::message::{Message, number};
+use crate::client::message::{Message, Part, number};
 use crate::client::timing::{Backoff, STEADY};
-use crate::client::{CallId, Error, Event, Output, Reply, Request, Subscription};
+use crate::client::{CallId, Error, Event, Output, Reply, Request, ServerInfo, Subscription};
 use crate::jsonrpc::meta;
+use crate::{Dialect, Json, Time};
 
 #[derive(Debug, Default)]
 pub(super) struct Subscriber {
@@ -65,11 +65,32 @@ impl Protocol {
         }
         (subscriber.unanswered, subscriber.retry_at) = (requests.len(), None);
         if requests.is_empty() {
-            self.answer_subscribers(&Ok(Reply::empty()));
+            self.answer_subscribers(&Ok(self.agreed()));
         }
         for request in requests {
             self.start(request, Role::Subscription);
         }
+    }
+
+    /// What 2026-07-28 would acknowledge, where the server only declares its capabilities.
+    fn agreed(&self) -> Reply {
+        let can_push = |server: &&ServerInfo| {
+            self.listens() || matches!(server.dialect, Dialect::HttpSse | Dialect::Pipe)
+        };
+        let agreed = self.server.as_ref().filter(can_push).map(|server| {
+            let announces = |list| {
+                server.capabilities().get(list).and_then(|it| it.get("listChanged")).map(Json::text)
+                    == Some("true")
+            };
+            let wanted = &self.subscriber.wanted;
+            Subscription {
+                tools: wanted.tools && announces("tools"),
+                prompts: wanted.prompts && announces("prompts"),
+                resources: wanted.resources && announces("resources"),
+                uris: wanted.uris.clone(),
+            }
+        });
+        Reply(Part::copy_of(Json::trusted(&json!({"notifications": agreed.unwrap_or_default()}).to_string())))
     }
 
     /// Says whether the acknowledgement is for the client's own subscription.
@@ -92,11 +113,11 @@ impl Protocol {
         let has_askers = !subscriber.askers.is_empty();
         match outcome {
             _ if matches!(self.phase, Phase::Closed) => {}
-            Ok(reply) if !stateless => {
+            Ok(_) if !stateless => {
                 subscriber.unanswered = subscriber.unanswered.saturating_sub(1);
                 if subscriber.unanswered == 0 {
                     subscriber.backoff = Backoff::default();
-                    self.answer_subscribers(&Ok(reply));
+                    self.answer_subscribers(&Ok(self.agreed()));
                 }
             }
             outcome if has_askers => {
@@ -134,7 +155,7 @@ impl Protocol {
         self.outputs.extend(overdue.map(|(id, _)| Output::Finished(id, Err(Error::TimedOut))));
         // A session that is not ready subscribes when it is.
         if self.subscriber.retry_at.take_if(|at| self.alarm.is_due(*at, self.now)).is_some()
-            && matches!(self.phase, Phase::Ready { .. })
+            && self.is_ready()
         {
             self.send_subscription();
         }

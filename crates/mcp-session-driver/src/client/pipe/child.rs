@@ -20,7 +20,14 @@ pub(super) struct Child(Option<process::Child>, Exit);
 
 /// How the process ended, once it has.
 #[derive(Clone, Default)]
-pub(super) struct Exit(Arc<Mutex<(Option<String>, Option<Waker>)>>);
+pub(super) struct Exit(Arc<Mutex<(Option<Ending>, Option<Waker>)>>);
+
+/// Why a pipe has ended.
+#[derive(Clone)]
+pub(super) struct Ending {
+    pub(super) cause: String,
+    pub(super) is_crash: bool,
+}
 
 impl Child {
     pub(super) fn spawn(command: &mut Command) -> Result<(Self, Blocking), Error> {
@@ -52,15 +59,17 @@ impl Drop for Child {
 
 impl Exit {
     fn tell(&self, status: io::Result<ExitStatus>) {
+        let is_crash = status.as_ref().is_ok_and(|status| !status.success());
         let status = status.map_or_else(|error| error.to_string(), |status| status.to_string());
+        let ending = Ending { cause: format!("the server's process ended ({status})"), is_crash };
         let (_, waker) = std::mem::replace(
             &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner),
-            (Some(status), None),
+            (Some(ending), None),
         );
         waker.into_iter().for_each(Waker::wake);
     }
 
-    pub(super) fn poll(&self, cx: &Context<'_>) -> Poll<String> {
+    pub(super) fn poll(&self, cx: &Context<'_>) -> Poll<Ending> {
         let (status, waker) = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
         register(waker, cx);
         status.clone().map_or(Poll::Pending, Poll::Ready)

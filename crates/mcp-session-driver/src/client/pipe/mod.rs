@@ -14,15 +14,15 @@ use std::time::Duration;
 use mcp_session_core::client::PipeClient;
 use mcp_session_core::pipe::Lines;
 
-use self::child::Child;
+use self::child::{Child, Ending};
 use super::Client;
-use super::prelude::{Error, Options, Revision};
+use super::prelude::{Error, Options};
 use super::state::{Shared, register};
 use super::transport::{Transport, pipe_id};
 use crate::alarm::Alarm;
 use crate::clock;
 use crate::pipe::{Framing, Link};
-use crate::runtime::{Runtime, Socket};
+use crate::runtime::{Blocking, Runtime, Socket};
 
 /// How long the last messages may take to go out, and a server that is not our child to close its side.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
@@ -33,27 +33,17 @@ impl<R: Runtime + Default> Client<R> {
     /// Starts `command`, and speaks to it over its standard input and output.
     ///
     /// Closing the client closes the child's input. A child that stays gets SIGTERM after 2 s, and is killed
-    /// after 2 s more.
-    pub async fn spawn(command: &mut Command, options: Options) -> Result<Self, Error> {
+    /// after 2 s more. One that crashes is started again, which [`Event::SessionRenewed`](super::Event) reports.
+    pub async fn spawn(command: Command, options: Options) -> Result<Self, Error> {
         Self::spawn_on(R::default(), command, options).await
     }
 }
 
 impl<R: Runtime> Client<R> {
     /// Like [`Self::spawn`], on the given runtime.
-    pub async fn spawn_on(runtime: R, command: &mut Command, options: Options) -> Result<Self, Error> {
-        let mut attempt = |open: fn(_, _, _) -> PipeClient| {
-            let (child, socket) = Child::spawn(command)?;
-            let core = open(options.config.clone(), clock::seed(), clock::now());
-            Self::start_pipe(runtime.clone(), core, lines(socket, &options), Some(child), options.clone())
-        };
-        match attempt(PipeClient::new)?.connected().await {
-            // Old servers may exit at a request that they do not know.
-            Err(Error::Unreachable(_)) if !matches!(options.config.revision, Revision::Exactly(_)) => {
-                attempt(PipeClient::without_probe)?.connected().await
-            }
-            outcome => outcome,
-        }
+    pub async fn spawn_on(runtime: R, mut command: Command, options: Options) -> Result<Self, Error> {
+        let first = Child::spawn(&mut command)?;
+        Self::start_pipe(runtime, options, |shared| supervise(shared, command, first))?.connected().await
     }
 
     /// Speaks over any byte stream, one message to a line. This is what an adapter's `connect_pipe` calls.
@@ -66,21 +56,25 @@ impl<R: Runtime> Client<R> {
         link: Link<impl Socket, impl Framing>,
         options: Options,
     ) -> Result<Self, Error> {
-        let core = PipeClient::new(options.config.clone(), clock::seed(), clock::now());
-        Self::start_pipe(runtime, core, link, None, options)?.connected().await
+        Self::start_pipe(runtime, options, async |shared| carry(&shared, link, None).await.cause)?
+            .connected()
+            .await
     }
 
-    fn start_pipe(
+    /// `run` carries the messages, and gives the cause of its end.
+    fn start_pipe<F: Future<Output = String> + Send + 'static>(
         runtime: R,
-        core: PipeClient,
-        link: Link<impl Socket, impl Framing>,
-        child: Option<Child>,
         options: Options,
+        run: impl FnOnce(Arc<Shared<R>>) -> F,
     ) -> Result<Self, Error> {
-        let client = Self::new(Shared::start(runtime, Transport::Pipe(core), options, &[])?);
-        let shared = client.shared();
+        let core = PipeClient::new(options.config.clone(), clock::seed(), clock::now());
+        let shared = Shared::start(runtime, Transport::Pipe(core), options, &[])?;
         shared.lock().links.insert(pipe_id(), Default::default());
-        shared.runtime.spawn(run(shared.clone(), link, child));
+        let (client, running) = (Self::new(shared.clone()), run(shared.clone()));
+        client.shared().runtime.spawn(async move {
+            let cause = running.await;
+            shared.with(|state, now| state.core.pipe().map(|core| core.handle_closed(&cause, now)));
+        });
         Ok(client)
     }
 }
@@ -89,13 +83,48 @@ fn lines<S: Socket>(socket: S, options: &Options) -> Link<S, Lines> {
     Link::new(socket, Lines::new(options.config.max_message_bytes), Vec::new())
 }
 
-async fn run<R: Runtime>(
+/// Carries messages to one process after another, for as long as the core wants a new one.
+async fn supervise<R: Runtime>(
     shared: Arc<Shared<R>>,
+    mut command: Command,
+    mut next: (Child, Blocking),
+) -> String {
+    loop {
+        let Ending { cause, is_crash } = carry(&shared, lines(next.1, &shared.options), Some(next.0)).await;
+        let restarts = shared
+            .with(|state, now| state.core.pipe().is_some_and(|core| core.handle_exit(&cause, is_crash, now)));
+        if !restarts || !poll_fn(|cx| poll_restart(&shared, cx)).await {
+            return cause;
+        }
+        tracing::warn!(cause, "starting an MCP server again");
+        match Child::spawn(&mut command) {
+            Ok(started) => next = started,
+            Err(error) => return error.to_string(),
+        }
+    }
+}
+
+/// Waits out the core's back-off. `false` if the client closes first.
+fn poll_restart<R: Runtime>(shared: &Shared<R>, cx: &Context<'_>) -> Poll<bool> {
+    let state = &mut *shared.lock();
+    match state.core.pipe().filter(|core| !core.is_closing()).zip(state.links.get_mut(pipe_id())) {
+        Some((core, link)) if !core.wants_to_send() => {
+            link.is_full = false;
+            register(&mut link.waker, cx);
+            Poll::Pending
+        }
+        open => Poll::Ready(open.is_some()),
+    }
+}
+
+/// Moves messages until the pipe ends, then closes it and sees its process off.
+async fn carry<R: Runtime>(
+    shared: &Arc<Shared<R>>,
     mut link: Link<impl Socket, impl Framing>,
     child: Option<Child>,
-) {
-    let ended = poll_fn(|cx| pump(&shared, &mut link, cx)).await;
-    let mut cause = ended.map_or_else(|error| error.to_string(), |()| "the server closed the pipe".into());
+) -> Ending {
+    let ended = poll_fn(|cx| pump(shared, &mut link, cx)).await;
+    let cause = ended.map_or_else(|error| error.to_string(), |()| "the server closed the pipe".into());
 
     let (mut alarm, deadline) = (Alarm::new(shared.runtime.clone()), clock::now() + CLOSE_TIMEOUT);
     let mut in_time = |cx: &mut Context<'_>, is_done: bool| {
@@ -107,20 +136,16 @@ async fn run<R: Runtime>(
         in_time(cx, is_done)
     })
     .await;
-    let mut exit = child.map(Child::end);
+    let exit = child.map(Child::end);
     // A server that cannot write its last output may never get to exit.
     poll_fn(|cx| {
         let is_done = link.poll_linger(cx).is_ready();
-        match &mut exit {
-            Some(exit) => {
-                exit.poll(cx).map(|status| cause = format!("the server's process ended ({status})"))
-            }
-            None => in_time(cx, is_done),
+        match &exit {
+            Some(exit) => exit.poll(cx),
+            None => in_time(cx, is_done).map(|()| Ending { cause: cause.clone(), is_crash: false }),
         }
     })
-    .await;
-    drop(link);
-    shared.with(|state, now| state.core.pipe().map(|core| core.handle_closed(&cause, now)));
+    .await
 }
 
 /// Moves messages until the client closes or the server's output ends.

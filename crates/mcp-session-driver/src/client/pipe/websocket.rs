@@ -71,6 +71,10 @@ fn request(url: &str, token: Option<String>, options: &Options) -> tungstenite::
     for (name, value) in options.config.headers.iter().filter(|(name, _)| !replaced(name)) {
         request = request.with_header(name, value.trim());
     }
+    // Common firewall rules refuse a request that has none.
+    if !options.config.headers.iter().any(|(name, _)| name.eq_ignore_ascii_case("user-agent")) {
+        request = request.with_header("user-agent", concat!("mcp-session/", env!("CARGO_PKG_VERSION")));
+    }
     if let Some(token) = token {
         request = request.with_header("authorization", format!("Bearer {}", token.trim()));
     }
@@ -85,8 +89,13 @@ async fn upgrade<R: Runtime>(
 ) -> Result<Client<R>, Error> {
     let (response, rest) = in_time(runtime, options, exchange(&mut socket, &request)).await?;
     let header = |name| response.headers().get(name).and_then(|value| value.to_str().ok());
+    let lists = |name, token: &str| {
+        header(name).is_some_and(|list| list.split(',').any(|it| it.trim().eq_ignore_ascii_case(token)))
+    };
     match response.status().as_u16() {
-        101 if header("sec-websocket-accept") == Some(&derive_accept_key(key.as_bytes()))
+        101 if lists("upgrade", "websocket")
+            && lists("connection", "upgrade")
+            && header("sec-websocket-accept") == Some(&derive_accept_key(key.as_bytes()))
             && header("sec-websocket-protocol").is_none_or(|name| name == SUBPROTOCOL)
             && header("sec-websocket-extensions").is_none() => {}
         101 => return Err(Error::BadReply("its WebSocket handshake does not match the request".into())),
