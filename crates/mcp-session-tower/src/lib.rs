@@ -12,6 +12,8 @@
 
 mod request;
 mod response;
+#[cfg(feature = "websocket")]
+mod websocket;
 
 use std::convert::Infallible;
 use std::fmt::Display;
@@ -31,6 +33,8 @@ pub use response::Body;
 pub struct McpService {
     server: Server,
     routed: bool,
+    #[cfg(feature = "websocket")]
+    upgrades: websocket::Upgrades,
 }
 
 impl McpService {
@@ -42,7 +46,12 @@ impl McpService {
     /// A service whose calls and timers run on `runtime`.
     pub fn on(runtime: &impl Runtime, server: Server) -> Self {
         server.attach(runtime);
-        Self { server, routed: true }
+        Self {
+            server,
+            routed: true,
+            #[cfg(feature = "websocket")]
+            upgrades: websocket::Upgrades::on(runtime.clone()),
+        }
     }
 
     /// For a service with no router in front of it: only [`Config::paths`] are the endpoint, and the rest
@@ -67,8 +76,14 @@ where
     }
 
     fn call(&mut self, request: http::Request<B>) -> Self::Future {
+        #[cfg(feature = "websocket")]
+        let connection = request.extensions().get::<hyper::upgrade::OnUpgrade>().cloned();
         let (request, mut body) = request::split(request, self.routed);
         let server = self.server.clone();
+        #[cfg(feature = "websocket")]
+        if let Some(connection) = connection.filter(|_| request.head.wants_websocket()) {
+            return Box::pin(self.upgrades.clone().answer(server, request, connection));
+        }
         Box::pin(async move {
             let response = server.handle(request, &mut body).await;
             body.discard_rest(&server);

@@ -10,17 +10,25 @@ use http_body::{Frame, SizeHint};
 use mcp_session_driver::hosted::{ResponseBody, ResponseHead};
 
 /// A response's body: JSON of a known length, or an event stream.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Body {
     chunks: ResponseBody,
     remaining: Option<usize>,
 }
 
 pub(crate) fn join((head, chunks): (ResponseHead, ResponseBody)) -> http::Response<Body> {
-    let mut response = http::Response::new(Body { chunks, remaining: head.content_length() });
-    *response.status_mut() = StatusCode::from_u16(head.status()).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
-    // A head holds only names and values that are valid.
-    for (name, value) in head.headers() {
+    build(head.status(), head.headers(), Body { chunks, remaining: head.content_length() })
+}
+
+pub(crate) fn build<'h>(
+    status: u16,
+    headers: impl Iterator<Item = (&'static str, &'h str)>,
+    body: Body,
+) -> http::Response<Body> {
+    let mut response = http::Response::new(body);
+    *response.status_mut() = StatusCode::from_u16(status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+    // The driver gives only names and values that are valid.
+    for (name, value) in headers {
         if let (Ok(name), Ok(value)) = (HeaderName::try_from(name), HeaderValue::try_from(value)) {
             response.headers_mut().append(name, value);
         }

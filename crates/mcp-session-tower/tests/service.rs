@@ -183,10 +183,15 @@ async fn http_2_is_served_and_its_authority_is_checked() {
 }
 
 #[tokio::test]
-async fn a_websocket_upgrade_is_refused_and_opens_no_session() {
+async fn an_upgrade_on_a_connection_that_cannot_switch_is_refused_and_opens_no_session() {
     let server = describing(|_| {}).build();
-    let upgrade = Request::get("/").header("upgrade", "websocket").header("sec-websocket-key", "key");
-    let refusal = McpService::new(server.clone()).call(upgrade.body(Body::empty()).unwrap()).await.unwrap();
-    assert_eq!((refusal.status().as_u16(), server.stats().sessions), (400, 0));
-    assert!(json_of(refusal).await["error"]["message"].as_str().unwrap().contains("no WebSocket"));
+    for protocols in ["websocket", "WebSocket", "other/1 , websocket"] {
+        let upgrade = Request::get("/").header("upgrade", protocols).body(Body::empty()).unwrap();
+        let refusal = McpService::new(server.clone()).call(upgrade).await.unwrap();
+        assert_eq!((refusal.status().as_u16(), server.stats().sessions), (400, 0));
+        assert!(json_of(refusal).await["error"]["message"].as_str().unwrap().contains("not serve WebSocket"));
+    }
+    // Any other protocol is an offer that a server may pass over.
+    let upgrade = Request::get("/").header("upgrade", "h2c").body(Body::empty()).unwrap();
+    assert_eq!(McpService::new(server).call(upgrade).await.unwrap().status(), 200);
 }

@@ -120,7 +120,7 @@ impl SessionObject {
             Holds::New(bytes) => endpoint.offer_session_id(Some(SessionId::new(bytes))),
         });
         let refuse = |refusal: Refusal| platform::refuse(gate, &head, &refusal);
-        if sockets::is_upgrade(&head) {
+        if head.wants_websocket() {
             return host.accept_socket(durable, &head, identity)?.or_else(refuse);
         }
         let admitted = match gate.admit(now(), head.clone(), &body, identity.caller(&head)) {

@@ -169,7 +169,7 @@ impl Server {
                 Err(response) => return platform::reply(&gate, &head, response),
             },
         };
-        if sockets::is_upgrade(&head) {
+        if head.wants_websocket() {
             return self.forward(&request, &[], identity, None).await?.or_else(refuse);
         }
         let body = platform::read_body(&mut request, &gate).await;

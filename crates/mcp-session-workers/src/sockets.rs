@@ -40,10 +40,6 @@ impl Socket {
     }
 }
 
-pub(crate) fn is_upgrade(head: &RequestHead) -> bool {
-    head.method() == "GET" && head.header("upgrade").is_some_and(|to| to.eq_ignore_ascii_case("websocket"))
-}
-
 fn pipe_of(durable: &Durable, socket: &WebSocket) -> Option<Pipe> {
     durable.sockets.borrow().iter().find(|known| known.socket == *socket).map(|known| known.pipe.clone())
 }

@@ -14,7 +14,7 @@ use tungstenite::{ClientRequestBuilder, Message, WebSocket};
 use crate::host::{Host, builder};
 use crate::on_hosts;
 
-on_hosts!([tokio, smol, std]:
+on_hosts!([tokio, smol, std, #[cfg(feature = "axum")] axum]:
     an_upgrade_passes_the_gate_and_handlers_see_it,
     each_message_has_a_frame_of_its_own,
     a_close_or_a_cut_cancels_calls_and_frees_everything,
@@ -57,7 +57,7 @@ fn an_upgrade_passes_the_gate_and_handlers_see_it(host: Host) {
     let site = host.serve(server.build());
     let upgrade = Request::new("GET")
         .header("Connection", "keep-alive, Upgrade")
-        .header("Upgrade", "WebSocket")
+        .header("Upgrade", "other/1, WebSocket")
         .header("Sec-WebSocket-Version", "13")
         .header("Sec-WebSocket-Key", "AAAAAAAAAAAAAAAAAAAAAA==");
     assert_eq!(site.fetch(upgrade.clone()).status, 401);

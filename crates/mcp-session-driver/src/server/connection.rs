@@ -10,7 +10,7 @@ use mcp_session_core::server::{self as core, Caller, LINGER, Refusal, RequestHea
 use super::exchange::Exchange;
 use super::lifecycle::{Phase, Ticket};
 #[cfg(feature = "websocket")]
-use super::websocket::{Upgrade, is_upgrade};
+use super::websocket::Upgrade;
 use super::{Server, buffers, executor};
 use crate::alarm::Alarm;
 use crate::clock;
@@ -77,7 +77,8 @@ pub(super) async fn serve<R: Runtime>(
     if let Ok(upgrade) = _upgrade {
         let (runtime, input) = (connection.alarm.runtime.clone(), connection.http.upgrade());
         drop(connection);
-        Box::pin(ticket.server.serve_websocket(runtime, socket, *upgrade, input)).await;
+        let response = upgrade.response();
+        Box::pin(upgrade.run(runtime, socket, input, response)).await;
     }
 }
 
@@ -121,7 +122,7 @@ impl<R: Runtime, S: Socket> Connection<'_, R, S> {
             {
                 Step::Read => Next::Input,
                 #[cfg(feature = "websocket")]
-                Step::Authenticate(head) if is_upgrade(&head) => Next::Upgrade(head),
+                Step::Authenticate(head) if head.wants_websocket() => Next::Upgrade(head),
                 Step::Authenticate(head) if server.0.hooks.authenticate.is_some() => {
                     Next::Authentication(head)
                 }

@@ -9,6 +9,8 @@ use mcp_session_core::server::{Caller, Output, Reason, Refusal, RequestHead, Res
 pub use mcp_session_core::server::{LINGER, ResponseHead};
 
 use super::exchange::Exchange;
+#[cfg(feature = "websocket")]
+pub use super::websocket::Upgrade;
 use super::{Server, buffers};
 use crate::clock;
 
@@ -47,6 +49,7 @@ impl RequestBody for &[u8] {
 }
 
 /// The body of a response. Dropping it before its end counts as a disconnect.
+#[derive(Default)]
 pub struct ResponseBody {
     ready: Vec<u8>,
     rest: Option<Exchange>,
@@ -109,10 +112,6 @@ impl std::fmt::Debug for ResponseBody {
     }
 }
 
-fn is_upgrade(head: &RequestHead) -> bool {
-    head.method() == "GET" && head.header("sec-websocket-key").is_some()
-}
-
 /// A body that is being read, with its share of the buffer budget.
 struct Received<'s> {
     server: &'s Server,
@@ -146,7 +145,7 @@ impl Server {
         request: Request,
         body: &mut impl RequestBody,
     ) -> (ResponseHead, ResponseBody) {
-        let request_head = request.head.clone();
+        let head = request.head.clone();
         let response = match self.route(request, body).await {
             Ok(exchange) => match ResponseBody::after_head(exchange).await {
                 Some(response) => return response,
@@ -154,47 +153,60 @@ impl Server {
             },
             Err(response) => response,
         };
-        ResponseBody::whole(self.0.gate.reply_to(&request_head, response))
+        ResponseBody::whole(self.0.gate.reply_to(&head, response))
+    }
+
+    /// Like [`Self::handle`], for a request that [wants a WebSocket](RequestHead::wants_websocket) on a
+    /// connection that the host can hand over. The error is the response to send in place of the switch.
+    #[cfg(feature = "websocket")]
+    pub async fn handle_upgrade(&self, request: Request) -> Result<Upgrade, (ResponseHead, ResponseBody)> {
+        let head = request.head.clone();
+        let accept = |caller| {
+            self.accept_upgrade(self.next_home(), &head, &caller)
+                .map_err(|refusal| self.refuse(&head, &refusal))
+        };
+        let upgrade = self.identify(request, &mut &[][..]).await.and_then(accept);
+        upgrade.map_err(|response| ResponseBody::whole(self.0.gate.reply_to(&head, response)))
     }
 
     /// The error is a response that needs no exchange.
     async fn route(&self, request: Request, body: &mut impl RequestBody) -> Result<Exchange, Response> {
-        let (Request { head, caller, routed }, gate) = (request, &self.0.gate);
-        let refuse = |refusal: Refusal| {
-            self.note_refusal(&refusal);
-            gate.refuse(&head, &refusal)
-        };
-        let screened = if routed {
-            gate.screen_routed(&head, body.declared_len())
-        } else {
-            gate.screen(&head, body.declared_len())
-        };
-        match screened.map_err(refuse)? {
-            Screened::Endpoint if is_upgrade(&head) => {
-                return Err(refuse(
-                    Reason::Framing.because("this host serves no WebSocket: connect over HTTP"),
-                ));
-            }
-            Screened::Endpoint => {}
-            Screened::Preflight(response) => return Err(response),
-            Screened::OtherPath => {
-                let bytes = std::mem::take(&mut self.receive(body).await.map_err(refuse)?.bytes);
-                return Err(Box::pin(self.answer_other_path(head.clone(), bytes))
-                    .await
-                    .unwrap_or_else(refuse));
-            }
-        }
-        let caller = match self.0.hooks.authenticate {
-            Some(_) => Box::pin(self.authenticate(head.clone())).await?.or(caller),
-            None => caller,
-        };
+        let head = request.head.clone();
+        let refuse = |refusal| self.refuse(&head, &refusal);
+        let caller = self.identify(request, body).await?;
         let mut received = self.receive(body).await.map_err(refuse)?;
         let now = clock::now();
-        let admitted = gate.admit(now, head.clone(), &received.bytes, caller);
+        let admitted = self.0.gate.admit(now, head.clone(), &received.bytes, caller);
         buffers::take_back(&mut received.bytes);
         drop(received);
-        let home = NEXT_HOME.replace(NEXT_HOME.get().wrapping_add(1)) % self.0.shards.len();
-        self.open_exchange(now, &mut admitted.map_err(refuse)?, home).map_err(refuse)
+        self.open_exchange(now, &mut admitted.map_err(refuse)?, self.next_home()).map_err(refuse)
+    }
+
+    /// Who is calling the endpoint, if the head passes the gate and the authentication hook.
+    async fn identify(&self, request: Request, body: &mut impl RequestBody) -> Result<Caller, Response> {
+        let (Request { head, caller, routed }, gate) = (request, &self.0.gate);
+        let refuse = |refusal| self.refuse(&head, &refusal);
+        let len = body.declared_len();
+        let screened = if routed { gate.screen_routed(&head, len) } else { gate.screen(&head, len) };
+        match screened.map_err(refuse)? {
+            Screened::Endpoint if self.0.hooks.authenticate.is_none() => Ok(caller),
+            Screened::Endpoint => Ok(Box::pin(self.authenticate(head)).await?.or(caller)),
+            Screened::Preflight(response) => Err(response),
+            Screened::OtherPath => {
+                let bytes = std::mem::take(&mut self.receive(body).await.map_err(refuse)?.bytes);
+                Err(Box::pin(self.answer_other_path(head.clone(), bytes)).await.unwrap_or_else(refuse))
+            }
+        }
+    }
+
+    fn refuse(&self, head: &RequestHead, refusal: &Refusal) -> Response {
+        self.note_refusal(refusal);
+        self.0.gate.refuse(head, refusal)
+    }
+
+    /// Requests that name no session take the shards in turn.
+    fn next_home(&self) -> usize {
+        NEXT_HOME.replace(NEXT_HOME.get().wrapping_add(1)) % self.0.shards.len()
     }
 
     async fn receive(&self, body: &mut impl RequestBody) -> Result<Received<'_>, Refusal> {

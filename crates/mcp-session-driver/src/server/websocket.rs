@@ -5,25 +5,62 @@ use tungstenite::handshake::derive_accept_key;
 use tungstenite::protocol::Role;
 
 use super::Server;
+use super::lifecycle::Ticket;
 use super::pipe::Opened;
 use crate::pipe::Link;
 use crate::pipe::websocket::{Frames, SUBPROTOCOL};
 use crate::runtime::{Runtime, Socket};
 
-/// An upgrade that has been agreed to, and whose response is still to be sent.
-pub(super) struct Upgrade {
+/// A switch to WebSocket that has been agreed to. Dropping it ends its session.
+pub struct Upgrade {
+    server: Server,
     opened: Opened,
-    response: String,
+    accept: String,
+    names_subprotocol: bool,
 }
 
-#[inline]
-pub(super) fn is_upgrade(head: &RequestHead) -> bool {
-    head.method() == "GET" && list(head, "upgrade").any(|protocol| protocol.eq_ignore_ascii_case("websocket"))
+impl Upgrade {
+    /// The headers of the `101 Switching Protocols` response.
+    pub fn headers(&self) -> impl Iterator<Item = (&'static str, &str)> {
+        [("connection", "upgrade"), ("upgrade", "websocket"), ("sec-websocket-accept", &self.accept)]
+            .into_iter()
+            .chain(self.names_subprotocol.then_some(("sec-websocket-protocol", SUBPROTOCOL)))
+    }
+
+    /// Serves the client on `socket`, once the host has sent the response. This needs a task to itself.
+    pub async fn serve(self, runtime: impl Runtime, socket: impl Socket) {
+        let ticket = Ticket::new(&self.server);
+        ticket.wake_on_shutdown().await;
+        self.run(runtime, socket, Vec::new(), Vec::new()).await;
+    }
+
+    pub(super) fn response(&self) -> Vec<u8> {
+        let lines = self.headers().flat_map(|(name, value)| [name, ": ", value, "\r\n"]);
+        String::from_iter(["HTTP/1.1 101 Switching Protocols\r\n"].into_iter().chain(lines).chain(["\r\n"]))
+            .into()
+    }
+
+    /// `input` is what followed the request's head, and `output` goes ahead of the first frame.
+    pub(super) async fn run(
+        self,
+        runtime: impl Runtime,
+        socket: impl Socket,
+        input: Vec<u8>,
+        output: Vec<u8>,
+    ) {
+        let frames = Frames::new(Role::Server, self.server.config().limits.message_bytes, input);
+        if let Err(cause) =
+            self.server.run_pipe(runtime, self.opened, Link::new(socket, frames, output)).await
+        {
+            tracing::debug!(%cause, "a WebSocket ended");
+        }
+    }
 }
 
-fn list<'h>(head: &'h RequestHead, name: &'h str) -> impl Iterator<Item = &'h str> {
-    let lines = head.headers().filter(move |(other, _)| *other == name);
-    lines.flat_map(|(_, value)| value.split(',')).map(str::trim_ascii).filter(|item| !item.is_empty())
+impl std::fmt::Debug for Upgrade {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Upgrade").finish_non_exhaustive()
+    }
 }
 
 impl Server {
@@ -41,11 +78,11 @@ impl Server {
         };
         let key = head.header("sec-websocket-key").unwrap_or_default();
         let has_body =
-            head.header("transfer-encoding").is_some() || list(head, "content-length").any(|len| len != "0");
-        let offered = || list(head, "sec-websocket-protocol");
+            head.header("transfer-encoding").is_some() || head.items("content-length").any(|len| len != "0");
+        let offered = || head.items("sec-websocket-protocol");
         let asks_for_mcp = offered().any(|name| name == SUBPROTOCOL);
         require(
-            list(head, "connection").any(|item| item.eq_ignore_ascii_case("upgrade")),
+            head.items("connection").any(|item| item.eq_ignore_ascii_case("upgrade")),
             "`Connection: Upgrade`",
         )?;
         require(head.header("sec-websocket-version") == Some("13"), "`Sec-WebSocket-Version: 13`")?;
@@ -53,28 +90,11 @@ impl Server {
         require(!has_body, "an empty body")?;
         require(asks_for_mcp || offered().next().is_none(), "the subprotocol `mcp`")?;
 
-        let mut response = format!(
-            "HTTP/1.1 101 Switching Protocols\r\nconnection: upgrade\r\nupgrade: websocket\r\nsec-websocket-accept: {}\r\n",
-            derive_accept_key(key.as_bytes())
-        );
-        if asks_for_mcp {
-            response.extend(["sec-websocket-protocol: ", SUBPROTOCOL, "\r\n"]);
-        }
-        Ok(Upgrade { opened: self.open_pipe(shard, head, caller)?, response: response + "\r\n" })
-    }
-
-    /// `input` is what followed the request's head.
-    pub(super) async fn serve_websocket(
-        &self,
-        runtime: impl Runtime,
-        socket: impl Socket,
-        upgrade: Upgrade,
-        input: Vec<u8>,
-    ) {
-        let frames = Frames::new(Role::Server, self.config().limits.message_bytes, input);
-        let link = Link::new(socket, frames, upgrade.response.into());
-        if let Err(cause) = self.run_pipe(runtime, upgrade.opened, link).await {
-            tracing::debug!(%cause, "a WebSocket ended");
-        }
+        Ok(Upgrade {
+            server: self.clone(),
+            opened: self.open_pipe(shard, head, caller)?,
+            accept: derive_accept_key(key.as_bytes()),
+            names_subprotocol: asks_for_mcp,
+        })
     }
 }

@@ -151,7 +151,7 @@ impl Gate {
         accept: Accept,
     ) -> Result<Action, Refusal> {
         // It would otherwise open an HTTP+SSE session that its client cannot read.
-        if head.header("upgrade").is_some_and(|protocol| protocol.eq_ignore_ascii_case("websocket")) {
+        if head.wants_websocket() {
             return Err(
                 Reason::InvalidRequest.because("this server does not serve WebSocket: use its http URL")
             );

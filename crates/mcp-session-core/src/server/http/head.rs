@@ -190,6 +190,18 @@ impl RequestHead {
         scheme.eq_ignore_ascii_case("bearer").then(|| token.trim_ascii())
     }
 
+    /// Whether this is a `GET` that asks to switch to WebSocket.
+    #[inline]
+    pub fn wants_websocket(&self) -> bool {
+        self.method() == "GET" && self.items("upgrade").any(|to| to.eq_ignore_ascii_case("websocket"))
+    }
+
+    /// The items of the comma-separated header `name`, over all its lines.
+    pub fn items(&self, name: &str) -> impl Iterator<Item = &str> {
+        let items = self.all_named(name).flat_map(|value| value.split(','));
+        items.map(str::trim_ascii).filter(|item| !item.is_empty())
+    }
+
     pub(in crate::server) fn all_named(&self, name: &str) -> impl Iterator<Item = &str> {
         self.headers().filter(move |(other, _)| other.eq_ignore_ascii_case(name)).map(|(_, value)| value)
     }
