@@ -168,6 +168,8 @@ impl Protocol {
                 }
             }
             _ if matches!(self.phase, Phase::Closed) => {}
+            // An answer would go out under the probe's revision, in which clients send none.
+            Kind::Request if origin.is_some() && self.phase.is_probing() => {}
             Kind::Request => self.receive_request(message, origin.and_then(|serial| self.call_of(serial))),
             Kind::Notification => self.receive_notification(message, origin),
         }

@@ -38,6 +38,10 @@ impl Phase {
     pub(super) fn awaits(&self, awaited: Serial) -> bool {
         matches!(self, Self::Opening { serial, .. } if *serial == awaited)
     }
+
+    pub(super) fn is_probing(&self) -> bool {
+        matches!(self, Self::Opening { stage: Stage::Finding(handshake), .. } if handshake.step == Step::Discover)
+    }
 }
 
 impl Protocol {
@@ -71,6 +75,8 @@ impl Protocol {
                 )
             }
         };
+        // What was asked during another step cannot be answered in this one.
+        self.withdraw_where(|open| open.is_in_session());
         self.directives.push_back(Directive::Begin(dialect));
         if dialect == Dialect::Stateless {
             self.directives.push_back(Directive::Agree(dialect, STATELESS));
