@@ -57,6 +57,22 @@ struct Typed {
     any: Option<Value>,
 }
 
+/// Which variant it becomes shows whether keys were lent or copied.
+#[derive(Debug, Deserialize, PartialEq)]
+#[serde(untagged)]
+enum Guessed<'a> {
+    Lent(#[serde(borrow)] BTreeMap<&'a str, Value>),
+    Copied(Value),
+}
+
+#[test]
+fn a_value_nests_as_deep_as_in_serde_json() {
+    for depth in 125..131 {
+        let text = "[".repeat(depth) + &"]".repeat(depth);
+        assert_eq!(Json::new(&text).unwrap().parse::<Value>().ok(), serde_json::from_str(&text).ok());
+    }
+}
+
 fn typed_text() -> impl Strategy<Value = String> {
     let string = || contents(1).prop_map(|contents| format!("\"{contents}\""));
     let wrong = select(&["null", "7", "300", "[]", "{}", "\"x\"", "[null]"][..]).prop_map(String::from);
@@ -97,6 +113,8 @@ proptest! {
         if let Ok(json) = Json::new(&text) {
             let said = |outcome: serde_json::Result<Typed>| outcome.map_err(|error| error.to_string());
             prop_assert_eq!(said(json.parse()), said(serde_json::from_str(&text)));
+            prop_assert_eq!(json.parse::<Value>().ok(), serde_json::from_str(&text).ok());
+            prop_assert_eq!(json.parse::<Guessed<'_>>().ok(), serde_json::from_str(&text).ok());
         }
     }
 }

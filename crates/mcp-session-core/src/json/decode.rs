@@ -1,8 +1,9 @@
-//! Decodes valid JSON as serde_json does, but takes the strings in structs and lists through our faster
+//! Decodes valid JSON as serde_json does, but takes the strings in objects and lists through our faster
 //! path. Every other kind of value is handed to serde_json.
 
 use std::borrow::Cow;
 
+use serde::de::value::BorrowedStrDeserializer;
 use serde::de::{self, DeserializeSeed, Deserializer, IntoDeserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::{Error, Result};
 
@@ -40,6 +41,15 @@ macro_rules! hand_over {
 impl<'a> Deserializer<'a> for Decoder<'_, 'a> {
     type Error = Error;
 
+    fn deserialize_any<V: Visitor<'a>>(self, visitor: V) -> Result<V::Value> {
+        match self.0.peek() {
+            Some(b'"') => self.deserialize_str(visitor),
+            Some(b'{') => self.deserialize_map(visitor),
+            Some(b'[') => self.deserialize_seq(visitor),
+            _ => self.serde_json()?.deserialize_any(visitor),
+        }
+    }
+
     fn deserialize_str<V: Visitor<'a>>(self, visitor: V) -> Result<V::Value> {
         match self.0.decode_string()? {
             Cow::Borrowed(text) => visitor.visit_borrowed_str(text),
@@ -69,6 +79,10 @@ impl<'a> Deserializer<'a> for Decoder<'_, 'a> {
         _: &'static [&'static str],
         visitor: V,
     ) -> Result<V::Value> {
+        self.deserialize_map(visitor)
+    }
+
+    fn deserialize_map<V: Visitor<'a>>(self, visitor: V) -> Result<V::Value> {
         self.items(b'{', |items| visitor.visit_map(items))
     }
 
@@ -78,10 +92,10 @@ impl<'a> Deserializer<'a> for Decoder<'_, 'a> {
     }
 
     hand_over! {
-        deserialize_any() deserialize_bool() deserialize_char() deserialize_f32() deserialize_f64()
+        deserialize_bool() deserialize_char() deserialize_f32() deserialize_f64()
         deserialize_i8() deserialize_i16() deserialize_i32() deserialize_i64() deserialize_i128()
         deserialize_u8() deserialize_u16() deserialize_u32() deserialize_u64() deserialize_u128()
-        deserialize_bytes() deserialize_byte_buf() deserialize_unit() deserialize_map() deserialize_identifier()
+        deserialize_bytes() deserialize_byte_buf() deserialize_unit() deserialize_identifier()
         deserialize_unit_struct(name: &'static str) deserialize_newtype_struct(name: &'static str)
         deserialize_tuple(len: usize) deserialize_tuple_struct(name: &'static str, len: usize)
         deserialize_enum(name: &'static str, variants: &'static [&'static str])
@@ -115,7 +129,10 @@ impl<'a> MapAccess<'a> for Items<'_, 'a> {
 
     fn next_key_seed<S: DeserializeSeed<'a>>(&mut self, seed: S) -> Result<Option<S::Value>> {
         self.has_next()?
-            .then(|| seed.deserialize(self.scanner.key()?.ok_or(Fault::Syntax)?.into_deserializer()))
+            .then(|| match self.scanner.key()?.ok_or(Fault::Syntax)? {
+                Cow::Borrowed(key) => seed.deserialize(BorrowedStrDeserializer::new(key)),
+                Cow::Owned(key) => seed.deserialize(key.into_deserializer()),
+            })
             .transpose()
     }
 

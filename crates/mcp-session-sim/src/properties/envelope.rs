@@ -14,6 +14,7 @@ pub fn envelope(bytes: &[u8]) {
         // A `Value` also refuses what is JSON by its grammar: a huge number, or half a surrogate pair.
         return assert!(ours.is_err() || Json::new(json).is_ok(), "took what is not JSON");
     };
+    assert_eq!(Json::new(json).and_then(Json::parse::<Value>).ok().as_ref(), Some(&value));
     let items = value.as_array().map_or(std::slice::from_ref(&value), Vec::as_slice);
     let is_valid = (1..=MAX_BATCH).contains(&items.len()) && items.iter().all(|item| kind_of(item).is_some());
     match ours {
