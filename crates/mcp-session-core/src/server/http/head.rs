@@ -1,6 +1,5 @@
 //! A request's method, target and headers.
 
-use std::borrow::Cow;
 use std::fmt;
 use std::sync::Arc;
 
@@ -87,23 +86,22 @@ impl RequestHead {
         target: &str,
         headers: impl IntoIterator<Item = (&'a str, &'a [u8])>,
     ) -> Self {
-        let mut source = String::with_capacity(512);
-        let mut add = |part: &str| {
-            source.push_str(part);
-            source.len() - part.len()..source.len()
+        let mut source = Vec::with_capacity(1000);
+        let mut add = |part: &[u8]| {
+            let start = source.len();
+            match part.is_ascii() {
+                true => source.extend_from_slice(part),
+                false => source.extend_from_slice(String::from_utf8_lossy(part).as_bytes()),
+            }
+            start..source.len()
         };
-        let (method, target) = (add(method), add(target));
-        let mut add_value = |name, value| {
-            (
-                add(name),
-                add(&str::from_utf8(value).map_or_else(|_| String::from_utf8_lossy(value), Cow::from)),
-            )
-        };
-        let lines: SmallVec<[_; 16]> =
-            headers.into_iter().map(|(name, value)| add_value(name, value)).collect();
-        let headers = lines.into_iter().map(|(name, value)| (&source[name], source[value].as_bytes()));
+        let (method, target) = (add(method.as_bytes()), add(target.as_bytes()));
+        let mut lines = SmallVec::<[_; 24]>::new();
+        headers.into_iter().for_each(|(name, value)| lines.push((add(name.as_bytes()), add(value))));
+        let source = simdutf8::basic::from_utf8(&source).expect("each part was made text");
+        let headers = lines.iter().cloned().map(|(name, value)| (&source[name], &source.as_bytes()[value]));
         let mut head = Self::default();
-        head.refill(&source, &source[method], &source[target], headers);
+        head.refill(source, &source[method], &source[target], headers);
         head
     }
 
