@@ -4,9 +4,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use mcp_session_tokio::client::{Client, Error, Revision};
+use mcp_session_tokio::client::{Client, Error, Revision, connect_pipe};
 use mcp_session_tokio::{
-    Call, Change, Config, Input, LogLevel, Progress, Reply, Router, RpcError, Server, Tool, Value, bind, json,
+    Call, Caller, Change, Config, Input, LogLevel, Progress, Reply, Router, RpcError, Server, Tool, Value,
+    bind, json,
 };
 use rmcp::model::*;
 use rmcp::service::{NotificationContext, RequestContext, RunningService, SubscriptionEnd};
@@ -52,6 +53,7 @@ enum Way {
     HttpSse,
     Session,
     Stateless,
+    Pipe(Revision),
 }
 
 async fn pair(way: Way) -> Pair {
@@ -87,15 +89,25 @@ async fn pair(way: Way) -> Pair {
     let (server, listener) = (Server::new(config, tools), bind("127.0.0.1:0").unwrap());
     let url = format!("http://{}/mcp", listener.local_addr().unwrap());
     tokio::spawn(mcp_session_tokio::serve(listener, server.clone()));
-    let client = mcp_session_rmcp::connect_by(application, |options| {
+    let client = mcp_session_rmcp::connect_by(application, async |options| {
         let options = options.configure(|config| {
             config.force_http_sse = way == Way::HttpSse;
-            config.revision = if way == Way::Stateless { Revision::Newest } else { Revision::PreferSession };
+            config.revision = match way {
+                Way::HttpSse | Way::Session => Revision::PreferSession,
+                Way::Stateless => Revision::Newest,
+                Way::Pipe(revision) => revision,
+            };
             (config.log_level, config.outage_timeout) = (Some(LogLevel::Info), Duration::from_millis(200));
         });
-        Client::connect_with(&url, options)
+        if !matches!(way, Way::Pipe(_)) {
+            return Client::connect_with(&url, options).await;
+        }
+        let (near, far) = tokio::io::duplex(4096);
+        tokio::spawn(mcp_session_tokio::serve_pipe(far, server.clone(), Caller::default()));
+        connect_pipe(near, options).await
     });
-    Pair { server, client: client.await.unwrap(), told }
+    let client = client.await.unwrap();
+    Pair { server, client, told }
 }
 
 async fn in_each(ways: &[Way], check: impl AsyncFn(Pair)) {
@@ -106,7 +118,13 @@ async fn in_each(ways: &[Way], check: impl AsyncFn(Pair)) {
     }
 }
 
-const ALL: &[Way] = &[Way::HttpSse, Way::Session, Way::Stateless];
+const ALL: &[Way] = &[
+    Way::HttpSse,
+    Way::Session,
+    Way::Stateless,
+    Way::Pipe(Revision::PreferSession),
+    Way::Pipe(Revision::Newest),
+];
 
 async fn text_of(pair: &Pair, tool: &'static str) -> Result<String, ServiceError> {
     let result = pair.client.call_tool(CallToolRequestParams::new(tool)).await?;

@@ -222,6 +222,8 @@ pub fn all() -> Vec<Row> {
         stacks("axum", "small call through axum", stateless).flags(&["--host", "axum"]).target(2.0),
         stacks("rmcp-handler", "small call to an rmcp handler", stateless)
             .flags(&["--handler", "rmcp"]).against(Baseline::Peer(Rmcp)).target(1.5),
+        stacks("rmcp-session", "the same, in a session", session)
+            .flags(&["--handler", "rmcp"]).against(Baseline::Peer(Rmcp)).target(1.5),
         stacks("stdio", "small call over stdio, one at a time", stdio(1))
             .only(&[Ours, Rmcp]).against(Baseline::Peer(Rmcp)).target(2.0),
         stacks("stdio-16", "small call over stdio, 16 in flight", stdio(16))

@@ -3,8 +3,8 @@
 use std::future::{pending, ready};
 use std::io;
 
-use mcp_session_driver::{Call, RpcError};
-use rmcp::model::{ClientJsonRpcMessage, JsonRpcMessage, ServerJsonRpcMessage, ServerResult};
+use mcp_session_driver::{Call, Reply, RpcError};
+use rmcp::model::{ClientJsonRpcMessage, JsonRpcMessage, ServerJsonRpcMessage};
 use rmcp::service::serve_directly;
 use rmcp::transport::Transport;
 use rmcp::{RoleServer, ServerHandler};
@@ -14,7 +14,7 @@ use crate::wire::Untyped;
 
 /// Only a running service has a `Peer`. The handler runs beside that service and not in it, so a call that
 /// never waits is answered on its connection's task.
-pub(super) async fn serve(handler: &impl ServerHandler, call: &Call) -> Result<ServerResult, RpcError> {
+pub(super) async fn serve(handler: &impl ServerHandler, call: &Call) -> Result<Reply, RpcError> {
     let service = serve_directly(Idle, ToCall(call.clone()), Some(incoming::client(call)));
     super::run(handler, call, service.peer().clone()).await
 }

@@ -1,9 +1,7 @@
 //! A client's message, as rmcp's types.
 
-use bytes::Bytes;
 use http::request::Parts;
-use http::{HeaderName, HeaderValue};
-use mcp_session_driver::{Call, Message, ParamHeaders, RequestHead, RpcError, Value, Version};
+use mcp_session_driver::{Call, Message, ParamHeaders, RpcError, Value, Version};
 use rmcp::model::{
     CallToolRequest, CallToolRequestParams, ClientNotification, ClientRequest, Extensions, GetExtensions,
     GetMeta, InitializeRequestParams, JsonObject, ProtocolVersion, RequestId,
@@ -11,6 +9,7 @@ use rmcp::model::{
 use rmcp::service::RequestContext;
 use rmcp::{Peer, RoleServer, ServerHandler};
 
+use super::parts;
 use crate::wire;
 
 pub(super) fn request(
@@ -21,8 +20,7 @@ pub(super) fn request(
     let id = call.request_id().parse().unwrap_or_else(|_| RequestId::String(call.request_id().text().into()));
     let mut context = RequestContext::new(id, peer);
     // The general parser tries each kind of request in turn, at twenty times the allocations.
-    let tool_call = (call.method() == "tools/call")
-        .then(|| serde_json::from_str::<CallToolRequestParams>(call.params().text()));
+    let tool_call = (call.method() == "tools/call").then(|| call.params().parse::<CallToolRequestParams>());
     let request = if let Some(Ok(mut params)) = tool_call {
         context.meta = params.meta.take().unwrap_or_default();
         ClientRequest::CallToolRequest(CallToolRequest::new(params))
@@ -45,31 +43,14 @@ pub(super) fn notification(message: &Message) -> serde_json::Result<ClientNotifi
 
 /// Behind tower these are the host's own, with what its middleware added.
 pub(super) fn add_parts(extensions: &mut Extensions, message: &Message) {
-    if let Some(parts) = message.extension::<Parts>().cloned().or_else(|| rebuild(message.head())) {
+    if let Some(parts) = message.extension::<Parts>().cloned().or_else(|| parts::rebuild(message.head())) {
         extensions.insert(parts);
     }
 }
 
-fn rebuild(head: &RequestHead) -> Option<Parts> {
-    const OURS: [&str; 4] = ["mcp-method", "mcp-name", "mcp-protocol-version", "mcp-session-id"];
-    // The values share one allocation, and the protocol's own names need none.
-    let (count, len) = head.headers().fold((0, 0), |(count, len), (_, value)| (count + 1, len + value.len()));
-    let mut values = Vec::with_capacity(len);
-    head.headers().for_each(|(_, value)| values.extend_from_slice(value.as_bytes()));
-    let (mut values, (mut parts, ())) = (Bytes::from(values), http::Request::new(()).into_parts());
-    (parts.method, parts.uri) = (head.method().parse().ok()?, head.target().parse().ok()?);
-    parts.headers.try_reserve(count).ok()?;
-    for (name, value) in head.headers() {
-        let known = OURS.into_iter().find(|&known| known == name).map(HeaderName::from_static);
-        let value = HeaderValue::from_maybe_shared(values.split_to(value.len())).ok()?;
-        parts.headers.try_append(known.or_else(|| name.parse().ok())?, value).ok()?;
-    }
-    Some(parts)
-}
-
 /// What the client said of itself, in its handshake or in this request.
 pub(super) fn client(message: &Message) -> InitializeRequestParams {
-    let capabilities = serde_json::from_str(message.client_capabilities().text()).unwrap_or_default();
+    let capabilities = message.client_capabilities().parse().unwrap_or_default();
     let info = message.client_info().and_then(|info| info.parse().ok()).unwrap_or_default();
     InitializeRequestParams::new(capabilities, info).with_protocol_version(version(message.version()))
 }

@@ -2,9 +2,11 @@
 
 mod alone;
 mod incoming;
+mod parts;
 mod session;
 
 use std::collections::HashMap;
+use std::future::poll_fn;
 use std::io;
 use std::pin::pin;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -74,12 +76,11 @@ impl<H: ServerHandler> Rmcp<H> {
     }
 
     async fn serve(&self, call: Call) -> Result<Reply, RpcError> {
-        let result = match self.instance(call.server(), &call)? {
+        match self.instance(call.server(), &call)? {
             Some(instance) if call.version().has_handshake() => Box::pin(instance.serve(&call)).await,
             Some(instance) => alone::serve(instance.handler(), &call).await,
             None => alone::serve(&self.new_handler()?, &call).await,
-        };
-        Reply::json(&result?)
+        }
     }
 }
 
@@ -112,47 +113,48 @@ impl<H: ServerHandler> std::fmt::Debug for Rmcp<H> {
 }
 
 /// Runs `call` to its end. Its token is cancelled when the call is, or else afterwards, as rmcp does.
-async fn run(
-    handler: &impl ServerHandler,
-    call: &Call,
-    peer: Peer<RoleServer>,
-) -> Result<ServerResult, RpcError> {
+async fn run(handler: &impl ServerHandler, call: &Call, peer: Peer<RoleServer>) -> Result<Reply, RpcError> {
     incoming::check_param_headers(handler, call)?;
-    let (request, context) = incoming::request(call, peer)?;
-    RoleServer::validate_peer_request(&request).map_err(wire::our_error)?;
-    let token = context.ct.clone();
-    let _afterwards = token.drop_guard_ref();
-    let mut handling = pin!(handle(handler, request, context));
-    let returned = tokio::select! {
-        biased;
-        returned = &mut handling => returned,
-        _ = call.cancelled() => {
-            token.cancel();
-            handling.await
-        }
+    let (token, handling) = {
+        let (request, context) = incoming::request(call, peer)?;
+        RoleServer::validate_peer_request(&request).map_err(wire::our_error)?;
+        (context.ct.clone(), handle(handler, request, context))
     };
-    returned.map_err(wire::our_error)
+    let _afterwards = token.drop_guard_ref();
+    let (mut handling, mut cancelled) = (pin!(handling), pin!(call.cancelled()));
+    poll_fn(|cx| {
+        let polled = handling.as_mut().poll(cx);
+        if polled.is_pending() && !token.is_cancelled() && cancelled.as_mut().poll(cx).is_ready() {
+            token.cancel();
+        }
+        polled.map(|returned| Reply::json(&returned.map_err(wire::our_error)?))
+    })
+    .await
 }
 
-async fn handle(
+fn handle(
     handler: &impl ServerHandler,
     request: ClientRequest,
     context: RequestContext<RoleServer>,
-) -> Result<ServerResult, ErrorData> {
+) -> impl Future<Output = Result<ServerResult, ErrorData>> {
     let handshake = match &request {
         ClientRequest::InitializeRequest(request) => {
             Some(Box::new((request.params.clone(), context.peer.clone())))
         }
         _ => None,
     };
-    let mut result = handler.handle_request(request, context).await?;
-    if let (Some(handshake), ServerResult::InitializeResult(result)) = (handshake, &mut result) {
-        let (mut client, peer) = *handshake;
-        negotiate(handler, &client, result)?;
-        client.protocol_version = result.protocol_version.clone();
-        peer.set_peer_info(client);
+    // It is kilobytes long, and every future and task around it would copy it.
+    let handling = Box::pin(handler.handle_request(request, context));
+    async move {
+        let mut result = handling.await?;
+        if let (Some(handshake), ServerResult::InitializeResult(result)) = (handshake, &mut result) {
+            let (mut client, peer) = *handshake;
+            negotiate(handler, &client, result)?;
+            client.protocol_version = result.protocol_version.clone();
+            peer.set_peer_info(client);
+        }
+        Ok(result)
     }
-    Ok(result)
 }
 
 /// An overridden `initialize` need not negotiate: the version that it returns is only its fallback.

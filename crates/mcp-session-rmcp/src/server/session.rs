@@ -10,7 +10,7 @@ use std::io;
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
 use std::sync::{Arc, Mutex};
 
-use mcp_session_driver::{AskError, Call, Message, RawValue, RpcError, SendError, Server, Session};
+use mcp_session_driver::{AskError, Call, Message, RawValue, Reply, RpcError, SendError, Server, Session};
 use rmcp::model::{
     ClientJsonRpcMessage, ClientNotification, ClientRequest, GetExtensions, InitializeRequest,
     JsonRpcMessage, PingRequest, ProgressToken, RequestId, ServerConfig, ServerJsonRpcMessage,
@@ -50,7 +50,7 @@ struct Link {
 
 struct Running {
     call: Call,
-    outcome: oneshot::Sender<Result<ServerResult, RpcError>>,
+    outcome: oneshot::Sender<Result<Reply, RpcError>>,
 }
 
 impl<H: ServerHandler> Instance<H> {
@@ -77,7 +77,7 @@ impl<H: ServerHandler> Instance<H> {
         &self.service.service().handler
     }
 
-    pub(super) async fn serve(&self, call: &Call) -> Result<ServerResult, RpcError> {
+    pub(super) async fn serve(&self, call: &Call) -> Result<Reply, RpcError> {
         if call.method() == "initialize" {
             self.link.initializing.store(true, Ordering::Relaxed);
             let returned = super::run(self.handler(), call, self.service.peer().clone()).await;
