@@ -22,8 +22,8 @@ pub type Outcome<T> = BoxFuture<io::Result<T>>;
 
 /// Durable storage for sessions, for [`Builder::store`](crate::Builder::store).
 pub trait Store: Send + Sync + 'static {
-    /// A secret that is the same for every node and after a restart. It seals `requestState`, unless
-    /// [`Config::state_key`](crate::Config::state_key) is set.
+    /// A secret that is the same for every node and after a restart. It seals `requestState` and the
+    /// messages between nodes, unless [`Config::state_key`](crate::Config::state_key) is set.
     fn state_key(&self) -> StateKey;
 
     /// Starts or extends this node's lease. It is called at least once a second, so it is also the time
@@ -47,15 +47,16 @@ pub trait Store: Send + Sync + 'static {
     }
 }
 
-/// Carries messages between the nodes of a store. They hold credentials, so they must not be kept.
+/// Carries messages between the nodes of a store. Requests in them are sealed, and responses' bodies are not.
 ///
-/// Messages may be lost, but those from one node to another arrive in order and at most once.
+/// Messages may be lost, but those from one node, whether to one or to all, arrive in order.
 pub trait Peers: Send + Sync {
     /// This node.
     fn node(&self) -> NodeId;
 
     /// Sends `message` to one node, or to all. It is queued before this returns, without blocking, and goes
-    /// whether or not the future is polled. `Ok(false)` means that it surely reached nobody.
+    /// whether or not the future is polled. `Ok(false)` means that it surely reached nobody, so that the request
+    /// in it is sent again.
     fn send(&self, to: Option<NodeId>, message: Vec<u8>) -> Outcome<bool>;
 
     /// The next message for this node; `None` once the store has been dropped.
@@ -81,6 +82,7 @@ pub struct Renewal {
 
 /// What [`Store::claim`] found.
 #[derive(Clone, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Claim {
     /// There is no such session, or it has expired.
     Absent,
@@ -128,6 +130,7 @@ pub struct Write {
 
 /// What became of a [`Write`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Verdict {
     /// It is durable.
     Stored,

@@ -19,13 +19,13 @@ const SESSIONS: TableDefinition<u128, (u64, u64, u64)> = TableDefinition::new("s
 const PIECES: TableDefinition<(u128, u64), &[u8]> = TableDefinition::new("pieces");
 const BY_EXPIRY: TableDefinition<(u64, u128), ()> = TableDefinition::new("by_expiry");
 const STATE_KEY: TableDefinition<(), [u8; 32]> = TableDefinition::new("state_key");
+/// How often the file has been opened.
+const OPENINGS: TableDefinition<(), u64> = TableDefinition::new("openings");
 
 /// Sessions are read once, when they are restored, so a large cache would be wasted.
 const CACHE_BYTES: usize = 16 << 20;
 /// A sweep removes no more than this, so that it holds up no commit for long.
 const SWEEP_LEN: usize = 20_000;
-/// The file's lock keeps every other process out, so one token serves for all claims.
-const CLAIMED: u64 = 1;
 
 /// Keeps sessions in a file, for one node. Each commit is synced to disk.
 ///
@@ -39,6 +39,10 @@ struct File {
     path: PathBuf,
     /// `None` after an error: redb has to be opened again before it takes more writes.
     database: Option<Database>,
+    /// The token of its claims, which counts openings. An error frees the lock, and another process may
+    /// have had the file in the meantime.
+    token: u64,
+    state_key: StateKey,
     capacity: u64,
 }
 
@@ -56,15 +60,10 @@ impl FileStore {
 
     /// Like [`Self::open`]. Past `sessions`, those that would expire soonest are removed.
     pub fn with_capacity(path: impl AsRef<Path>, sessions: u64) -> io::Result<Self> {
-        let mut file = File { path: std::path::absolute(path)?, database: None, capacity: sessions };
-        let fresh = random()?;
-        let state_key = file.with(|database| {
-            let transaction = database.begin_write()?;
-            Tables::open(&transaction)?;
-            let key = transaction.open_table(STATE_KEY)?.entry(())?.or_insert(fresh)?.value();
-            transaction.commit()?;
-            Ok(StateKey(key))
-        })?;
+        let (path, state_key) = (std::path::absolute(path)?, StateKey(random()?));
+        let mut file = File { path, database: None, token: 0, state_key, capacity: sessions };
+        file.with(|_, _| Ok(()))?;
+        let state_key = file.state_key.clone();
         Ok(Self { worker: Worker::start(file)?, state_key })
     }
 }
@@ -76,19 +75,18 @@ impl Store for FileStore {
 
     fn renew(&self) -> Outcome<Renewal> {
         self.worker.run(|file| {
-            let capacity = file.capacity;
-            file.with(|database| sweep(database, capacity))?;
+            file.with(|file, database| sweep(database, file.capacity))?;
             Ok(Renewal { term: Duration::MAX, lapsed: false })
         })
     }
 
     fn claim(&self, keys: Vec<Key>) -> Outcome<Vec<Claim>> {
-        self.worker.run(move |file| file.with(|database| claim(database, &keys)))
+        self.worker.run(move |file| file.with(|file, database| claim(database, file.token, &keys)))
     }
 
     fn commit(&self, writes: Arc<[Write]>) -> Outcome<Vec<Verdict>> {
         self.worker.run(move |file| {
-            file.with(|database| {
+            file.with(|_, database| {
                 let (transaction, now) = (database.begin_write()?, now());
                 let mut tables = Tables::open(&transaction)?;
                 let verdicts =
@@ -108,9 +106,9 @@ impl std::fmt::Debug for FileStore {
 }
 
 impl File {
-    fn with<T>(&mut self, work: impl FnOnce(&Database) -> Result<T, redb::Error>) -> io::Result<T> {
-        let outcome = self.database.take().map_or_else(|| open(&self.path), Ok).and_then(|database| {
-            let outcome = work(&database)?;
+    fn with<T>(&mut self, work: impl FnOnce(&Self, &Database) -> Result<T, redb::Error>) -> io::Result<T> {
+        let outcome = self.database.take().map_or_else(|| self.open(), Ok).and_then(|database| {
+            let outcome = work(self, &database)?;
             self.database = Some(database);
             Ok(outcome)
         });
@@ -123,19 +121,29 @@ impl File {
             (path, error) => io::Error::other(format!("{path}: {error}")),
         })
     }
-}
 
-fn open(path: &Path) -> Result<Database, redb::Error> {
-    let mut options = OpenOptions::new();
-    #[cfg(unix)]
-    std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
-    let file = options.read(true).write(true).create(true).truncate(false).open(path)?;
-    let backend = FileBackend::new(file.try_clone()?);
-    let database = Database::builder().set_cache_size(CACHE_BYTES).create_with_backend(backend)?;
-    // For a file that was there already, and only now that it is known to be a store.
-    #[cfg(unix)]
-    file.set_permissions(std::os::unix::fs::PermissionsExt::from_mode(0o600))?;
-    Ok(database)
+    fn open(&mut self) -> Result<Database, redb::Error> {
+        let mut options = OpenOptions::new();
+        #[cfg(unix)]
+        std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
+        let file = options.read(true).write(true).create(true).truncate(false).open(&self.path)?;
+        let backend = FileBackend::new(file.try_clone()?);
+        let database = Database::builder().set_cache_size(CACHE_BYTES).create_with_backend(backend)?;
+        #[cfg(unix)]
+        {
+            // For a file that was there already, and only now that it is known to be a store.
+            file.set_permissions(std::os::unix::fs::PermissionsExt::from_mode(0o600))?;
+            // A commit syncs the file's bytes, and not its name.
+            std::fs::File::open(self.path.canonicalize()?.with_file_name(""))?.sync_all()?;
+        }
+        let transaction = database.begin_write()?;
+        Tables::open(&transaction)?;
+        self.state_key.0 = transaction.open_table(STATE_KEY)?.entry(())?.or_insert(self.state_key.0)?.value();
+        self.token = transaction.open_table(OPENINGS)?.entry(())?.or_insert(0)?.value() + 1;
+        transaction.open_table(OPENINGS)?.insert((), self.token)?;
+        transaction.commit()?;
+        Ok(database)
+    }
 }
 
 fn now() -> u64 {
@@ -146,7 +154,7 @@ fn millis(span: Duration) -> u64 {
     span.as_millis().try_into().unwrap_or(u64::MAX)
 }
 
-fn claim(database: &Database, keys: &[Key]) -> Result<Vec<Claim>, redb::Error> {
+fn claim(database: &Database, token: u64, keys: &[Key]) -> Result<Vec<Claim>, redb::Error> {
     let (transaction, now) = (database.begin_read()?, now());
     let (sessions, pieces) = (transaction.open_table(SESSIONS)?, transaction.open_table(PIECES)?);
     let claim = |&Key(key): &Key| {
@@ -158,7 +166,7 @@ fn claim(database: &Database, keys: &[Key]) -> Result<Vec<Claim>, redb::Error> {
         for piece in pieces.range((key, 0)..=(key, u64::MAX))? {
             bytes.extend_from_slice(piece?.1.value());
         }
-        Ok(Claim::Granted { token: CLAIMED, sequence, bytes })
+        Ok(Claim::Granted { token, sequence, bytes })
     };
     keys.iter().map(claim).collect()
 }
@@ -167,12 +175,21 @@ fn claim(database: &Database, keys: &[Key]) -> Result<Vec<Claim>, redb::Error> {
 fn sweep(database: &Database, capacity: u64) -> Result<(), redb::Error> {
     let (by_expiry, now) = (database.begin_read()?.open_table(BY_EXPIRY)?, now());
     let (surplus, mut doomed) = (by_expiry.len()?.saturating_sub(capacity), Vec::new());
+    let mut unexpired = 0;
     for entry in by_expiry.iter()?.take(SWEEP_LEN) {
         let (expiry, key) = entry?.0.value();
         if expiry > now && doomed.len() as u64 >= surplus {
             break;
         }
         doomed.push(key);
+        unexpired += usize::from(expiry > now);
+    }
+    if unexpired > 0 {
+        tracing::warn!(
+            sessions = unexpired,
+            capacity,
+            "the session file is full: dropping unexpired sessions"
+        );
     }
     if !doomed.is_empty() {
         let transaction = database.begin_write()?;
@@ -230,5 +247,58 @@ impl<'t> Tables<'t> {
 
     fn remove_pieces(&mut self, key: u128) -> Result<(), redb::Error> {
         Ok(self.pieces.retain_in((key, 0)..=(key, u64::MAX), |_, _| false)?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use mcp_session_std::block_on;
+
+    use super::*;
+
+    fn write(store: &FileStore, token: u64, sequence: u64, bytes: &[u8]) -> Verdict {
+        let (edit, keep_for) = (Edit::Append(bytes.into()), Some(Duration::from_secs(3600)));
+        let write = Write { key: Key(1), token, sequence, edit, keep_for, release: false };
+        block_on(store.commit([write].into())).unwrap()[0]
+    }
+
+    fn token(store: &FileStore) -> u64 {
+        match block_on(store.claim(vec![Key(1)])).unwrap()[0] {
+            Claim::Granted { token, .. } => token,
+            ref other => panic!("{other:?}"),
+        }
+    }
+
+    fn fail(store: &FileStore) {
+        let full = |_: &File, _: &Database| Err::<(), _>(io::Error::from(io::ErrorKind::StorageFull).into());
+        block_on(store.worker.run(move |file| file.with(full))).unwrap_err();
+    }
+
+    #[test]
+    fn a_process_that_had_the_file_during_an_outage_fences_the_first() {
+        let folder = tempfile::tempdir().unwrap();
+        let open = || FileStore::open(folder.path().join("sessions")).unwrap();
+        let first = open();
+        write(&first, 0, 1, b"a");
+        let early = token(&first);
+        fail(&first);
+        let second = open();
+        assert_eq!(write(&second, token(&second), 2, b"b"), Verdict::Stored);
+        drop(second);
+        assert_eq!(write(&first, early, 2, b"not a retry"), Verdict::Fenced);
+        assert_eq!(write(&first, token(&first), 3, b"c"), Verdict::Stored);
+    }
+
+    #[test]
+    fn a_file_that_is_deleted_during_an_outage_is_made_again_with_its_key() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("sessions");
+        let store = FileStore::open(&path).unwrap();
+        fail(&store);
+        std::fs::remove_file(&path).unwrap();
+        block_on(store.renew()).unwrap();
+        let key = store.state_key();
+        drop(store);
+        assert_eq!(FileStore::open(&path).unwrap().state_key().0, key.0);
     }
 }

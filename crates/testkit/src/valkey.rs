@@ -12,15 +12,37 @@ use crate::eventually;
 pub struct Valkey {
     child: Option<Child>,
     port: u16,
+    flags: Vec<String>,
     folder: tempfile::TempDir,
+}
+
+fn free_port() -> u16 {
+    TcpListener::bind("127.0.0.1:0").and_then(|free| free.local_addr()).unwrap().port()
 }
 
 impl Valkey {
     pub fn start() -> Self {
-        let port = TcpListener::bind("127.0.0.1:0").and_then(|free| free.local_addr()).unwrap().port();
-        let mut valkey = Self { child: None, port, folder: tempfile::tempdir().unwrap() };
+        Self::start_with(Vec::new())
+    }
+
+    /// A cluster of one, which has every slot.
+    pub fn start_as_cluster() -> Self {
+        let flags =
+            ["--cluster-enabled", "yes", "--cluster-port", &free_port().to_string()].map(String::from);
+        let valkey = Self::start_with(flags.into());
+        valkey.command("CLUSTER ADDSLOTSRANGE 0 16383");
+        eventually(|| valkey.command("CLUSTER INFO").contains("cluster_state:ok"));
+        valkey
+    }
+
+    fn start_with(flags: Vec<String>) -> Self {
+        let mut valkey = Self { child: None, port: free_port(), flags, folder: tempfile::tempdir().unwrap() };
         valkey.restart();
         valkey
+    }
+
+    pub fn port(&self) -> u16 {
+        self.port
     }
 
     pub fn url(&self) -> String {
@@ -41,7 +63,7 @@ impl Valkey {
         self.kill();
         let mut command = Command::new("valkey-server");
         command.args(["--bind", "127.0.0.1", "--port", &self.port.to_string(), "--save", ""]);
-        command.args(["--appendonly", "yes", "--appendfsync", "always"]);
+        command.args(["--appendonly", "yes", "--appendfsync", "always"]).args(&self.flags);
         let child = command.current_dir(&self.folder).stdout(Stdio::null()).spawn();
         self.child = Some(child.expect("valkey-server is on the path"));
         eventually(|| self.command("PING").starts_with("+PONG"));

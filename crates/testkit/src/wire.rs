@@ -91,8 +91,11 @@ impl Wire {
     /// Reads until the response so far satisfies `enough`.
     #[track_caller]
     pub fn until(&mut self, enough: impl Fn(&Response) -> bool) -> Response {
+        // Keep-alives hold off the socket's own time-out.
+        let started = Instant::now();
         loop {
             let seen = Response::parse(&self.received);
+            assert!(started.elapsed() < 2 * PATIENCE, "it never came: {seen:?}");
             match seen {
                 Some(seen) if enough(&seen) => return seen,
                 _ => assert!(

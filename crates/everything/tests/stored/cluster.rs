@@ -1,5 +1,8 @@
 //! Three healthy nodes, where every request goes to one that does not own its session.
 
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpStream;
+
 use serde_json::{Value, json};
 use testkit::rpc::{self, text_of};
 use testkit::{Request, eventually};
@@ -73,6 +76,37 @@ fn an_announcement_reaches_every_nodes_clients_once() {
         let heard = listener.until(|seen| seen.body.contains("prompts/list_changed"));
         assert_eq!(heard.body.matches("tools/list_changed").count(), 1);
     }
+}
+
+#[test]
+#[ignore = "needs valkey-server"]
+fn an_announcement_that_is_lost_between_nodes_is_made_good() {
+    let (valkey, [first, second, _]) = cluster(LONG_LEASE_MS, &[]);
+    let mut listener = second.site.start(Request::get().session(&second.site.open()));
+    listener.until(|_| true);
+    valkey.command("ACL SETUSER default -subscribe");
+    valkey.command("CLIENT KILL TYPE pubsub");
+    first.site.fetch(Request::stateless(&rpc::call(1, "test_trigger_tool_change", json!({}))));
+    first.site.open();
+    valkey.command("ACL SETUSER default +subscribe");
+    listener.until(|seen| seen.body.contains("tools/list_changed"));
+}
+
+#[test]
+#[ignore = "needs valkey-server"]
+fn valkey_sees_neither_the_token_nor_the_session_id_of_a_relayed_request() {
+    let (valkey, [owner, second, _]) = cluster(LONG_LEASE_MS, &["--auth-demo"]);
+    let opened = owner.site.fetch(Request::post(&rpc::initialize(rpc::LATEST)).by("a-token"));
+    let session = opened.header("mcp-session-id").unwrap();
+    let mut monitor = TcpStream::connect(("127.0.0.1", valkey.port())).unwrap();
+    monitor.write_all(b"MONITOR\r\n").unwrap();
+    let mut commands = BufReader::new(monitor).lines().map(Result::unwrap);
+    assert_eq!(commands.next().unwrap(), "+OK");
+
+    assert_eq!(second.site.fetch(post(session, rpc::ping(1)).by("a-token")).status, 200);
+    valkey.command("ECHO over");
+    let seen: String = commands.take_while(|command| !command.ends_with("\"over\"")).collect();
+    assert!(seen.contains("jsonrpc") && !seen.contains("a-token") && !seen.contains(session), "{seen}");
 }
 
 #[test]

@@ -71,7 +71,7 @@ fn each_dialect_resumes_after_a_kill(mut node: Node) {
             .zip(1..)
             .all(|(step, expected)| step == expected)
     );
-    assert_died(&after.last());
+    assert_died(after.messages().iter().find(|message| message["id"] == 2).unwrap());
     assert_eq!(text_of(&site.fetch(Request::stateless(&confirm)).json()), "state-ok");
 
     assert_eq!(persist(site, &Request::new("DELETE").session(&session)).whole().status, 200);

@@ -218,6 +218,19 @@ impl From<Rejected> for Refusal {
     }
 }
 
+impl From<super::RestoreError> for Refusal {
+    fn from(error: super::RestoreError) -> Self {
+        use super::RestoreError::{Corrupt, Format, Full, Live, Truncated};
+        match error {
+            Full => Reason::SessionsFull.because(error.to_string()),
+            // During an upgrade, the next try may come to a release that can read it.
+            Format(_) | Live => Reason::StoreUnavailable.because(error.to_string()),
+            Corrupt | Truncated => Reason::UnknownSession
+                .because(format!("{error}: send `initialize` without a session ID to start a new one")),
+        }
+    }
+}
+
 impl fmt::Display for Refusal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0.error.message)

@@ -353,3 +353,19 @@ proptest! {
         prop_assert_eq!(got, sent);
     }
 }
+
+#[test]
+fn a_session_that_is_restored_again_and_again_is_told_once_that_the_lists_may_have_changed() {
+    let mut node =
+        Node::with(|config| _ = config.capabilities.insert("tools".into(), json!({ "listChanged": true })));
+    let session = node.open();
+    for _ in 0..3 {
+        node = node.successor();
+        node.world.server.endpoint().announce_everything_to(node.world.now, id_of(&session));
+        node.commit();
+    }
+    let listener = node.world.start(Request::get().session(&session));
+    node.commit();
+    let heard = node.world.seen(listener).messages();
+    assert_eq!(heard, [rpc::notification("notifications/tools/list_changed", json!({}))]);
+}

@@ -150,13 +150,13 @@ impl Builder {
         Server(Arc::new(Shared {
             shards: (0..count).map(shard).collect(),
             totals: super::usage::Totals::new(&gate.config().limits, count),
+            stored: store.map(|store| Arc::new(Stored::new(store, gate.config()))),
             gate,
             handler,
             hooks,
             lifecycle: Default::default(),
             executor: Default::default(),
             refusals: Default::default(),
-            stored: store.map(|store| Arc::new(Stored::new(store))),
         }))
     }
 }

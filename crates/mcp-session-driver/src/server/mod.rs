@@ -93,11 +93,11 @@ impl Server {
 
     /// Tells every session and subscriber that should hear of `change`. It never waits for a client.
     ///
-    /// With a store, every node does so for the sessions that it has in memory. One that is only stored,
-    /// such as after a restart and before its client is back, is not told.
+    /// With a store, every node does so. A session that was only stored, and the clients of a node that the
+    /// message did not reach, are told later that anything may have changed.
     pub fn announce(&self, change: &Change) {
         self.announce_here(change);
-        self.0.stored.iter().for_each(|stored| stored.broadcast(change));
+        self.0.stored.iter().for_each(|stored| stored.broadcast(Some(change)));
     }
 
     fn announce_here(&self, change: &Change) {

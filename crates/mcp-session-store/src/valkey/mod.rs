@@ -21,6 +21,8 @@ use crate::worker::{Worker, random};
 const SCRIPT_KEYS: usize = 256;
 /// The server refuses an expiry that would overflow its clock.
 const LONGEST_EXPIRY: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+/// How long running nodes may take to subscribe again after a restart of the server.
+const RESUBSCRIBE: Duration = Duration::from_millis(300);
 
 /// Settings for [`ValkeyStore::connect_with`]. They must be the same on every node.
 #[derive(Clone, Debug)]
@@ -106,7 +108,7 @@ fn millis(span: Duration) -> String {
 
 impl ValkeyStore {
     /// Connects to `url`, such as `redis://user:password@host:6379/0`. It blocks until it has, or has
-    /// failed; after that it reconnects by itself.
+    /// failed; after that it reconnects by itself. The server must be a primary, and not in cluster mode.
     pub fn connect(url: &str) -> io::Result<Self> {
         Self::connect_with(url, ValkeyOptions::default())
     }
@@ -119,11 +121,7 @@ impl ValkeyStore {
         let mut connection = Connection::to(url)?;
         let names =
             Names { prefix, database: connection.database(), node: NodeId(u64::from_le_bytes(random()?)) };
-        let (key, fresh) = (names.state_key(), random::<32>()?);
-        let (shared,): (Vec<u8>,) =
-            connection.query(redis::pipe().set_nx(&key, &fresh[..]).ignore().get(&key))?;
-        let state_key =
-            StateKey(shared.try_into().map_err(|_| io::Error::other(format!("{key} is not 32 bytes long")))?);
+        let state_key = share_key(&mut connection, &names, lease)?;
         let peers = peers::PubSub::start(&connection, names.clone(), lease)?;
         let sessions = Sessions {
             connection,
@@ -137,12 +135,34 @@ impl ValkeyStore {
     }
 }
 
+/// Reads the nodes' key, or makes it. If the server has lost it, running nodes get the time to put theirs
+/// back: a node with another key could not talk to them.
+fn share_key(connection: &mut Connection, names: &Names, lease: Duration) -> io::Result<StateKey> {
+    let (key, started) = (names.state_key(), Instant::now());
+    loop {
+        let (shared, (_, nodes)): (Option<Vec<u8>>, (String, u64)) =
+            connection.query(redis::pipe().get(&key).cmd("PUBSUB").arg("NUMSUB").arg(names.channel(None)))?;
+        if let Some(shared) = shared {
+            return shared
+                .try_into()
+                .map(StateKey)
+                .map_err(|_| connection.blame(format!("{key} is not 32 bytes long")));
+        }
+        if started.elapsed() < if nodes > 0 { lease } else { RESUBSCRIBE } {
+            std::thread::sleep(RESUBSCRIBE / 6);
+        } else {
+            connection.query::<()>(redis::pipe().set_nx(&key, &random::<32>()?[..]))?;
+        }
+    }
+}
+
 impl Store for ValkeyStore {
     fn state_key(&self) -> StateKey {
         self.state_key.clone()
     }
 
     fn renew(&self) -> Outcome<Renewal> {
+        self.peers.show_life();
         self.worker.run(Sessions::renew)
     }
 
@@ -183,10 +203,12 @@ impl Sessions {
             .arg("PX")
             .arg(millis(self.lease))
             .arg("GET");
-        // In case the server has lost it, for nodes that start later.
-        commands.set_nx(names.state_key(), &self.state_key.0[..]).ignore();
-        commands.publish(names.channel(Some(names.node)), "").ignore();
-        let (earlier,): (Option<Vec<u8>>,) = self.query(&commands)?;
+        let key = names.state_key();
+        let (earlier, has_key): (Option<Vec<u8>>, bool) = self.query(commands.exists(&key))?;
+        if !has_key {
+            // For nodes that start later.
+            self.query::<()>(redis::pipe().set_nx(key, &self.state_key.0[..]))?;
+        }
         let lapsed = std::mem::replace(&mut self.has_leased, true) && earlier.is_none();
         if lapsed {
             self.be_patient();

@@ -7,26 +7,26 @@ use mcp_session_std::block_on;
 use mcp_session_store::FileStore;
 use testkit::eventually;
 
-const HOUR: Duration = Duration::from_secs(3600);
+pub(crate) const HOUR: Duration = Duration::from_secs(3600);
 
-fn write(key: u128, token: u64, sequence: u64, edit: Edit) -> Write {
+pub(crate) fn write(key: u128, token: u64, sequence: u64, edit: Edit) -> Write {
     Write { key: Key(key), token, sequence, edit, keep_for: Some(HOUR), release: false }
 }
 
-fn create(key: u128, bytes: &[u8]) -> Write {
+pub(crate) fn create(key: u128, bytes: &[u8]) -> Write {
     write(key, 0, 1, Edit::Replace(bytes.into()))
 }
 
-fn commit<const N: usize>(store: &impl Store, writes: [Write; N]) -> Vec<Verdict> {
+pub(crate) fn commit<const N: usize>(store: &impl Store, writes: [Write; N]) -> Vec<Verdict> {
     block_on(store.commit(writes.into())).unwrap()
 }
 
-fn claim(store: &impl Store, key: u128) -> Claim {
+pub(crate) fn claim(store: &impl Store, key: u128) -> Claim {
     block_on(store.claim(vec![Key(key)])).unwrap().remove(0)
 }
 
 #[track_caller]
-fn granted(store: &impl Store, key: u128) -> (u64, u64, Vec<u8>) {
+pub(crate) fn granted(store: &impl Store, key: u128) -> (u64, u64, Vec<u8>) {
     match claim(store, key) {
         Claim::Granted { token, sequence, bytes } => (token, sequence, bytes),
         other => panic!("{other:?}"),
@@ -34,7 +34,7 @@ fn granted(store: &impl Store, key: u128) -> (u64, u64, Vec<u8>) {
 }
 
 /// `open` gives the store as a new process would find it.
-fn keeps_the_contract<S: Store>(open: impl Fn() -> S) {
+pub(crate) fn keeps_the_contract<S: Store>(open: impl Fn() -> S) {
     use Verdict::{Fenced, Stored};
     let store = open();
     assert!(!block_on(store.renew()).unwrap().lapsed);
@@ -124,71 +124,4 @@ fn a_full_file_drops_what_would_expire_soonest() {
     );
     block_on(store.renew()).unwrap();
     assert_eq!([1, 2, 3].map(|key| claim(&store, key) == Claim::Absent), [true, false, false]);
-}
-
-#[cfg(feature = "valkey")]
-mod valkey {
-    use mcp_session_store::{ValkeyOptions, ValkeyStore};
-    use testkit::Valkey;
-
-    use super::*;
-
-    fn node(valkey: &Valkey, lease: Duration) -> ValkeyStore {
-        let mut options = ValkeyOptions::default();
-        options.lease = lease;
-        let store = ValkeyStore::connect_with(&valkey.url(), options).unwrap();
-        block_on(store.renew()).unwrap();
-        store
-    }
-
-    #[test]
-    #[ignore = "needs valkey-server"]
-    fn valkey_keeps_the_contract() {
-        let valkey = Valkey::start();
-        keeps_the_contract(|| ValkeyStore::connect(&valkey.url()).unwrap());
-    }
-
-    #[test]
-    #[ignore = "needs valkey-server"]
-    fn a_session_is_taken_only_after_its_owners_lease_and_then_the_old_owner_is_fenced() {
-        let valkey = Valkey::start();
-        let [steady, stalled] = [HOUR, Duration::from_millis(100)].map(|lease| node(&valkey, lease));
-        commit(&steady, [create(1, b"steady")]);
-        commit(&stalled, [create(2, b"taken"), create(3, b"left alone")]);
-        assert_eq!(claim(&stalled, 1), Claim::HeldBy(steady.peers().unwrap().node()));
-
-        eventually(|| matches!(claim(&steady, 2), Claim::Granted { .. }));
-        assert!(block_on(stalled.renew()).unwrap().lapsed);
-        assert_eq!(
-            commit(&stalled, [2, 3].map(|key| write(key, 0, 2, Edit::Delete))),
-            [Verdict::Fenced, Verdict::Stored]
-        );
-        assert_eq!(granted(&steady, 2).2, b"taken");
-    }
-
-    #[test]
-    #[ignore = "needs valkey-server"]
-    fn a_damaged_key_fails_only_its_own_session() {
-        let valkey = Valkey::start();
-        let store = node(&valkey, HOUR);
-        commit(&store, [1, 2, 3].map(|key| create(key, b"x")));
-        valkey.command(&format!("SET mcp-session:session:{:032x} nonsense", 1));
-        valkey.command(&format!("HDEL mcp-session:session:{:032x} 1", 2));
-        let verdicts = commit(&store, [1, 3].map(|key| write(key, 0, 2, Edit::Append(b"y".into()))));
-        assert_eq!(verdicts, [Verdict::Fenced, Verdict::Stored]);
-        assert_eq!(
-            (claim(&store, 1), granted(&store, 2).2, granted(&store, 3).2),
-            (Claim::Absent, vec![], b"xy".into())
-        );
-    }
-
-    #[test]
-    #[ignore = "needs valkey-server"]
-    fn an_error_names_the_server_and_not_the_password() {
-        let mut valkey = Valkey::start();
-        valkey.kill();
-        let error =
-            ValkeyStore::connect(&valkey.url().replace("//", "//user:secret@")).unwrap_err().to_string();
-        assert!(error.contains("127.0.0.1") && !error.contains("secret"), "{error}");
-    }
 }

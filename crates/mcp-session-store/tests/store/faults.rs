@@ -6,7 +6,9 @@ use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 
 use mcp_session_driver::store::{Claim, Key, Outcome, Renewal, Store, Verdict, Write};
-use mcp_session_driver::{Call, Config, Progress, Reply, RpcError, Server, SessionId, StateKey, bind, json};
+use mcp_session_driver::{
+    Call, Change, Config, Progress, Reply, RpcError, Server, SessionId, StateKey, bind, json,
+};
 use mcp_session_store::FileStore;
 use testkit::{Request, Site, eventually, rpc};
 
@@ -93,6 +95,7 @@ impl Node {
         });
         let mut config = Config::new("test", "1");
         config.limits.sessions = sessions;
+        config.capabilities.insert("resources".into(), json!({ "subscribe": true }));
         let server = Server::builder(config, count).store(Faulty(file.unwrap(), state.clone())).build();
         let (listener, served) = (bind("127.0.0.1:0").unwrap(), server.clone());
         let site = Site(listener.local_addr().unwrap());
@@ -176,5 +179,18 @@ fn an_unreadable_session_is_refused_with_the_cause_and_left_as_it_is() {
     }
     node.fail(Fault::None);
     assert_eq!(node.site.post(&session, &rpc::ping(1)).status, 200);
+    node.stop();
+}
+
+#[test]
+fn a_session_that_is_only_stored_hears_of_a_change_when_it_is_back() {
+    let folder = tempfile::tempdir().unwrap();
+    let node = Node::start(folder.path(), 1);
+    let (session, about) = (node.site.open(), json!({ "uri": "test://watched" }));
+    node.site.post(&session, &rpc::request(1, "resources/subscribe", about.clone()));
+    node.site.open();
+    node.server.announce(&Change::Resource("test://watched".into()));
+    let heard = node.site.start(Request::get().session(&session)).until(|seen| !seen.messages().is_empty());
+    assert_eq!(heard.messages(), [rpc::notification("notifications/resources/updated", about)]);
     node.stop();
 }

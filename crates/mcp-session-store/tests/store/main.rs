@@ -4,3 +4,5 @@
 
 mod contract;
 mod faults;
+#[cfg(feature = "valkey")]
+mod valkey;

@@ -133,6 +133,11 @@ impl Session {
         (self.rank().map(|rank| rank.1), self.idle_kind().ends(limits).0)
     }
 
+    /// A client that has not will list everything afterwards, so it needs no word of a change.
+    pub(super) fn has_shaken_hands(&self) -> bool {
+        self.confirmed || self.info.is_initialized()
+    }
+
     pub(super) fn queue(&self) -> Option<StreamKey> {
         self.streams.get(&QUEUE).copied()
     }

@@ -3,6 +3,8 @@
 //! Each request to subscribe goes to the host first. A result, or "method not found", lets it stand; any
 //! other error refuses it.
 
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 
 use super::Endpoint;
@@ -14,8 +16,10 @@ use crate::server::event::SessionKey;
 use crate::server::log::Lane;
 use crate::server::notification::subscription_meta;
 use crate::server::record::Record;
-use crate::server::{Call, CallId, CancelReason, Change};
+use crate::server::{Call, CallId, CancelReason, Change, SessionId};
 use crate::{RpcError, Time};
+
+const LISTS: [Change; 3] = [Change::Tools, Change::Prompts, Change::Resources];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Watcher {
@@ -40,7 +44,7 @@ pub(super) struct Filter {
 impl Filter {
     pub(super) fn changes(self) -> impl Iterator<Item = Change> {
         let flags = [self.tools_list_changed, self.prompts_list_changed, self.resources_list_changed];
-        let lists = [Change::Tools, Change::Prompts, Change::Resources].into_iter().zip(flags);
+        let lists = LISTS.into_iter().zip(flags);
         let uris = self.resource_subscriptions.into_iter().flatten().map(Change::Resource);
         lists.filter(|(_, flag)| *flag == Some(true)).map(|(change, _)| change).chain(uris)
     }
@@ -70,11 +74,7 @@ impl Endpoint {
         }
         let mut audience: Vec<_> = self.watchers.get(change).into_iter().flatten().copied().collect();
         if !matches!(change, Change::Resource(_)) {
-            // A client that has yet to shake hands will list everything afterwards anyway.
-            let ready = self
-                .sessions
-                .iter()
-                .filter(|(_, session)| session.confirmed || session.info.is_initialized());
+            let ready = self.sessions.iter().filter(|(_, session)| session.has_shaken_hands());
             audience.extend(ready.map(|(key, _)| Watcher::Session(key)));
         }
         let (mut plain, mut tagged) = (Vec::new(), Vec::new());
@@ -96,6 +96,36 @@ impl Endpoint {
                     self.push(now, stream, Lane::Notifications, &tagged);
                 }
             }
+        }
+    }
+
+    /// Announces every list and every watched resource, for a host that has missed some announcement.
+    pub fn announce_everything(&mut self, now: Time) {
+        let changes: BTreeSet<_> = LISTS.into_iter().chain(self.watchers.keys().cloned()).collect();
+        changes.iter().for_each(|change| self.announce(now, change));
+    }
+
+    /// Tells one session that the lists and the resources that it watches may have changed. Call it after
+    /// [`Self::restore`], unless it is sure that the session has missed no announcement and no deploy.
+    pub fn announce_everything_to(&mut self, now: Time, id: SessionId) {
+        let Some(&key) = self.by_id.get(&id) else { return };
+        let session = &self.sessions[key];
+        // However often a session with no listener is restored, it is told once.
+        let segments = session.queue().map(|queue| self.streams[queue].log.segments()).unwrap_or_default();
+        let queued: BTreeSet<_> = segments
+            .iter()
+            .flat_map(|(_, segment)| segment.lines.split_inclusive(|&byte| byte == b'\n'))
+            .collect();
+        let line_of = |change: Change| {
+            let mut line = Vec::new();
+            change.write(None, &mut line);
+            (self.declares(&change) && !queued.contains(&line[..])).then_some(line)
+        };
+        let lists = LISTS.into_iter().filter(|_| session.has_shaken_hands());
+        let resources = session.resources.iter().map(|uri| Change::Resource(uri.to_string()));
+        for line in lists.chain(resources).filter_map(line_of).collect::<Vec<_>>() {
+            let queue = self.queue_of(now, key);
+            self.push(now, queue, Lane::Notifications, &line);
         }
     }
 

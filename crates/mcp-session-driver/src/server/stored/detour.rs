@@ -6,12 +6,11 @@ use std::task::Poll;
 use std::time::Duration;
 
 use mcp_session_core::Time;
-use mcp_session_core::server::{Admitted, Carrier, ExchangeId, Reason, Refusal, RestoreError};
+use mcp_session_core::server::{Admitted, Carrier, ExchangeId, Refusal, RestoreError};
 
 use super::{Place, until};
 use crate::clock;
 use crate::server::Server;
-
 use crate::store::NodeId;
 
 /// The pause before an owner that did not take a request is looked up again.
@@ -76,15 +75,7 @@ impl Detour {
                 Place::Elsewhere(owner) => return Ok(Some(owner)),
                 Place::Here => continue,
                 Place::Unreachable => Refusal::store_unavailable(),
-                Place::Unreadable(error @ RestoreError::Full) => {
-                    Reason::SessionsFull.because(error.to_string())
-                }
-                // During an upgrade, the next try may come to a node that can read it.
-                Place::Unreadable(error @ RestoreError::Format(_)) => {
-                    Reason::StoreUnavailable.because(error.to_string())
-                }
-                Place::Unreadable(error) if !opens_afresh(request) => Reason::UnknownSession
-                    .because(format!("{error}: send `initialize` without a session ID to start a new one")),
+                Place::Unreadable(error) if !is_replaceable(error, request) => error.into(),
                 Place::Absent | Place::Unreadable(_) => {
                     is_absent = true;
                     continue;
@@ -127,6 +118,8 @@ impl Drop for Detour {
 }
 
 /// An HTTP+SSE client whose session is gone gets a new one, not an error.
-fn opens_afresh(request: &Admitted) -> bool {
-    request.parts().0.method() == "GET" && request.resolution().carrier() != Some(Carrier::SessionHeader)
+fn is_replaceable(error: RestoreError, request: &Admitted) -> bool {
+    matches!(error, RestoreError::Corrupt | RestoreError::Truncated)
+        && request.parts().0.method() == "GET"
+        && request.resolution().carrier() != Some(Carrier::SessionHeader)
 }

@@ -9,7 +9,7 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use mcp_session_core::Time;
-use mcp_session_core::server::{BatchId, Reason, RestoreError, SessionId};
+use mcp_session_core::server::{BatchId, RestoreError, SessionId};
 
 use super::{Inquiries, Inquiry, Place, until};
 use crate::clock;
@@ -224,7 +224,12 @@ impl Keeper {
     fn restore(&mut self, server: &Server, session: SessionId, bytes: &[u8]) -> Place {
         let restored = server.with_room(server.shard_of(session), |shard| {
             match shard.endpoint.restore(clock::now(), session, bytes) {
-                Err(full @ RestoreError::Full) => Err(Reason::SessionsFull.because(full.to_string())),
+                Err(full @ RestoreError::Full) => Err(full.into()),
+                Ok(()) => {
+                    // Nothing says what was announced, or deployed, while it was only stored.
+                    shard.endpoint.announce_everything_to(clock::now(), session);
+                    Ok(Ok(()))
+                }
                 restored => Ok(restored),
             }
         });

@@ -7,21 +7,17 @@ use std::sync::{Arc, Weak};
 use std::task::{Poll, Waker};
 
 use mcp_session_core::Time;
-use mcp_session_core::server::Change;
 use serde::{Deserialize, Serialize};
 
 use super::Stored;
+use super::letters::Letter;
 use super::relay::Part;
 use crate::clock;
 use crate::server::{Server, Shared, lock};
-use crate::store::{NodeId, Outcome, Peers};
-
-/// A message is this byte, its sender and a [`Letter`] in postcard, and then a part's bytes.
-const FORMAT: u8 = 1;
+use crate::store::{NodeId, Outcome};
 
 #[derive(Serialize, Deserialize)]
-enum Letter {
-    Announcement(Change),
+pub(super) enum Signal {
     Part {
         link: u64,
         number: u64,
@@ -46,6 +42,7 @@ struct State {
     /// Each side waits for the other's answer, so this holds one part at most.
     inbox: VecDeque<(Part, Vec<u8>)>,
     is_broken: bool,
+    is_finished: bool,
     waker: Waker,
 }
 
@@ -71,7 +68,15 @@ impl Links {
 impl State {
     fn new() -> Self {
         let waker = Waker::noop().clone();
-        Self { sent: 0, received: 0, heard: clock::now(), inbox: VecDeque::new(), is_broken: false, waker }
+        Self {
+            sent: 0,
+            received: 0,
+            heard: clock::now(),
+            inbox: VecDeque::new(),
+            is_broken: false,
+            is_finished: false,
+            waker,
+        }
     }
 
     /// Notes that the peer has sent `count` parts so far.
@@ -87,23 +92,8 @@ impl State {
 }
 
 impl Stored {
-    fn peers(&self) -> &dyn Peers {
-        self.store.peers().expect("a store that names another node has peers")
-    }
-
-    fn post(&self, to: Option<NodeId>, letter: &Letter, bytes: &[u8]) -> Outcome<bool> {
-        let message = Vec::with_capacity(bytes.len() + 64);
-        let mut message = postcard::to_extend(&(FORMAT, self.peers().node(), letter), message)
-            .expect("a letter always serialises");
-        message.extend_from_slice(bytes);
-        self.peers().send(to, message)
-    }
-
-    /// Has every other node announce `change` too.
-    pub(in crate::server) fn broadcast(&self, change: &Change) {
-        if self.store.peers().is_some() {
-            drop(self.post(None, &Letter::Announcement(change.clone()), &[]));
-        }
+    fn signal(&self, to: NodeId, signal: Signal, bytes: &[u8]) -> Outcome<bool> {
+        self.post(Some(to), &Letter::Link(signal), bytes)
     }
 }
 
@@ -130,11 +120,7 @@ impl Link {
         // Under the lock, so that no pulse counts a part that it overtakes.
         self.with_state(|state| {
             state.sent += 1;
-            self.stored.post(
-                Some(self.key.0),
-                &Letter::Part { link: self.key.1, number: state.sent, part },
-                bytes,
-            )
+            self.stored.signal(self.key.0, Signal::Part { link: self.key.1, number: state.sent, part }, bytes)
         })
     }
 
@@ -154,7 +140,7 @@ impl Link {
 
     /// Ends a link whose other end knows that it is over.
     pub(super) fn finish(&self) {
-        self.with_state(|state| state.sent = u64::MAX);
+        self.with_state(|state| state.is_finished = true);
     }
 }
 
@@ -162,37 +148,19 @@ impl Drop for Link {
     fn drop(&mut self) {
         let mut links = lock(&self.stored.links);
         links.accepted -= usize::from(self.is_accepted);
-        if links.open.remove(&self.key).is_some_and(|state| state.sent != u64::MAX) {
-            drop(self.stored.post(Some(self.key.0), &Letter::Close(self.key.1), &[]));
-        }
-    }
-}
-
-/// The task that takes in other nodes' messages.
-pub(super) async fn listen(shared: Weak<Shared>) {
-    let upgrade = || shared.upgrade().map(Server);
-    while let Some(next) = upgrade().map(|server| server.stored().peers().receive()) {
-        let (Some(message), Some(server)) = (next.await, upgrade()) else { return };
-        match postcard::take_from_bytes(&message) {
-            Ok(((FORMAT, from, letter), bytes)) => server.take_letter(from, letter, bytes),
-            _ => tracing::warn!("ignored a message from a node whose release speaks another format"),
+        if links.open.remove(&self.key).is_some_and(|state| !state.is_finished) {
+            drop(self.stored.signal(self.key.0, Signal::Close(self.key.1), &[]));
         }
     }
 }
 
 impl Server {
-    fn take_letter(&self, from: NodeId, letter: Letter, bytes: &[u8]) {
+    pub(super) fn take_signal(&self, from: NodeId, signal: Signal, bytes: &[u8]) {
         let stored = self.stored();
         let (mut wakers, mut accepted) = (Vec::new(), None);
         let mut links = lock(&stored.links);
-        match letter {
-            Letter::Announcement(change) => {
-                drop(links);
-                return if from != stored.peers().node() {
-                    self.announce_here(&change)
-                };
-            }
-            Letter::Part { link, number, part } => {
+        match signal {
+            Signal::Part { link, number, part } => {
                 let key = (from, link);
                 if matches!(part, Part::Request(_)) && !links.open.contains_key(&key) {
                     links.open.insert(key, State::new());
@@ -206,8 +174,8 @@ impl Server {
                     wakers.push(state.waker.clone());
                 }
             }
-            Letter::Close(link) => wakers.extend(links.open.get_mut(&(from, link)).map(State::break_off)),
-            Letter::Pulse(counts) => {
+            Signal::Close(link) => wakers.extend(links.open.get_mut(&(from, link)).map(State::break_off)),
+            Signal::Pulse(counts) => {
                 let heard = |(link, count)| links.open.get_mut(&(from, link))?.hear(count);
                 wakers.extend(counts.into_iter().filter_map(heard));
             }
@@ -226,6 +194,7 @@ pub(super) async fn keep_pulse(shared: Weak<Shared>) {
     while let Some(beat) = upgrade().map(|server| server.sleep(server.stored().beat())) {
         beat.await;
         let Some(stored) = upgrade().map(|server| server.stored().clone()) else { return };
+        stored.broadcast(None);
         let (now, term) = (clock::now(), stored.term());
         let pulses: Vec<_> = {
             let (links, mut counts) = (lock(&stored.links), HashMap::<_, Vec<_>>::new());
@@ -234,7 +203,7 @@ pub(super) async fn keep_pulse(shared: Weak<Shared>) {
             }
             counts
                 .into_iter()
-                .map(|(peer, counts)| (peer, stored.post(Some(peer), &Letter::Pulse(counts), &[])))
+                .map(|(peer, counts)| (peer, stored.signal(peer, Signal::Pulse(counts), &[])))
                 .collect()
         };
         let mut gone = Vec::new();

@@ -3,8 +3,10 @@
 
 mod detour;
 mod keeper;
+mod letters;
 mod links;
 mod relay;
+mod seal;
 
 use std::collections::HashMap;
 use std::future::poll_fn;
@@ -14,7 +16,7 @@ use std::task::{Poll, Waker};
 use std::time::Duration;
 
 use mcp_session_core::Time;
-use mcp_session_core::server::{Admitted, Endpoint, ExchangeId, RestoreError, SessionId};
+use mcp_session_core::server::{Admitted, Config, Endpoint, ExchangeId, RestoreError, SessionId, StateKey};
 use slotmap::SecondaryMap;
 
 use super::{Server, lock};
@@ -31,6 +33,9 @@ pub(super) struct Stored {
     store: Box<dyn Store>,
     desk: Mutex<Desk>,
     links: Mutex<links::Links>,
+    /// How many changes this node has announced.
+    announced: Mutex<u64>,
+    sealer: Mutex<seal::Sealer>,
 }
 
 /// What the keeper shares with other tasks.
@@ -85,8 +90,15 @@ impl StoredShard {
 }
 
 impl Stored {
-    pub(super) fn new(store: Box<dyn Store>) -> Self {
-        Self { store, desk: Mutex::default(), links: Mutex::new(links::Links::new()) }
+    pub(super) fn new(store: Box<dyn Store>, config: &Config) -> Self {
+        let seed = clock::seed();
+        Self {
+            store,
+            desk: Mutex::default(),
+            links: Mutex::new(links::Links::new()),
+            announced: Mutex::default(),
+            sealer: Mutex::new(seal::Sealer::new(state_key(config), std::array::from_fn(|at| seed[at]))),
+        }
     }
 
     fn term(&self) -> Duration {
@@ -131,7 +143,7 @@ impl Server {
         let server = || Arc::downgrade(&self.0);
         self.executor().spawn(Box::pin(keeper::run(server())));
         if stored.store.peers().is_some() {
-            self.executor().spawn(Box::pin(links::listen(server())));
+            self.executor().spawn(Box::pin(letters::listen(server(), state_key(self.config()).clone())));
             self.executor().spawn(Box::pin(links::keep_pulse(server())));
         }
     }
@@ -162,6 +174,10 @@ impl Server {
             self.sleep(LEAVE_CHECK).await;
         }
     }
+}
+
+fn state_key(config: &Config) -> &StateKey {
+    config.state_key.as_ref().expect("`Builder::store` has set it")
 }
 
 /// `work`'s output, or `None` if `stop` finishes first.
