@@ -34,6 +34,7 @@ function config(name, dir, vars) {
 }
 
 export class Workerd {
+  #name;
   #dir;
   #process;
   #port = 0;
@@ -42,9 +43,16 @@ export class Workerd {
     const workerd = new Workerd();
     workerd.#dir = mkdtempSync(join(process.env.WORKERS, "run-"));
     mkdirSync(join(workerd.#dir, "data"));
-    writeFileSync(`${workerd.#dir}.capnp`, config(name, workerd.#dir, vars));
-    await workerd.#run();
+    workerd.#name = name;
+    await workerd.deploy(vars);
     return workerd;
+  }
+
+  /** Runs it with these variables, on the same port and disk as before. */
+  async deploy(vars) {
+    await this.kill();
+    writeFileSync(`${this.#dir}.capnp`, config(this.#name, this.#dir, vars));
+    await this.#run();
   }
 
   async #run() {
@@ -62,7 +70,7 @@ export class Workerd {
   }
 
   async kill() {
-    if (this.#process.kill("SIGKILL")) await once(this.#process, "exit");
+    if (this.#process?.kill("SIGKILL")) await once(this.#process, "exit");
   }
 
   /** Kills it, and starts it again on the same port and disk. In between, `visit` gets each object's database. */

@@ -13,6 +13,7 @@ const LATEST = "2025-11-25";
 const PERSISTENT = {
   reconnectionOptions: { initialReconnectionDelay: 50, maxReconnectionDelay: 200, reconnectionDelayGrowFactor: 2, maxRetries: 1000 },
 };
+const STATELESS = { "io.modelcontextprotocol/protocolVersion": "2026-07-28", "io.modelcontextprotocol/clientCapabilities": {} };
 const by = (name) => ({ authorization: `Bearer token-of-${name}` });
 const info = async (client) => JSON.parse(await client.call("info", {}));
 
@@ -43,8 +44,8 @@ const toolCall = (name, args = {}, _meta) => ({ method: "tools/call", params: { 
 const textOf = async (response) => JSON.parse(/\{"jsonrpc".*"result".*/.exec(await response.text())[0]).result.content[0].text;
 
 /** A session with no listen stream, so that its object can sleep. */
-async function open(url, headers, capabilities = {}) {
-  const params = { protocolVersion: LATEST, capabilities, clientInfo: { name: "raw", version: "1" } };
+async function open(url, headers, { capabilities = {}, name = "raw" } = {}) {
+  const params = { protocolVersion: LATEST, capabilities, clientInfo: { name, version: "1" } };
   const response = await post(url, headers, { method: "initialize", params });
   await response.text();
   const session = { ...headers, "mcp-session-id": response.headers.get("mcp-session-id") };
@@ -76,6 +77,15 @@ describe("Workers", { concurrency: true }, () => {
       await count(await connect(t, url, "2026-07-28"), { n: 3, interval_ms: 30 });
       assert.equal(await textOf(await post(url, {}, toolCall("echo", { text: "alone" }))), "alone");
       assert.equal(workerd.objects, 0);
+    });
+
+    test("promises no announcement where none can reach, and sends none from there", async (t) => {
+      const stateless = (method, params) =>
+        post(url, { "mcp-protocol-version": "2026-07-28", "mcp-method": method }, { method, params: { ...params, _meta: STATELESS } });
+      assert.deepEqual((await (await stateless("server/discover")).json()).result.capabilities.tools, {});
+      const read = reader(t, await stateless("subscriptions/listen", { notifications: { toolsListChanged: true } }));
+      assert.deepEqual(JSON.parse((await read(/(\{.*acknowledged.*)\n/))[1]).params.notifications, {});
+      assert.match(await (await post(url, {}, toolCall("announce"))).text(), /nobody to announce/);
     });
 
     for (const dialect of ["2026-07-28", LATEST, "2025-06-18", "2025-03-26", "sse", "ws"]) {
@@ -124,14 +134,14 @@ describe("Workers", { concurrency: true }, () => {
       }
     });
 
-    test("gives an EventSource whose session is gone a new one, and stores nothing for the old", async (t) => {
+    test("gives an EventSource whose session is gone a new one, and stores neither ID", async (t) => {
       const gone = randomUUID();
       assert.equal((await post(url, { "mcp-session-id": gone }, toolCall("info"))).status, 404);
       const read = await listen(t, `${url}?sessionId=${gone}`);
       const [, id] = await read(/sessionId=(.*)\n/);
       assert.equal((await post(`${url}?sessionId=${id}`, {}, toolCall("echo", { text: "found" }))).status, 202);
       await read(/found/);
-      assert.deepEqual([workerd.stores(gone), workerd.stores(id)], [false, true]);
+      assert.deepEqual([gone, id, "found"].map((text) => workerd.stores(text)), [false, false, true]);
     });
 
     test("keeps a session to its principal, and stores no token", async () => {
@@ -146,11 +156,11 @@ describe("Workers", { concurrency: true }, () => {
     });
 
     test("frees the storage of a session that is deleted", async () => {
-      const session = await open(url);
-      assert.ok(workerd.stores(session["mcp-session-id"]));
+      const session = await open(url, {}, { name: "short-lived" });
+      assert.ok(workerd.stores("short-lived"));
       assert.equal((await fetch(url, { method: "DELETE", headers: session })).status, 200);
       assert.equal((await post(url, session, toolCall("info"))).status, 404);
-      await until(() => !workerd.stores(session["mcp-session-id"]));
+      await until(() => !workerd.stores("short-lived"));
     });
 
     test("refuses another origin, another path and a message past the limit", async () => {
@@ -232,13 +242,13 @@ describe("Workers", { concurrency: true }, () => {
       const earlier = await info(client);
       await hibernation(() => info(client));
       assert.deepEqual(await info(client), { ...earlier, awake_for: 2 });
-      assert.equal(await client.call("swap", {}), "kept");
-      assert.ok(workerd.stores(earlier.session));
+      assert.equal(await client.call("swap", { text: "until it closes" }), "kept");
+      assert.ok(workerd.stores("until it closes"));
       await client.close();
-      await until(() => !workerd.stores(earlier.session));
+      await until(() => !workerd.stores("until it closes"));
     });
 
-    test("holds a principal's sessions, and wakes them for an announcement", async (t) => {
+    test("holds a principal's sessions, and tells a sleeping one of an announcement when it wakes", async (t) => {
       const [first, second] = [await open(url, by("alice")), await open(url, by("alice"))];
       await hibernation(() => rawInfo(first));
       await textOf(await post(url, first, toolCall("announce")));
@@ -246,7 +256,7 @@ describe("Workers", { concurrency: true }, () => {
     });
 
     test("stays awake for a person's answer, with no connection open", async (t) => {
-      const [session, control] = [await open(url, by("carol"), { elicitation: {} }), await open(url, by("dave"))];
+      const [session, control] = [await open(url, by("carol"), { capabilities: { elicitation: {} } }), await open(url, by("dave"))];
       const asking = (await post(url, session, toolCall("confirm"))).body.pipeThrough(new TextDecoderStream());
       let text = "";
       for await (const chunk of asking) if (/Sure\?.*\n\n/.test((text += chunk))) break;
@@ -273,12 +283,30 @@ describe("Workers", { concurrency: true }, () => {
     assert.ok(rows.length > 0 && rows.at(-1).rowid <= 4, JSON.stringify(rows));
   });
 
+  test("a session hears that the lists may have changed after a missed announcement or a new version, and not otherwise", async (t) => {
+    const workerd = await start(t, { BY_PRINCIPAL: 1 });
+    const [first, second] = [await open(workerd.url, by("alice")), await open(workerd.url, by("alice"))];
+    let cursor;
+    const changesAfterDeploy = async (VERSION) => {
+      await workerd.deploy({ BY_PRINCIPAL: 1, VERSION });
+      await textOf(await post(workerd.url, second, toolCall("notify", { n: 1 })));
+      const read = await listen(t, workerd.url, { ...second, ...(cursor && { "last-event-id": cursor }) });
+      const [heard] = await read(/^[^]*notifications\/message.*\n[^]*?\n/);
+      cursor = [...heard.matchAll(/^id: ?(.*)/gm)].at(-1)[1];
+      return heard.split("tools/list_changed").length - 1;
+    };
+    assert.deepEqual([await changesAfterDeploy(1), await changesAfterDeploy(2), await changesAfterDeploy(2)], [0, 1, 0]);
+    await workerd.restart();
+    await textOf(await post(workerd.url, first, toolCall("announce")));
+    assert.deepEqual([await changesAfterDeploy(2), await changesAfterDeploy(2)], [1, 0]);
+  });
+
   test("a damaged session is deleted and a newer one is kept, and neither touches its neighbour", async (t) => {
     const workerd = await start(t, { BY_PRINCIPAL: 1 });
-    const sessions = await Promise.all(oneTo(3).map(() => open(workerd.url, by("alice"))));
+    const sessions = await Promise.all(oneTo(3).map((k) => open(workerd.url, by("alice"), { name: `client ${k}` })));
     await workerd.restart((database) => {
-      const overwrite = database.prepare("UPDATE journal SET bytes = ? WHERE session = ?");
-      for (const [k, format] of [1, 200].entries()) overwrite.run(Uint8Array.of(format), sessions[k]["mcp-session-id"]);
+      const overwrite = database.prepare("UPDATE journal SET bytes = ? WHERE instr(bytes, ?)");
+      for (const [k, format] of [1, 200].entries()) overwrite.run(Uint8Array.of(format), Buffer.from(`client ${k + 1}`));
     });
     for (const _ of oneTo(2)) {
       const responses = await Promise.all(sessions.map((session) => post(workerd.url, session, toolCall("echo"))));
@@ -289,10 +317,10 @@ describe("Workers", { concurrency: true }, () => {
 
   test("the alarm frees a session whose listener has left, while its object sleeps", async (t) => {
     const workerd = await start(t, { IDLE_TIMEOUT_MS: 15_000 });
-    const session = await open(workerd.url);
+    const session = await open(workerd.url, {}, { name: "abandoned" });
     await (await fetch(workerd.url, { headers: { ...session, accept: "text/event-stream" } })).body.cancel();
-    assert.ok(workerd.stores(session["mcp-session-id"]));
-    await until(() => !workerd.stores(session["mcp-session-id"]), 500);
+    assert.ok(workerd.stores("abandoned"));
+    await until(() => !workerd.stores("abandoned"), 500);
     assert.equal((await post(workerd.url, session, toolCall("info"))).status, 404);
   });
 

@@ -102,7 +102,7 @@ fn tools() -> Router {
             Ok(Reply::text(call.request("ping", json!({})).await?.to_string()))
         })
         .tool(tool("announce"), async |call: Call, _: Args| {
-            call.announce(&Change::Tools);
+            call.announce_in_object(&Change::Tools)?;
             Ok(Reply::text("announced"))
         })
 }
@@ -110,7 +110,8 @@ fn tools() -> Router {
 fn server(env: &Env) -> worker::Result<Server> {
     let millis = |name| env.var(name).ok()?.to_string().parse().ok().map(Duration::from_millis);
     let by_principal = env.var("BY_PRINCIPAL").is_ok();
-    let mut config = Config::new("fixture", "1.0.0");
+    let mut config =
+        Config::new("fixture", &env.var("VERSION").map_or("1".into(), |version| version.to_string()));
     config.max_connection_age = millis("MAX_CONNECTION_AGE_MS");
     // The runtime finds that a client has left when it next writes.
     config.limits.keep_alive = Duration::from_millis(250);

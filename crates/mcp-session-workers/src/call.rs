@@ -9,15 +9,15 @@ use std::task::Poll;
 use std::time::Duration;
 
 use futures_util::future::{Either, select};
-use mcp_session_core::LogLevel;
 use mcp_session_core::server::{
     self as core, AskError, AskId, Change, EndReason, Notification, Progress, SendError, Sender, SessionId,
     SessionInfo,
 };
+use mcp_session_core::{LogLevel, RpcError};
 use serde::Serialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
-use worker::{Delay, Env, console_error};
+use worker::{Delay, Env};
 
 use crate::host::{Answer, Host, Wait};
 use crate::server::Claims;
@@ -122,18 +122,18 @@ impl Call {
     }
 
     /// Tells the sessions and subscriptions in this call's object of a change: its own, or with
-    /// [`Server::by_principal`](crate::Server::by_principal) all of its principal's.
-    pub fn announce(&self, change: &Change) {
-        if let Some(durable) = self.host.durable() {
-            let stored = durable.journal.borrow().sessions();
-            for (id, _) in stored {
-                let restored = self.host.restore(durable, id);
-                if let Err(cause) = restored.and_then(|inner| Ok(inner.map_err(|cause| cause.to_string())?)) {
-                    console_error!("session {id:?} missed an announcement: {cause}");
-                }
-            }
-        }
+    /// [`Server::by_principal`](crate::Server::by_principal) all of its principal's. No other client hears
+    /// of it, since an object cannot find the others.
+    ///
+    /// # Errors
+    ///
+    /// If the call runs in the Worker, where it would reach nobody.
+    pub fn announce_in_object(&self, change: &Change) -> Result<(), RpcError> {
+        let nobody = || RpcError::internal("a call with no session has nobody to announce a change to");
+        let durable = self.host.durable().ok_or_else(nobody)?;
         self.host.with(|endpoint, now| endpoint.announce(now, change));
+        let noted = durable.journal.borrow_mut().note_announcement(&self.host.endpoint.borrow());
+        noted.map_err(|error| RpcError::internal(format!("the announcement was not stored: {error}")))
     }
 }
 

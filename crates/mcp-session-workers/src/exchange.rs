@@ -29,7 +29,7 @@ impl Host {
     ) -> Result<Response> {
         let exchange = match self.with(|endpoint, now| endpoint.handle_request(now, &mut admitted)) {
             Ok(id) => Exchange::new(self.clone(), id, request.inner().signal()),
-            Err(refusal) => return platform::refuse(&self.server.gate, admitted.parts().0, &refusal),
+            Err(refusal) => return platform::refuse(&self.gate, admitted.parts().0, &refusal),
         };
         let head = poll_fn(|cx| exchange.poll_head(cx)).await.ok_or("the client has left")?;
         let body = stream::poll_fn(move |cx| exchange.poll_chunk(cx));

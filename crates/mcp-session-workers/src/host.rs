@@ -4,10 +4,11 @@
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::task::Waker;
 
 use mcp_session_core::Time;
-use mcp_session_core::server::{self as core, AskError, AskId, Endpoint, Event, ExchangeId, Sender};
+use mcp_session_core::server::{self as core, AskError, AskId, Endpoint, Event, ExchangeId, Gate, Sender};
 use serde_json::value::RawValue;
 use worker::{Context, console_warn};
 
@@ -34,7 +35,8 @@ pub(crate) type Answer = Result<Box<RawValue>, AskError>;
 
 pub(crate) struct Host {
     pub(crate) server: Server,
-    pub(crate) place: Place,
+    pub(crate) gate: Arc<Gate>,
+    place: Place,
     /// Anything that changes it goes through [`Self::with`].
     pub(crate) endpoint: RefCell<Endpoint>,
     pub(crate) answers: RefCell<BTreeMap<AskId, Answer>>,
@@ -45,13 +47,14 @@ pub(crate) struct Host {
 }
 
 impl Host {
-    pub(crate) fn new(server: Server, place: Place) -> Rc<Self> {
-        let mut endpoint = Endpoint::new(server.gate.clone(), random());
+    pub(crate) fn new(server: Server, gate: Arc<Gate>, place: Place) -> Rc<Self> {
+        let mut endpoint = Endpoint::new(gate.clone(), random());
         if let Place::Object(_) = place {
             endpoint.keep_journal();
         }
         Rc::new(Self {
             server,
+            gate,
             place,
             endpoint: RefCell::new(endpoint),
             answers: RefCell::default(),
@@ -97,6 +100,9 @@ impl Host {
             Event::Gap(core::Gap { session, missed: Some(missed) }) => {
                 console_warn!("session {session:?} missed {missed} messages");
             }
+            Event::Gap(core::Gap { session, missed: None }) => {
+                console_warn!("session {session:?} came back without a cursor, and may have missed messages");
+            }
             _ => {}
         }
     }
@@ -134,7 +140,7 @@ impl Host {
         self.spawn(async move {
             let returned = host.server.handler.clone().call(Call::new(host.clone(), call.clone())).await;
             let mut buffer = Vec::new();
-            let outcome = host.server.gate.encode(now(), &call, returned, &mut buffer);
+            let outcome = host.gate.encode(now(), &call, returned, &mut buffer);
             // An error means that the call was cancelled, and that has been dealt with.
             let _ = host.with(|endpoint, now| endpoint.respond(now, call.id(), outcome));
             host.wake(Wait::Sender(Sender::Call(call.id())));

@@ -3,12 +3,12 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 
-use mcp_session_core::server::{Reason, Refusal, RestoreError, SessionId};
+use mcp_session_core::server::{Gate, Refusal, RestoreError, SessionId};
 use worker::{Error, Request, Response, Result, State, WebSocket, WebSocketIncomingMessage, console_error};
 
 use crate::host::{Host, Place};
 use crate::journal::Journal;
-use crate::platform::{self, now};
+use crate::platform::{self, now, random};
 use crate::server::{Holds, Ticket};
 use crate::sockets::Socket;
 use crate::{Server, sockets};
@@ -73,6 +73,7 @@ macro_rules! session_object {
 }
 
 /// The inside of the class that [`session_object!`] declares. Each method is the event of that name.
+#[doc(hidden)]
 pub struct SessionObject(Result<Rc<Host>>);
 
 /// What only an object has.
@@ -94,9 +95,13 @@ impl SessionObject {
     /// If `server` is an error, every event fails with it.
     pub fn new(state: State, server: Result<Server>) -> Self {
         Self(server.and_then(|server| {
-            let journal = RefCell::new(Journal::open(state.storage())?);
-            let host =
-                Host::new(server, Place::Object(Durable { state, journal, sockets: RefCell::default() }));
+            let version = server.config.server_info["version"].to_string();
+            let journal = RefCell::new(Journal::open(state.storage(), version)?);
+            let (gate, durable) = (
+                Gate::new(server.config.clone(), random()),
+                Durable { state, journal, sockets: RefCell::default() },
+            );
+            let host = Host::new(server, gate.into(), Place::Object(durable));
             host.durable().map_or(Ok(()), |durable| host.restore_sockets(durable))?;
             Ok(host)
         }))
@@ -113,7 +118,7 @@ impl SessionObject {
     pub async fn fetch(&self, mut request: Request) -> Result<Response> {
         let (Ticket { identity, holds }, body) = (Ticket::of(&request)?, request.bytes().await?);
         let (host, durable) = self.catch_up()?;
-        let (gate, head) = (&host.server.gate, platform::head_of(&request, Ticket::HEADER));
+        let (gate, head) = (&host.gate, platform::head_of(&request, Ticket::HEADER));
         host.with(|endpoint, _| match holds {
             Holds::Principal => {}
             Holds::Named => endpoint.offer_session_id(None),
@@ -131,7 +136,7 @@ impl SessionObject {
         if let Some(session) = admitted.resolution().session()
             && let Err(cause) = host.restore(durable, session)?
         {
-            return refuse(Reason::StoreUnavailable.because(cause.to_string()).answering_to(&admitted));
+            return refuse(Refusal::from(cause).answering_to(&admitted));
         }
         host.serve(&request, admitted).await
     }
@@ -139,13 +144,7 @@ impl SessionObject {
     /// Deletes the sessions that have expired.
     pub fn alarm(&self) -> Result<()> {
         let (host, durable) = self.catch_up()?;
-        let mut journal = durable.journal.borrow_mut();
-        journal.alarm_rang();
-        for (id, expires) in journal.sessions() {
-            if expires <= now() && host.endpoint.borrow().session(id).is_none() {
-                journal.delete(id)?;
-            }
-        }
+        durable.journal.borrow_mut().handle_alarm(now(), &host.endpoint.borrow())?;
         durable.sockets.borrow_mut().iter_mut().for_each(Socket::renew);
         Ok(())
     }
@@ -170,13 +169,9 @@ impl SessionObject {
 impl Host {
     /// Brings a session into memory, if it is stored and not there yet. A copy that has expired or is
     /// damaged is deleted. One that cannot be restored for now is kept, and is the inner error.
-    pub(crate) fn restore(
-        self: &Rc<Self>,
-        durable: &Durable,
-        id: SessionId,
-    ) -> Result<Result<(), RestoreError>> {
-        let expiry = durable.journal.borrow().expiry(id);
-        let Some(expires) = expiry.filter(|_| self.endpoint.borrow().session(id).is_none()) else {
+    fn restore(self: &Rc<Self>, durable: &Durable, id: SessionId) -> Result<Result<(), RestoreError>> {
+        let is_missing = self.endpoint.borrow().session(id).is_none();
+        let Some(expires) = is_missing.then(|| durable.journal.borrow().expiry(id)).flatten() else {
             return Ok(Ok(()));
         };
         if expires <= now() {
@@ -193,8 +188,14 @@ impl Host {
     ) -> Result<Result<(), RestoreError>> {
         let stored = durable.journal.borrow().read(id)?;
         match self.with(|endpoint, now| endpoint.restore(now, id, &stored)) {
-            // `Live` is a session that has just ended, and whose copy is about to go.
-            Ok(()) | Err(RestoreError::Live) => Ok(Ok(())),
+            Ok(()) => {
+                if durable.journal.borrow_mut().note_restored(id) {
+                    self.with(|endpoint, now| endpoint.announce_everything_to(now, id));
+                }
+                Ok(Ok(()))
+            }
+            // A session that has just ended, and whose copy is about to go.
+            Err(RestoreError::Live) => Ok(Ok(())),
             Err(cause @ (RestoreError::Corrupt | RestoreError::Truncated)) => {
                 console_error!("deleting session {id:?}: {cause}");
                 durable.journal.borrow_mut().delete(id).map(Ok)

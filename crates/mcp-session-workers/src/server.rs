@@ -14,6 +14,7 @@ use worker::js_sys::{Uint8Array, decode_uri_component, encode_uri_component};
 use worker::{Context, Env, Request, RequestInit, Response, Result, console_error};
 
 use crate::host::{Host, Place};
+use crate::journal::key_of;
 use crate::platform::{self, now, random};
 use crate::{Handler, LocalFuture, sockets};
 
@@ -92,7 +93,7 @@ impl Ticket {
 /// [`session_object!`](crate::session_object) is given too.
 #[must_use]
 pub struct Server {
-    pub(crate) gate: Arc<Gate>,
+    pub(crate) config: Config,
     pub(crate) handler: Rc<dyn Handler>,
     pub(crate) env: Env,
     authenticate: Option<Authenticate>,
@@ -120,7 +121,7 @@ impl Server {
         config.max_connection_age.get_or_insert(MAX_CONNECTION_AGE);
         fit_isolate(&mut config.limits);
         Ok(Self {
-            gate: Arc::new(Gate::new(config, random())),
+            config,
             handler: Rc::new(handler),
             env: env.clone(),
             authenticate: None,
@@ -139,9 +140,9 @@ impl Server {
         self
     }
 
-    /// Keeps all of a principal's sessions in one object, where [`Call::announce`](crate::Call::announce)
-    /// reaches them and a [`Fallback`](crate::Fallback) can find them. An anonymous caller still gets an
-    /// object for each session.
+    /// Keeps all of a principal's sessions in one object, where a [`Fallback`](crate::Fallback) can find them
+    /// and [`Call::announce_in_object`](crate::Call::announce_in_object) reaches them. An anonymous caller
+    /// still gets an object for each session.
     pub fn by_principal(self) -> Self {
         Self { by_principal: true, ..self }
     }
@@ -153,7 +154,7 @@ impl Server {
 
     /// Serves a request to one of [`Config::paths`]. Any other gets 404, so answer those first.
     pub async fn fetch(self, mut request: Request, context: Context) -> Result<Response> {
-        let (gate, head) = (self.gate.clone(), platform::head_of(&request, Ticket::HEADER));
+        let (gate, head) = (self.front_gate(), platform::head_of(&request, Ticket::HEADER));
         let refuse = |refusal: Refusal| platform::refuse(&gate, &head, &refusal);
         let declared = head.header("content-length").map(|len| len.parse().unwrap_or(usize::MAX));
         match gate.screen(&head, declared) {
@@ -179,10 +180,23 @@ impl Server {
                 Err(refusal) => return refuse(refusal),
             };
         if !admitted.involves_session(&gate) {
-            return Host::new(self, Place::Worker(context)).serve(&request, admitted).await;
+            return Host::new(self, gate.clone(), Place::Worker(context)).serve(&request, admitted).await;
         }
         let forwarded = self.forward(&request, admitted.parts().1, identity, admitted.resolution().session());
         forwarded.await?.or_else(|refusal| refuse(refusal.answering_to(&admitted)))
+    }
+
+    /// No announcement reaches a request that runs in the Worker, so its client is promised none.
+    fn front_gate(&self) -> Arc<Gate> {
+        let mut config = self.config.clone();
+        let lists = config
+            .capabilities
+            .iter_mut()
+            .filter(|(name, _)| matches!(&***name, "tools" | "prompts" | "resources"));
+        for flags in lists.filter_map(|(_, capability)| capability.as_object_mut()) {
+            flags.retain(|flag, _| !matches!(&**flag, "listChanged" | "subscribe"));
+        }
+        Arc::new(Gate::new(config, random()))
     }
 
     /// An error is the deployment's fault, and a refusal is the object's failure.
@@ -212,8 +226,7 @@ impl Server {
                     .because("the session's object failed: the request may or may not have taken effect")
             }))
         };
-        // Objects' names show in logs, and a session's ID is a credential.
-        let object_of = |session: SessionId| format!("session {:032x}", session.digest());
+        let object_of = |session| format!("session {}", key_of(session));
         if let Some(principal) = identity.principal.as_ref().filter(|_| self.by_principal) {
             return send(format!("principal {principal}"), Holds::Principal).await;
         }
@@ -231,7 +244,7 @@ impl Server {
 
 impl std::fmt::Debug for Server {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Server").field("config", self.gate.config()).finish_non_exhaustive()
+        f.debug_struct("Server").field("config", &self.config).finish_non_exhaustive()
     }
 }
 

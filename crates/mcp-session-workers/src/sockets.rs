@@ -114,7 +114,7 @@ impl Host {
 
     pub(crate) fn hear_socket(self: &Rc<Self>, durable: &Durable, socket: &WebSocket, message: &[u8]) {
         let Some(pipe) = pipe_of(durable, socket) else { return };
-        let message = self.server.gate.admit_message(now(), &pipe, Incoming::Message(message));
+        let message = self.gate.admit_message(now(), &pipe, Incoming::Message(message));
         // The client is told of a refusal.
         let _ = self.with(|endpoint, now| endpoint.handle_message(now, &pipe, message));
     }
@@ -127,7 +127,7 @@ impl Host {
 
     /// Sends each socket's next output, and stores what has changed. Says whether a sender is in full flow.
     pub(crate) fn send_to_sockets(self: &Rc<Self>, durable: &Durable) -> Result<bool> {
-        let limits = &self.server.gate.config().limits;
+        let limits = &self.gate.config().limits;
         let (mut flooding, mut lines) = (false, Vec::new());
         for mut open in durable.sockets.take() {
             let id = open.pipe.session();
