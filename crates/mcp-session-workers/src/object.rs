@@ -6,12 +6,12 @@ use std::rc::Rc;
 use mcp_session_core::server::{Gate, Refusal, RestoreError, SessionId};
 use worker::{Error, Request, Response, Result, State, WebSocket, WebSocketIncomingMessage, console_error};
 
+use crate::Server;
 use crate::host::{Host, Place};
 use crate::journal::Journal;
 use crate::platform::{self, now, random};
 use crate::server::{Holds, Ticket};
 use crate::sockets::Socket;
-use crate::{Server, sockets};
 
 /// Declares the Durable Object class `$class`, which serves sessions with the [`Server`] that `$server`, a
 /// `fn(&Env) -> worker::Result<Server>`, makes. The class's storage and alarm are the sessions' alone.

@@ -16,7 +16,7 @@ use worker::{Context, Env, Request, RequestInit, Response, Result, console_error
 use crate::host::{Host, Place};
 use crate::journal::key_of;
 use crate::platform::{self, now, random};
-use crate::{Handler, LocalFuture, sockets};
+use crate::{Handler, LocalFuture};
 
 const STATE_KEY_SECRET: &str = "MCP_STATE_KEY";
 const MAX_CONNECTION_AGE: Duration = Duration::from_secs(60);
