@@ -6,7 +6,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use serde_json::Value;
 
-use crate::json::Json;
+use crate::json::{Json, safe_integer};
 use crate::jsonrpc::{Field, RpcError};
 use crate::{Excerpt, is_token};
 
@@ -77,12 +77,6 @@ fn stands_for(header: &str, body: Json<'_>) -> bool {
                 || safe_integer(header).is_some_and(|n| safe_integer(body.text()) == Some(n))
         }
     }
-}
-
-/// The integer that `42` or `42.0` is, within the range where a float tells neighbours apart.
-fn safe_integer(text: &str) -> Option<i64> {
-    let number: f64 = serde_json::from_str(text).ok()?;
-    (number.fract() == 0.0 && number.abs() < 2_f64.powi(53)).then_some(number as i64)
 }
 
 /// The arguments of one tool that its schema marks with `x-mcp-header`.

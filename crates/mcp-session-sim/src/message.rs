@@ -30,7 +30,7 @@ pub(crate) struct Params<'a> {
 
 #[derive(Debug, Deserialize)]
 pub(crate) struct Notice {
-    pub(crate) missed: u64,
+    pub(crate) missed: Option<u64>,
 }
 
 #[derive(Debug, Deserialize)]

@@ -17,6 +17,7 @@ pub(crate) struct Head {
     pub(crate) status: u16,
     pub(crate) session: Option<String>,
     pub(crate) missed: u64,
+    pub(crate) is_forgotten: bool,
     pub(crate) is_stream: bool,
 }
 
@@ -116,6 +117,7 @@ fn head(input: &[u8]) -> Option<(usize, Head, State)> {
             "transfer-encoding" => assert!(body.replace(State::ChunkSize).is_none()),
             "content-type" => head.is_stream = header.value == b"text/event-stream",
             "mcp-session-id" | "x-connection-id" => head.session = Some(value().into()),
+            "mcp-replay-missed" if header.value == b"unknown" => head.is_forgotten = true,
             "mcp-replay-missed" => head.missed = value().parse().unwrap(),
             _ => {}
         }

@@ -159,7 +159,7 @@ async fn a_body_of_unknown_length_is_held_to_the_limits() {
     for (change, status) in cases {
         let server = describing(change).build();
         let (mut sender, body) = Channel::<Bytes, Infallible>::new(1);
-        sender.send_data(vec![b' '; 2000].into()).await.unwrap();
+        sender.send_data(vec![b' '; 5000].into()).await.unwrap();
         let response = McpService::new(server.clone()).call(post("/").body(body).unwrap()).await.unwrap();
         assert_eq!(response.status(), status);
         assert_eq!(server.stats().buffered_bytes, 0);

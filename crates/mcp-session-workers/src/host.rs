@@ -97,7 +97,7 @@ impl Host {
                 self.answers.borrow_mut().insert(ask, answer);
                 self.wake(Wait::Answer(ask));
             }
-            Event::Gap(core::Gap { session, missed: Some(missed) }) => {
+            Event::Gap(core::Gap { session, missed: Some(missed), .. }) => {
                 console_warn!("session {session:?} missed {missed} messages");
             }
             Event::Gap(core::Gap { session, missed: None }) => {

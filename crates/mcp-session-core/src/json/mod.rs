@@ -141,6 +141,12 @@ impl fmt::Debug for Json<'_> {
     }
 }
 
+/// The integer that `42` or `42.0` is, within the range where a float tells neighbours apart.
+pub(crate) fn safe_integer(text: &str) -> Option<i64> {
+    let number: f64 = serde_json::from_str(text).ok()?;
+    (number.fract() == 0.0 && number.abs() < 2_f64.powi(53)).then_some(number as i64)
+}
+
 /// Where a part of a text lies, so that the text's owner can keep it without borrowing from itself.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Span {

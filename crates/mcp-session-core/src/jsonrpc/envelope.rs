@@ -111,6 +111,7 @@ impl Malformed {
 /// A [`Malformed`] message, with the ID to answer it under if one could be read.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{reason}")]
+#[non_exhaustive]
 pub struct Rejected {
     /// What is wrong.
     pub reason: Malformed,
@@ -171,7 +172,8 @@ impl<T: Deref<Target = str> + Clone> Payload<T> {
             };
             match Envelope::scan(text, scanner)? {
                 Ok(message) => messages.push(message),
-                Err(rejected) => batch = Err(rejected),
+                // The whole batch is rejected, so the ID of one member would mislead.
+                Err(rejected) => batch = Err(rejected.reason.into()),
             }
             Ok(())
         })?;
@@ -211,9 +213,16 @@ impl<T: Deref<Target = str> + Clone> Envelope<T> {
         };
         Ok(match (found.duplicate, message.classify()) {
             (Some(key), _) => Err(Malformed::DuplicateKey(key).into()),
+            // A response's ID is of our numbering, and the peer may have a call with the same one.
+            (None, Err(reason)) if message.is_meant_as_response() => Err(reason.into()),
             (None, Err(reason)) => Err(Rejected { reason, id: message.id().map(|id| id.text().into()) }),
             (None, Ok(())) => Ok(message),
         })
+    }
+
+    fn is_meant_as_response(&self) -> bool {
+        self.present(Field::Method).is_none()
+            && self.field(Field::Result).or(self.field(Field::Error)).is_some()
     }
 
     fn classify(&mut self) -> Result<(), Malformed> {

@@ -78,6 +78,7 @@ pub enum Event {
 
 /// Messages that a client will never get.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Gap {
     /// Whose they were.
     pub session: SessionId,
@@ -168,6 +169,8 @@ pub enum AskError {
     MissingCapability(&'static str),
     #[error("the client did not answer in time")]
     TimedOut,
+    #[error("the request was dropped before the client read it: it fell past the server's limits")]
+    Lost,
     #[error("the client answered with an error: {0}")]
     Refused(RpcError),
     #[error(transparent)]

@@ -8,14 +8,14 @@ use super::SessionId;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct EventId {
     /// The stream that the event is on.
-    pub stream: StreamName,
+    pub(super) stream: StreamName,
     /// The event's number on its stream, from 1. The priming event is 0.
     pub position: u64,
 }
 
 /// All of an [`EventId`] but the position.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct StreamName {
+pub(super) struct StreamName {
     pub(super) owner: Owner,
     /// Changes at each restore, since a store may have lost events whose positions are then used again.
     pub(super) epoch: u32,

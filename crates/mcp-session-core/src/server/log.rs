@@ -93,6 +93,10 @@ impl Log {
         self.unwritten[0] + self.unwritten[1]
     }
 
+    pub(super) fn unwritten_in(&self, lane: Lane) -> usize {
+        self.unwritten[lane as usize]
+    }
+
     pub(super) fn written_bytes(&self, lane: Lane) -> usize {
         self.bytes[lane as usize] - self.unwritten[lane as usize]
     }

@@ -33,7 +33,7 @@ pub use endpoint::{Batch, BatchId, Edit, Endpoint, EvictionRank, ShedRank, Stats
 pub use event::{
     AskError, AskId, CallId, CancelReason, EndReason, Event, ExchangeId, Gap, Output, SendError, Sender,
 };
-pub use event_id::{EventId, StreamName};
+pub use event_id::EventId;
 pub use gate::{Admitted, Carrier, Fallback, Gate, Resolution, Screened};
 pub use http::{Connection, LINGER, RequestHead, Response, ResponseHead, Step};
 pub use input::Input;

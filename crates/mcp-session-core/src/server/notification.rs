@@ -5,9 +5,9 @@ use std::borrow::Cow;
 use serde::{Deserialize, Serialize};
 
 use super::{Call, SendError};
-use crate::LogLevel;
 use crate::json::JsonWriter;
-use crate::jsonrpc::write;
+use crate::jsonrpc::{meta, write};
+use crate::{Json, LogLevel};
 
 /// How far a call has come.
 ///
@@ -67,7 +67,15 @@ impl<'a> Progress<'a> {
 pub struct Notification<'b> {
     /// The message and a line feed.
     pub(super) line: Cow<'b, [u8]>,
-    pub(super) level: Option<LogLevel>,
+    pub(super) topic: Topic,
+}
+
+/// What an endpoint needs to know to hold a notification back.
+#[derive(Clone, Copy)]
+pub(super) enum Topic {
+    Progress(f64),
+    Log(LogLevel),
+    Other,
 }
 
 impl<'b> Notification<'b> {
@@ -85,7 +93,7 @@ impl<'b> Notification<'b> {
             [b'{', ..] => {}
             _ => return Err(SendError::Unserialisable),
         }
-        Ok(Self::close(buffer, "}\n", None))
+        Ok(Self::close(buffer, "}\n", Topic::Other))
     }
 
     /// `notifications/progress`; `None` if `call` wants none, or `done` is not a number.
@@ -103,7 +111,7 @@ impl<'b> Notification<'b> {
         if let Some(message) = progress.message {
             buffer.text(r#","message":"#).string(message);
         }
-        Some(Self::close(buffer, "}}\n", None))
+        Some(Self::close(buffer, "}}\n", Topic::Progress(progress.done)))
     }
 
     /// `notifications/message`, which goes only to a client that wants this level.
@@ -123,16 +131,16 @@ impl<'b> Notification<'b> {
         if let Some(logger) = logger {
             buffer.text(r#","logger":"#).string(logger);
         }
-        Ok(Self::close(buffer, "}}\n", Some(level)))
+        Ok(Self::close(buffer, "}}\n", Topic::Log(level)))
     }
 
     /// Frees the buffer, for a notification that has to wait.
     pub fn into_owned(self) -> Notification<'static> {
-        Notification { line: Cow::Owned(self.line.into_owned()), level: self.level }
+        Notification { line: Cow::Owned(self.line.into_owned()), topic: self.topic }
     }
 
-    fn close(buffer: &'b mut Vec<u8>, end: &str, level: Option<LogLevel>) -> Self {
-        Self { line: Cow::Borrowed(buffer.text(end)), level }
+    fn close(buffer: &'b mut Vec<u8>, end: &str, topic: Topic) -> Self {
+        Self { line: Cow::Borrowed(buffer.text(end)), topic }
     }
 }
 
@@ -177,7 +185,7 @@ impl Change {
     }
 
     /// `subscription` is the ID of a 2026-07-28 `subscriptions/listen` request.
-    pub(super) fn write(&self, subscription: Option<crate::Json<'_>>, line: &mut Vec<u8>) {
+    pub(super) fn write(&self, subscription: Option<Json<'_>>, line: &mut Vec<u8>) {
         line.clear();
         match self {
             Self::Resource(uri) => write::open_notification(line, "notifications/resources/updated")
@@ -197,6 +205,16 @@ impl Change {
 }
 
 /// Opens `_meta` with the subscription's ID in it.
-pub(super) fn subscription_meta<'o>(out: &'o mut Vec<u8>, id: crate::Json<'_>) -> &'o mut Vec<u8> {
-    out.text(r#""_meta":{"#).string(crate::jsonrpc::meta::SUBSCRIPTION_ID).text(":").json(id)
+pub(super) fn subscription_meta<'o>(out: &'o mut Vec<u8>, id: Json<'_>) -> &'o mut Vec<u8> {
+    out.text(r#""_meta":{"#).string(meta::SUBSCRIPTION_ID).text(":").json(id)
+}
+
+/// The line that tells a client that the request `id` is over.
+pub(super) fn cancellation(id: Json<'_>) -> Vec<u8> {
+    let mut line = Vec::new();
+    write::open_notification(&mut line, "notifications/cancelled")
+        .text(r#"{"requestId":"#)
+        .json(id)
+        .text("}}\n");
+    line
 }

@@ -177,12 +177,16 @@ fn an_error_response_is_final_with_or_without_an_id() {
 
 #[test]
 fn a_replay_gap_is_reported() {
-    let mut wire = Wire::session(config(|_| ()));
-    let (call, post) = streaming(&mut wire);
-    wire.cut(&post);
-    let get = wire.next();
-    wire.stream(&get, "Mcp-Replay-Missed: 7\r\n");
-    assert!(matches!(wire.events()[..], [Event::Missed { call: Some(id), count: Some(7) }] if *id == call));
+    for (value, missed) in [("7", Some(7)), ("unknown", None)] {
+        let mut wire = Wire::session(config(|_| ()));
+        let (call, post) = streaming(&mut wire);
+        wire.cut(&post);
+        let get = wire.next();
+        wire.stream(&get, &format!("Mcp-Replay-Missed: {value}\r\n"));
+        assert!(
+            matches!(wire.events()[..], [Event::Missed { call: Some(id), count }] if (*id, *count) == (call, missed))
+        );
+    }
 }
 
 #[test]

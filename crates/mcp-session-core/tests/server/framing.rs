@@ -28,6 +28,14 @@ fn every_spelling_of_a_request_gets_the_same_reply_however_it_is_split() {
         .bytes(),
         with_head(clean.head().replace("HTTP/1.1", "HTTP/1.0")),
         with_head(clean.head().replace("\r\n", "\n")),
+        with_head(clean.head().replacen(" /", " http://localhost:8808/", 1)),
+        clean.clone().header("Connection", "Upgrade, HTTP2-Settings").header("Upgrade", "h2c").bytes(),
+        Request::post_bytes(format!(
+            "{:X} ;a=\"b\"\r\n{message}\r\n0;c\r\nDigest: d\r\n\r\n",
+            clean.body.len()
+        ))
+        .header("Transfer-Encoding", "Chunked")
+        .bytes(),
         with_head(format!("\r\n{}", clean.head())),
         [&clean.head().as_bytes()[..clean.head().len() - 2], b"User-Agent: caf\xe9\r\n\r\n", &clean.body]
             .concat(),
@@ -119,6 +127,7 @@ fn ambiguous_framing_is_refused_and_closes_the_connection() {
         (echo.clone().chunked(9).header("Content-Length", &len).bytes(), 400, "not both"),
         (echo.clone().header("Content-Length", &format!("+{len}")).bytes(), 400, "decimal"),
         (echo.clone().header("Transfer-Encoding", "gzip, chunked").bytes(), 501, "chunked"),
+        (echo.clone().header("Transfer-Encoding", "GZIP, Chunked").bytes(), 501, "chunked"),
         (echo.clone().header("Transfer-Encoding", "identity").bytes(), 400, "chunked"),
         (echo.clone().without("Host").bytes(), 400, "Host"),
         (echo.clone().also("Host", "localhost").bytes(), 400, "twice"),
@@ -188,4 +197,20 @@ fn a_connection_lingers_after_refusing_a_body_that_is_still_arriving() {
     assert!(world.wire(wire).closed && world.server.wants_input(wire) && !world.server.can_accept());
     world.wait(crate::world::TICK);
     assert!(world.server.can_accept());
+}
+
+#[test]
+fn a_refusal_has_the_requests_id_wherever_that_can_be_read() {
+    let nested = format!("{}{}", "[".repeat(200), "]".repeat(200));
+    let with = |params: &str| format!(r#"{{"jsonrpc":"2.0","method":"x","params":{params},"id":7}}"#);
+    for (body, id) in [
+        (with(r#"{"name":"a","name":"b"}"#), json!(7)),
+        (with(&format!(r#"{{"deep":{nested}}}"#)), json!(7)),
+        (with(r#"{},"id":8"#), json!(null)),
+        // Nothing in the batch is served, so the error is not that one member's.
+        (format!("[{},{}]", rpc::ping(1), with("5")), json!(null)),
+    ] {
+        let refused = World::new().fetch(Request::post_bytes(body));
+        assert_eq!((refused.status, &refused.json()["id"]), (400, &id));
+    }
 }

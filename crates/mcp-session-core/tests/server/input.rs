@@ -2,7 +2,7 @@
 
 use mcp_session_core::Json;
 use mcp_session_core::server::{
-    AskError, AskId, Call, CancelReason, Event, Input, SendError, Sender, StateKey,
+    AskError, AskId, Call, CancelReason, Event, Input, Limits, SendError, Sender, StateKey,
 };
 use serde_json::{Value, json};
 use testkit::Request;
@@ -199,4 +199,67 @@ fn another_node_opens_state_only_with_the_same_key() {
     let retry = Request::stateless(&node(1).first_round()).by("alice");
     assert_second_round(&node(1).begin(retry.clone()).1);
     node(2).fetch(retry).assert_refused(400, "requestState");
+}
+
+#[test]
+fn a_request_that_the_queue_drops_fails_at_once() {
+    for limit in [|limits: &mut Limits| limits.queue_bytes = 1000, |it: &mut Limits| it.replay_bytes = 1000] {
+        let mut world = World::with(|config| limit(&mut config.limits));
+        let session = world.open();
+        world.ask(id_of(&session), "ping").unwrap();
+        assert_eq!(world.fetch(Request::get().session(&session)).last()["method"], "ping");
+        world.ask(id_of(&session), "roots/list").unwrap();
+        world.tell(&session, 1..=100);
+        world.ask(id_of(&session), "ping").unwrap();
+        assert_eq!(world.answers(), [Err(AskError::Lost)]);
+    }
+    let mut world = World::with(|config| config.limits.replay_bytes = 0);
+    let session = world.open();
+    assert_eq!(world.ask(id_of(&session), "ping"), Err(AskError::Lost));
+}
+
+#[test]
+fn a_request_fails_once_its_client_resumes_across_a_gap_that_held_it() {
+    for from_call in [false, true] {
+        let mut world = World::with(|config| config.limits.replay_bytes = 0);
+        let session = world.open();
+        let (listener, (wire, call)) =
+            (world.start(Request::get().session(&session)), world.begin_in(&session, 1));
+        let (wire, sender): (_, Sender) =
+            if from_call { (wire, (&call).into()) } else { (listener, id_of(&session).into()) };
+        world.ask(sender, "ping").unwrap();
+        let cursor = world.seen(wire).cursor().unwrap();
+        world.ask(sender, "roots/list").unwrap();
+        assert_eq!(world.answers(), []);
+        let resumed = world.fetch(Request::get().session(&session).after(&cursor));
+        assert_eq!(
+            (resumed.header("mcp-replay-missed"), world.answers()),
+            (Some("1"), vec![Err(AskError::Lost)])
+        );
+    }
+}
+
+#[test]
+fn an_answer_may_spell_its_id_as_a_float_or_a_string() {
+    let mut world = World::new();
+    let session = world.open();
+    for id in [json!(1.0), json!("2")] {
+        world.ask(id_of(&session), "ping").unwrap();
+        world.post(&session, &rpc::result(&id, json!({})));
+    }
+    assert_eq!(world.answers(), [Ok("{}".into()), Ok("{}".into())]);
+}
+
+#[test]
+fn progress_never_goes_back_when_a_handler_runs_again() {
+    let mut world = World::new();
+    let session = world.open();
+    let (wire, call) = world.begin_in(&session, 1);
+    world.progress(&call, 1..=2);
+    world.reply(&call, Input::new().roots("where"));
+    let id = &world.seen(wire).last()["id"];
+    world.post(&session, &rpc::result(id, json!({ "roots": [] })));
+    let again = world.calls.pop_front().unwrap();
+    world.progress(&again, 1..=3);
+    assert_eq!(world.seen(wire).numbers(), [1, 2, 3]);
 }

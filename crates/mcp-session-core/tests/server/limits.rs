@@ -419,3 +419,10 @@ fn a_broadcast_does_not_wait_for_a_stalled_listener_which_is_told_what_it_missed
     );
     assert_eq!(world.seen(healthy).messages().len(), 100);
 }
+
+#[test]
+fn a_host_that_reads_bodies_lets_a_small_one_past_a_spent_buffer_budget() {
+    let gate =
+        mcp_session_core::server::Gate::new(mcp_session_core::server::Config::new("test", "1"), [1; 32]);
+    assert_eq!([200, 5000].map(|received| gate.check_body(received, usize::MAX).is_ok()), [true, false]);
+}

@@ -64,10 +64,11 @@ fn a_get_is_not_allowed_where_it_could_only_be_a_listen_stream() {
 }
 
 #[test]
-fn other_paths_go_to_the_host_with_their_bodies() {
-    let answered =
-        World::new().fetch(Request::post_bytes("a=b").to("/.well-known/x").header("Host", "any.example"));
+fn other_paths_go_to_the_host_with_their_bodies_but_not_under_a_foreign_name() {
+    let request = Request::post_bytes("a=b").to("/.well-known/x");
+    let answered = World::new().fetch(request.clone().header("Origin", "https://any.example"));
     assert_eq!((answered.status, &*answered.body), (299, "a=b"));
+    World::new().fetch(request.header("Host", "rebound.example")).assert_refused(403, "allowed_hosts");
 }
 
 #[test]

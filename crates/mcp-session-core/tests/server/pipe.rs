@@ -173,12 +173,12 @@ fn a_bad_or_oversize_line_gets_an_error_however_it_is_split() {
 
 #[test]
 fn a_batch_is_served_only_where_the_revision_has_them() {
-    for (version, replies) in [("2025-03-26", 2), (rpc::LATEST, 1)] {
+    for (version, error) in [("2025-03-26", json!(null)), (rpc::LATEST, json!(-32600))] {
         let mut line = Line::new();
         line.shake_hands(version);
-        line.send(&json!([rpc::ping(1), rpc::ping(2)]));
-        let seen = line.read();
-        assert_eq!((seen.len(), seen[0]["error"].is_null()), (replies, replies == 2));
+        line.send(&json!([rpc::ping(1), rpc::cancel(9), rpc::ping(2)]));
+        let seen: Vec<_> = line.read().iter().map(|it| json!([it["id"], it["error"]["code"]])).collect();
+        assert_eq!(seen, [json!([1, error]), json!([2, error])]);
     }
 }
 
@@ -341,4 +341,39 @@ fn a_host_that_does_not_upgrade_says_so() {
     let head = RequestHead::new("GET", "/mcp", [("upgrade", &b"websocket"[..])]);
     let refusal = endpoint(|_| {}).gate().admit(Time::EPOCH, head, b"", Caller::default()).unwrap_err();
     assert!(refusal.to_string().contains("does not serve WebSocket"));
+}
+
+#[test]
+fn a_large_response_in_flight_does_not_end_a_subscription() {
+    let mut line = Line::new();
+    line.subscribe("sub");
+    let call = line.start(&modern(&rpc::call(1, "large", json!({}))));
+    line.respond(&call, Reply::text("x".repeat(2 << 20)));
+    line.endpoint.announce(line.now, &Change::Tools);
+    assert_eq!(line.read()[1]["method"], "notifications/tools/list_changed");
+}
+
+#[test]
+fn the_server_cancels_a_subscription_that_the_host_runs_too() {
+    let mut config = Config::new("test", "1");
+    config.host_answers_everything = true;
+    let mut line = Line::on(Endpoint::new(Arc::new(Gate::new(config, [1; 32])), [2; 32]));
+    line.start(&listen("sub"));
+    line.endpoint.shut_down(line.now);
+    let messages = line.read();
+    assert_eq!(
+        (&messages[0]["result"]["resultType"], &messages[1..]),
+        (&json!("complete"), &[rpc::cancel("sub")][..])
+    );
+}
+
+#[test]
+fn an_error_never_takes_the_id_of_a_bad_response_which_could_be_a_calls_too() {
+    let mut line = Line::new();
+    for bad in
+        [json!({ "id": 1, "result": {} }), json!({ "jsonrpc": "2.0", "id": 1, "result": {}, "error": {} })]
+    {
+        line.send(&bad);
+        assert_eq!(line.one().get("id"), None);
+    }
 }

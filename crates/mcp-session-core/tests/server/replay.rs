@@ -335,3 +335,28 @@ fn a_stalled_reader_holds_up_only_its_own_sender() {
         (up_to(blocked_at - 1), up_to(queue_blocked_at - 1))
     );
 }
+
+#[test]
+fn a_cursor_on_a_stream_that_has_expired_is_a_gap_for_both_ends() {
+    let mut world = World::new();
+    let session = world.open();
+    let (listener, (wire, call)) =
+        (world.start(Request::get().session(&session)), world.begin_in(&session, 1));
+    world.progress(&call, [1]);
+    let [on_listen, on_call] = [listener, wire].map(|wire| world.seen(wire).cursor().unwrap());
+    world.tell(&session, [1]);
+    [listener, wire].into_iter().for_each(|wire| world.hang_up(wire));
+    world.finish(&call);
+    world.wait(seconds(300));
+    world.tell(&session, [2]);
+
+    let resumed = world.fetch(Request::get().session(&session).after(&on_listen));
+    assert_eq!((resumed.header("mcp-replay-missed"), world.gaps()), (Some("unknown"), vec![None]));
+    let [notice, next] = &resumed.messages()[..] else { panic!("{resumed:?}") };
+    assert_eq!(
+        (&notice["params"]["level"], notice["params"]["data"].get("missed"), &next["params"]["data"]),
+        (&json!("warning"), Some(&json!(null)), &json!(2))
+    );
+    world.fetch(Request::get().session(&session).after(&on_call)).assert_refused(410, "no longer kept");
+    assert_eq!(world.gaps(), [None, None]);
+}

@@ -277,3 +277,21 @@ fn the_host_hears_of_openings_and_notifications() {
     );
     assert_eq!((message.method(), message.session_id()), ("notifications/initialized", Some(info.id())));
 }
+
+#[test]
+fn a_call_with_no_session_gets_logs_from_info_up() {
+    let mut world = World::new();
+    let (wire, call) = world.begin(Request::post(&slow(1)));
+    world.log((&call).into(), LogLevel::Debug, 1).unwrap();
+    world.log((&call).into(), LogLevel::Info, 2).unwrap();
+    world.finish(&call);
+    assert_eq!(world.seen(wire).numbers(), [2]);
+}
+
+#[test]
+fn a_handshake_that_the_host_refuses_names_no_session() {
+    let mut world = World::with(|config| config.host_answers_everything = true);
+    let refused = world.fetch(Request::post(&rpc::initialize(rpc::LATEST)));
+    assert_eq!((refused.header("mcp-session-id"), &refused.json()["error"]["code"]), (None, &json!(-32601)));
+    assert_eq!(world.stats().usage.sessions, 0);
+}

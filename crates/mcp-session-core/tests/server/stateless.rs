@@ -216,3 +216,17 @@ fn a_subscriber_that_falls_too_far_behind_is_told_that_it_has_ended() {
     let seen = world.seen(wire);
     assert_eq!((seen.complete, &seen.last()["error"]["code"]), (true, &json!(RpcError::CANCELLED)));
 }
+
+#[test]
+fn a_subscriptions_stream_carries_no_log_or_progress() {
+    for host_answers_everything in [false, true] {
+        let mut world = World::with(|config| config.host_answers_everything = host_answers_everything);
+        let meta = json!({ "progressToken": 1, "io.modelcontextprotocol/logLevel": "debug" });
+        let params = json!({ "name": "test://guarded", "notifications": {}, "_meta": meta });
+        let (wire, call) = world.begin(Request::stateless(&rpc::request(1, "subscriptions/listen", params)));
+        world.log((&call).into(), LogLevel::Error, 1).unwrap();
+        world.progress(&call, [1]);
+        world.reply(&call, Reply::empty());
+        assert_eq!(world.seen(wire).body.matches("jsonrpc").count(), 1);
+    }
+}

@@ -106,7 +106,7 @@ impl Builder {
     }
 
     /// Answers requests for other paths, such as `/health` or `/.well-known/…`; `None` is 404. These are
-    /// not authenticated, and their `Host` and `Origin` are not checked.
+    /// not authenticated, and their `Origin` is not checked, though their `Host` is.
     pub fn other_paths<F>(
         mut self,
         hook: impl FnOnce(RequestHead, Vec<u8>) -> F + Clone + Send + Sync + 'static,

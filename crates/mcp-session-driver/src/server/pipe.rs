@@ -197,7 +197,7 @@ impl<R: Runtime, S: Socket, F: Framing> Port<'_, R, S, F> {
         let (shared, unread) = (&self.server.0, self.link.unread());
         // Only a large message that is still arriving is worth ending a pipe for.
         if unread > shared.gate.config().limits.head_bytes {
-            shared.gate.check_body(0, shared.totals.buffered_bytes()).map_err(io::Error::other)?;
+            shared.gate.check_buffered(unread, shared.totals.buffered_bytes()).map_err(io::Error::other)?;
         }
         Ok(self.link.poll_read::<R>(cx)?.is_ready())
     }

@@ -9,7 +9,7 @@ type Parsed = (String, Vec<u8>);
 /// take them. A disagreement there is how requests are smuggled past a proxy.
 pub fn framing(bytes: &[u8]) {
     let mut config = Config::new("framing", "1");
-    config.paths.clear();
+    (config.paths, config.allowed_hosts) = (Vec::new(), vec!["*".into()]);
     (config.limits.head_bytes, config.limits.message_bytes) = (512, 512);
     let gate = Gate::new(config, [0; 32]);
     let whole = ours(&gate, bytes, usize::MAX);

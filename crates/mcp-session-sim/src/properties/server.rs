@@ -191,7 +191,7 @@ pub fn text_stays_text(text: &str) {
     let all: Vec<Value> = all.map(|message| serde_json::from_str(&message).unwrap()).collect();
     let said = |pointer| all.iter().filter(|message| message.pointer(pointer) == Some(&json!(text))).count();
     let places = ["/id", "/params/message", "/params/logger", "/result/content/0/text", "/error/message"];
-    assert_eq!((all.len(), places.map(said)), (10, [4, 4, 2, 2, 2]));
+    assert_eq!((all.len(), places.map(said)), (12, [4, 4, 4, 2, 2]));
 }
 
 /// Stored bytes are refused and leave nothing, or give a session that serves and can be stored again. The

@@ -81,7 +81,7 @@ impl Raw {
                     self.session = Some(session);
                     self.greet(ledger, dialer);
                 }
-                self.streams[stream].begin(head.missed, head.is_stream, ledger);
+                self.streams[stream].begin(head, ledger);
             }
             (&Purpose::Read { stream, is_get: true }, 204) => self.streams[stream].nothing_follows(ledger),
             (&Purpose::Read { stream, is_get: true }, 410) => self.streams[stream].is_gone(has_ended, ledger),

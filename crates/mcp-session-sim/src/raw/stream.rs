@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use crate::ledger::{Ledger, SessionFacts};
 use crate::net::LinkId;
+use crate::wire::Head;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Role {
@@ -68,6 +69,8 @@ struct Connection {
     /// It presented a cursor that is not from this stream.
     is_foreign: bool,
     is_json: bool,
+    /// The head said that the cursor's stream is no longer kept.
+    is_forgotten: bool,
     /// The head's count, until the notice that repeats it.
     announced: Option<u64>,
     reported: u64,
@@ -134,20 +137,24 @@ impl Stream {
         self.connection = Connection { sent_at: ledger.now, is_foreign, ..Connection::default() };
     }
 
-    pub(super) fn begin(&mut self, missed: u64, is_stream: bool, ledger: &mut Ledger) {
+    pub(super) fn begin(&mut self, head: &Head, ledger: &mut Ledger) {
+        let &Head { missed, is_stream, is_forgotten, .. } = head;
         assert!(self.takes_events || !is_stream, "a client that takes only JSON got events");
         if self.role == Role::Call {
             self.calls.iter_mut().for_each(|call| call.accepted = true);
             self.held_at = self.connection.sent_at;
         }
-        self.connection.is_json = !is_stream;
+        (self.connection.is_json, self.connection.is_forgotten) = (!is_stream, is_forgotten);
         if missed > 0 {
-            self.notice(missed, ledger);
+            self.notice(Some(missed), ledger);
             self.connection.announced = Some(missed);
         }
     }
 
-    pub(super) fn notice(&mut self, missed: u64, ledger: &mut Ledger) {
+    pub(super) fn notice(&mut self, missed: Option<u64>, ledger: &mut Ledger) {
+        let Some(missed) = missed else {
+            return assert!(self.connection.is_forgotten, "the head and the notice disagree");
+        };
         if let Some(announced) = self.connection.announced.take() {
             return assert_eq!(missed, announced, "the head and the notice disagree");
         }
@@ -162,6 +169,7 @@ impl Stream {
         let position = EventId::parse(id).expect("the server cannot read its own event ID").position;
         let number = id.split('.').nth(2).and_then(|name| name[1..].parse().ok()).unwrap();
         if self.number.replace(number).is_some_and(|old| old != number) {
+            assert!(self.connection.is_forgotten, "a stream was replaced, and its client was not told");
             assert!(self.role == Role::Listen, "a resume led to another stream");
             assert!(ledger.may_have_dropped(self.held_at), "a listen stream was dropped within the limits");
             assert!(session.in_doubt, "a listen stream was replaced, and the application was not told");

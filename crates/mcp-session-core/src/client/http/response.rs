@@ -111,9 +111,9 @@ impl Client {
             exchange.attached.replace(self.protocol.now).is_some() && exchange.cursor().is_none();
         exchange.decoder(limit).reconnect();
         exchange.reading = Reading::Events;
-        let count =
-            text(headers, "mcp-replay-missed").and_then(|it| it.parse().ok()).filter(|count| *count > 0);
-        if count.is_some() || started_afresh {
+        let missed = text(headers, "mcp-replay-missed").filter(|it| *it != "0");
+        if missed.is_some() || started_afresh {
+            let count = missed.and_then(|it| it.parse().ok());
             self.protocol.emit(Event::Missed { call: self.protocol.call_of(serial), count });
         }
         Ok(())

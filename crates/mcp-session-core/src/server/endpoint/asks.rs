@@ -1,5 +1,6 @@
 //! Requests from the server to a client, and the input rounds that are played over them.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use serde_json::value::RawValue;
@@ -7,12 +8,13 @@ use serde_json::value::RawValue;
 use super::Endpoint;
 use super::calls::Role;
 use super::timers::{Armed, Timer};
-use crate::json::JsonWriter;
+use crate::json::{JsonWriter, safe_integer};
 use crate::jsonrpc::{Envelope, write};
-use crate::server::event::SessionKey;
+use crate::server::event::{SessionKey, StreamKey};
 use crate::server::input::missing_capability;
 use crate::server::log::Lane;
 use crate::server::message::Round;
+use crate::server::notification::cancellation;
 use crate::server::{AskError, AskId, Call, CallId, Event, Input, SendError, Sender};
 use crate::{Json, RpcError, Time};
 
@@ -20,7 +22,14 @@ pub(super) struct Ask {
     sender: Sender,
     /// Its key in an input round. The host is not told of these.
     round_key: Option<String>,
+    /// Where its message is.
+    stream: StreamKey,
+    position: u64,
     armed: Armed,
+}
+
+fn all_in(session: SessionKey) -> RangeInclusive<AskId> {
+    AskId { session, wire_id: 0 }..=AskId { session, wire_id: u64::MAX }
 }
 
 /// A call that waits for the answers to a round.
@@ -86,9 +95,13 @@ impl Endpoint {
         }
         let stream = self.route(now, sender, Some(key)).ok_or(AskError::NoRoute)?;
         self.push(now, stream, Lane::Pinned, &line);
+        let position = self.streams[stream].log.appended();
+        if !self.streams[stream].log.holds_any_after(position - 1) {
+            return Err(AskError::Lost);
+        }
         let (mut armed, deadline) = (Armed::default(), now + self.limits().input_timeout);
         self.timers.arm(&mut armed, Timer::Ask(id), deadline);
-        self.asks.insert(id, Ask { sender, round_key, armed });
+        self.asks.insert(id, Ask { sender, round_key, stream, position, armed });
         if let Sender::Call(call) = sender {
             self.calls[call].asks.push(id.wire_id);
         }
@@ -97,7 +110,8 @@ impl Endpoint {
 
     /// An answer to nothing that is open is ignored: it may have crossed a time-out.
     pub(super) fn handle_answer(&mut self, now: Time, session: SessionKey, response: &Envelope<Arc<str>>) {
-        let wire_id = response.id().and_then(|id| id.text().trim_matches('"').parse().ok());
+        // Some clients give a number back as a float or a string.
+        let wire_id = response.id().and_then(|id| safe_integer(id.text().trim_matches('"'))?.try_into().ok());
         let Some(id) = wire_id.map(|wire_id| AskId { session, wire_id }) else { return };
         let answer = match (response.result(), response.error()) {
             (Some(result), _) => Ok(result),
@@ -136,9 +150,30 @@ impl Endpoint {
     }
 
     pub(super) fn fail_session_asks(&mut self, now: Time, session: SessionKey) {
-        let range = AskId { session, wire_id: 0 }..=AskId { session, wire_id: u64::MAX };
-        for id in self.asks.range(range).map(|(&id, _)| id).collect::<Vec<_>>() {
+        for id in self.asks.range(all_in(session)).map(|(&id, _)| id).collect::<Vec<_>>() {
             self.resolve_ask(now, id, Err(SendError::Gone.into()));
+        }
+    }
+
+    /// Fails the requests among a stream's messages that its client will never get.
+    pub(super) fn fail_lost_asks(&mut self, now: Time, stream: StreamKey, lost: RangeInclusive<u64>) {
+        let asks = self.streams[stream].session.into_iter().flat_map(|key| self.asks.range(all_in(key)));
+        let lost = asks.filter(|(_, ask)| ask.stream == stream && lost.contains(&ask.position));
+        for id in lost.map(|(&id, _)| id).collect::<Vec<_>>() {
+            self.resolve_ask(now, id, Err(AskError::Lost));
+        }
+    }
+
+    /// Follows the requests among the messages that a listener has just drawn, up to `through` in the queue.
+    pub(super) fn move_asks(&mut self, queue: StreamKey, through: u64, listener: StreamKey) {
+        let (Some(session), end) = (self.streams[queue].session, self.streams[listener].log.appended())
+        else {
+            return;
+        };
+        for (_, ask) in self.asks.range_mut(all_in(session)) {
+            if ask.stream == queue && ask.position <= through {
+                (ask.stream, ask.position) = (listener, end - (through - ask.position));
+            }
         }
     }
 
@@ -146,11 +181,7 @@ impl Endpoint {
     fn retract(&mut self, now: Time, id: AskId) {
         let sender = self.asks.get(&id).map(|ask| ask.sender);
         if let Some(stream) = sender.and_then(|sender| self.route(now, sender, Some(id.session))) {
-            let mut line = Vec::new();
-            write::open_notification(&mut line, "notifications/cancelled")
-                .text(r#"{"requestId":"#)
-                .integer(id.wire_id)
-                .text("}}\n");
+            let line = cancellation(Json::trusted(&id.wire_id.to_string()));
             self.push(now, stream, Lane::Notifications, &line);
         }
     }
@@ -199,6 +230,7 @@ impl Endpoint {
         }
         let gathering =
             Gathering { call, state: input.state, responses: Vec::new(), expected: input.requests.len() };
+        self.calls[id].progress_before_round = self.calls[id].progress;
         self.calls[id].role = Role::Gathering(Box::new(gathering));
         self.call_again_if_answered(id);
     }

@@ -100,10 +100,16 @@ impl Endpoint {
             let (capabilities, client_info) = info.client.split_at(info.capabilities_len as usize);
             self.record_for_call(now, id, Record::Initialized { version, capabilities, client_info });
         }
-        self.finish(now, id, line, error_code);
-        if error_code.is_some() {
-            self.end_session(now, info.id, EndReason::Closed);
+        if error_code.is_none() {
+            return self.finish(now, id, line, None);
         }
+        // Some clients adopt a session ID even from an error.
+        let reader = self.calls[id].stream.and_then(|stream| self.streams[stream].reader);
+        if let Some(head) = reader.and_then(|reader| self.exchanges[reader].head.as_mut()) {
+            head.remove("mcp-session-id");
+        }
+        self.finish(now, id, line, error_code);
+        self.end_session(now, info.id, EndReason::Closed);
     }
 
     fn set_log_level(&mut self, now: Time, call: &Call) -> Result<Reply, RpcError> {

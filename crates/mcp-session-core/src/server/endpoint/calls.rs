@@ -5,6 +5,7 @@ use super::asks::Gathering;
 use crate::jsonrpc::SharedId;
 use crate::server::event::{SessionKey, StreamKey};
 use crate::server::log::Lane;
+use crate::server::notification::Topic;
 use crate::server::record::{Record, StreamKind, StreamRecord};
 use crate::server::reply::Encoded;
 use crate::server::{CallId, CancelReason, Change, Event, Message, Outcome, SendError};
@@ -15,8 +16,11 @@ pub(super) struct CallState {
     /// Both are `None` once it is cancelled.
     pub(super) session: Option<SessionKey>,
     pub(super) stream: Option<StreamKey>,
-    /// What a 2026-07-28 request asked for.
+    /// The logs that it gets where no session has a say.
     pub(super) log_level: Option<LogLevel>,
+    /// The progress that it last sent, and the same before its handler was last run again.
+    pub(super) progress: f64,
+    pub(super) progress_before_round: f64,
     /// It is a 2026-07-28 request. On a pipe it has a session all the same, so that it can be cancelled.
     pub(super) stands_alone: bool,
     pub(super) role: Role,
@@ -49,9 +53,25 @@ impl CallState {
     pub(super) fn governing_session(&self) -> Option<SessionKey> {
         self.session.filter(|_| !self.stands_alone)
     }
+
+    /// Whether the specification lets a notification of this kind go out for it.
+    #[inline]
+    pub(super) fn admits(&self, topic: Topic) -> bool {
+        match (&self.role, topic) {
+            // A subscription opens with its acknowledgement, and then has only what was asked for.
+            (Role::Listen(_), _) | (Role::HostSubscription, Topic::Progress(_) | Topic::Log(_)) => false,
+            // Progress must grow, and a handler that runs again starts it again.
+            (_, Topic::Progress(done)) => done > self.progress_before_round,
+            _ => true,
+        }
+    }
 }
 
 impl Role {
+    pub(super) fn is_subscription(&self) -> bool {
+        matches!(self, Self::Subscription(_) | Self::HostSubscription)
+    }
+
     fn is_with_host(&self) -> bool {
         !matches!(self, Self::Subscription(_) | Self::Gathering(_))
     }
@@ -125,6 +145,8 @@ impl Endpoint {
             session,
             stream: Some(stream),
             log_level,
+            progress: f64::NEG_INFINITY,
+            progress_before_round: f64::NEG_INFINITY,
             stands_alone: false,
             role: Role::Plain,
             blocked: false,

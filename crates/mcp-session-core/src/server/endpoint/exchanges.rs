@@ -4,7 +4,7 @@ use super::Endpoint;
 use super::fallbacks::Joinable;
 use super::timers::{Armed, Timer};
 use crate::server::event::StreamKey;
-use crate::server::event_id::{Owner, StreamName};
+use crate::server::event_id::StreamName;
 use crate::server::gate::{Accept, Action};
 use crate::server::http::Content;
 use crate::server::log::Lane;
@@ -248,13 +248,12 @@ impl Endpoint {
         exchange.head_mut().content = Content::EventStream;
         if let (Some(session_key), Some(number)) = (stream.session, stream.number) {
             let session = &self.sessions[session_key];
-            let owner = if stream.kind == StreamKind::Shared {
-                Owner::Session(session.info.id)
-            } else {
-                Owner::Tag(session.tag)
+            let name = StreamName {
+                owner: session.owner(),
+                epoch: session.epoch,
+                is_call: stream.kind == StreamKind::Call,
+                number,
             };
-            let name =
-                StreamName { owner, epoch: session.epoch, is_call: stream.kind == StreamKind::Call, number };
             exchange.id_prefix = name.to_string().into();
             if exchange.facts.priming {
                 sse::priming(&mut exchange.bytes, &exchange.id_prefix, stream.log.written());

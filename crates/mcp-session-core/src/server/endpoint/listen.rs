@@ -4,12 +4,21 @@ use slotmap::Key;
 
 use super::Endpoint;
 use crate::server::event::{SessionKey, StreamKey};
-use crate::server::event_id::Owner;
 use crate::server::http::Header;
 use crate::server::log::Lane;
 use crate::server::record::{StreamKind, StreamRecord};
 use crate::server::{Admitted, Carrier, Event, EventId, ExchangeId, Gap, Reason, Refusal, sse};
 use crate::{Dialect, Time, Version};
+
+/// Where a GET starts to read.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Start {
+    After(u64),
+    /// After all that has been written.
+    Unsent,
+    /// The same, for a client whose cursor is this session's, from a stream or epoch that is no longer kept.
+    Forgotten,
+}
 
 fn stream_gone() -> Refusal {
     Reason::StreamGone.because("this call's stream is no longer kept, so its outcome cannot be replayed")
@@ -28,7 +37,7 @@ impl Endpoint {
                 self.open_session(now, id, Dialect::HttpSse, version, request.caller.principal.as_deref())?;
             self.events.push_back(Event::SessionOpened(self.sessions[session].info.clone()));
             let stream = self.open_stream(now, session, StreamKind::Shared);
-            return Ok(self.attach(now, request, session, stream, None));
+            return Ok(self.attach(now, request, session, stream, Start::Unsent));
         };
         let cursor = request.head.get(Header::LastEventId).map(EventId::parse);
         if let Some((key, position)) = cursor.flatten().and_then(|cursor| self.locate(session, cursor)) {
@@ -43,19 +52,32 @@ impl Endpoint {
                 return Err(stream_gone());
             }
             self.resumes += 1;
-            return Ok(self.attach(now, request, session, key, Some(position)));
+            return Ok(self.attach(now, request, session, key, Start::After(position)));
         }
-        let shared = self.sessions[session].shared_stream();
-        if shared.is_none() && cursor.flatten().is_some_and(|cursor| cursor.stream.is_call) {
+        let state = &self.sessions[session];
+        let (shared, name) = (state.shared_stream(), cursor.flatten().map(|cursor| cursor.stream));
+        let is_forgotten = name.is_some_and(|name| name.owner == state.owner());
+        if shared.is_none() && name.is_some_and(|name| name.is_call) {
+            if is_forgotten {
+                self.tell_doubt(session);
+            }
             return Err(stream_gone());
         }
         self.check_accepting()?;
         let carried_messages = shared.is_some_and(|stream| self.streams[stream].log.written() > 0);
-        if self.sessions[session].tail_in_doubt.take().is_some() || carried_messages || cursor.is_some() {
+        let in_doubt =
+            self.sessions[session].tail_in_doubt.take().is_some() || carried_messages || cursor.is_some();
+        if in_doubt && !is_forgotten {
             self.tell_doubt(session);
         }
         let stream = shared.unwrap_or_else(|| self.open_stream(now, session, StreamKind::Listen));
-        Ok(self.attach(now, request, session, stream, None))
+        Ok(self.attach(
+            now,
+            request,
+            session,
+            stream,
+            if is_forgotten { Start::Forgotten } else { Start::Unsent },
+        ))
     }
 
     /// The stream and position that `cursor` means in this session, if any.
@@ -63,11 +85,9 @@ impl Endpoint {
         let (session, name) = (&self.sessions[session], cursor.stream);
         let key = *session.streams.get(&name.number)?;
         let stream = &self.streams[key];
-        let matches = match stream.kind {
-            StreamKind::Queue => false,
-            StreamKind::Shared => name.owner == Owner::Session(session.info.id) && !name.is_call,
-            kind => name.owner == Owner::Tag(session.tag) && name.is_call == (kind == StreamKind::Call),
-        };
+        let matches = stream.kind != StreamKind::Queue
+            && name.owner == session.owner()
+            && name.is_call == (stream.kind == StreamKind::Call);
         let position = if name.epoch == session.epoch {
             Some(cursor.position).filter(|&position| position <= stream.log.committed())?
         } else {
@@ -84,14 +104,14 @@ impl Endpoint {
         id
     }
 
-    /// Gives a stream a new reader: after `position`, or else after all that has been written.
+    /// Gives a stream a new reader.
     fn attach(
         &mut self,
         now: Time,
         request: &Admitted,
         session: SessionKey,
         key: StreamKey,
-        position: Option<u64>,
+        start: Start,
     ) -> ExchangeId {
         let id = self.open_exchange(now, request, 200, self.facts_of(session));
         // The old connection may only look alive, so the new one takes over.
@@ -101,9 +121,9 @@ impl Endpoint {
             self.signal(old);
         }
         let stream = &mut self.streams[key];
-        match position {
-            Some(position) => stream.log.seek(position),
-            None => stream.log.seek_furthest(),
+        match start {
+            Start::After(position) => stream.log.seek(position),
+            Start::Unsent | Start::Forgotten => stream.log.seek_furthest(),
         }
         let kind = stream.kind;
         self.begin_events(id, key);
@@ -115,9 +135,16 @@ impl Endpoint {
         }
         let mut opening = std::mem::take(&mut self.exchanges[id].bytes);
         let (missed, appended) = (self.streams[key].log.missing(), self.streams[key].log.appended());
+        let is_forgotten = start == Start::Forgotten;
+        if missed > 0 || is_forgotten {
+            let count = if is_forgotten { "unknown".into() } else { missed.to_string() };
+            self.exchanges[id].head_mut().add("mcp-replay-missed", count);
+        }
+        if is_forgotten {
+            self.report_gap(key, None, &mut opening);
+        }
         if missed > 0 {
-            self.exchanges[id].head_mut().add("mcp-replay-missed", missed.to_string());
-            self.report_gap(key, missed, &mut opening);
+            self.report_gap(key, Some(missed), &mut opening);
         }
         // Proxies hold a head back until some of the body follows it.
         sse::comment(&mut opening);
@@ -217,8 +244,10 @@ impl Endpoint {
             let surplus = log.front(LANE).filter(|oldest| {
                 log.unwritten_bytes() - oldest.lines.len() >= self.limits().queue_bytes.max(1)
             });
-            let Some(through) = surplus.map(|oldest| oldest.last()) else { break };
-            self.change(now, queue, StreamRecord::Trimmed { lane: LANE, through });
+            if surplus.is_none() {
+                break;
+            }
+            self.drop_oldest(now, queue, LANE);
         }
         let session = self.streams[queue].session;
         session.into_iter().for_each(|session| self.signal_listener(session));
@@ -249,7 +278,9 @@ impl Endpoint {
             key,
             StreamRecord::Appended { lane: Lane::Notifications, first, count, lines: &lines },
         );
-        self.change(now, queue, StreamRecord::Drawn { through: from + count - 1 });
+        let through = from + count - 1;
+        self.change(now, queue, StreamRecord::Drawn { through });
+        self.move_asks(queue, through, key);
         self.release_senders(now, queue);
         true
     }

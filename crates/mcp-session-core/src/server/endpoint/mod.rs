@@ -8,6 +8,7 @@ mod builtin;
 mod calls;
 mod deferred;
 mod exchanges;
+mod expiry;
 mod fallbacks;
 mod held;
 mod journal;
@@ -27,9 +28,9 @@ use std::sync::Arc;
 
 use slotmap::SlotMap;
 
+pub use expiry::EvictionRank;
 pub use journal::{Batch, BatchId, Edit, Write};
 pub use retention::ShedRank;
-pub use sessions::EvictionRank;
 
 use super::event::{SessionKey, StreamKey};
 use super::{
@@ -58,7 +59,7 @@ pub struct Endpoint {
     exchanges: SlotMap<ExchangeId, exchanges::Exchange>,
     asks: BTreeMap<AskId, asks::Ask>,
 
-    idle: sessions::IdleQueues,
+    idle: expiry::IdleQueues,
     timers: timers::Timers,
     retention: retention::Retention,
     watchers: BTreeMap<Change, BTreeSet<subscriptions::Watcher>>,
@@ -117,7 +118,7 @@ impl Endpoint {
     /// it calls [`Self::evict`] likewise, and tries again.
     pub fn shard(gate: Arc<Gate>, seed: Seed, shard: usize, shards: usize) -> Self {
         Self {
-            idle: sessions::IdleQueues::new(&gate.config().limits),
+            idle: expiry::IdleQueues::new(&gate.config().limits),
             gate,
             entropy: Entropy::new(seed),
             shard,

@@ -70,7 +70,8 @@ impl Endpoint {
         let mut full = false;
         // Messages leave the queue only as they go out, so that a break strands none of them here.
         while !full
-            && (self.read_segment(id, key, out) || self.streams[key].log.is_drained() && self.draw(now, key))
+            && (self.read_segment(now, id, key, out)
+                || self.streams[key].log.is_drained() && self.draw(now, key))
         {
             full = out.len() - start >= POLL_BYTES;
         }
@@ -103,18 +104,22 @@ impl Endpoint {
     }
 
     /// Says whether the reader moved.
-    fn read_segment(&mut self, id: ExchangeId, key: StreamKey, out: &mut Vec<u8>) -> bool {
+    fn read_segment(&mut self, now: Time, id: ExchangeId, key: StreamKey, out: &mut Vec<u8>) -> bool {
         let (exchange, log) = (&self.exchanges[id], &mut self.streams[key].log);
         if log.read(POLL_BYTES, |piece| write_piece(out, exchange.facts.lines, &exchange.id_prefix, piece)) {
             return true;
         }
-        let missed = log.skip_gap();
-        // A gap that the head counted may have run into a newer one since.
-        let unreported = missed.min(log.written().saturating_sub(exchange.gaps_reported));
-        if unreported > 0 {
-            self.report_gap(key, unreported, out);
+        let (missed, end) = (log.skip_gap(), log.written());
+        if missed == 0 {
+            return false;
         }
-        missed > 0
+        // A gap that the head counted may have run into a newer one since.
+        let unreported = missed.min(end.saturating_sub(exchange.gaps_reported));
+        if unreported > 0 {
+            self.report_gap(key, Some(unreported), out);
+        }
+        self.fail_lost_asks(now, key, end - missed + 1..=end);
+        true
     }
 
     fn after_reading(&mut self, now: Time, key: StreamKey) {
@@ -131,12 +136,16 @@ impl Endpoint {
     }
 
     /// Tells the host, and the client if it can be told. The notice has no ID: it is not part of the log.
-    pub(super) fn report_gap(&mut self, key: StreamKey, missed: u64, out: &mut Vec<u8>) {
+    pub(super) fn report_gap(&mut self, key: StreamKey, missed: Option<u64>, out: &mut Vec<u8>) {
         let stream = &self.streams[key];
         if let Some(session) = stream.session {
-            self.tell_gap(Gap { session: self.sessions[session].info.id, missed: Some(missed) });
+            self.tell_gap(Gap { session: self.sessions[session].info.id, missed });
         }
-        let data = serde_json::json!({ "message": format!("{missed} messages were lost before they could be delivered"), "missed": missed });
+        let message = match missed {
+            Some(missed) => format!("{missed} messages were lost before they could be delivered"),
+            None => "the stream to resume is no longer kept, so messages may have been lost".into(),
+        };
+        let data = serde_json::json!({ "message": message, "missed": missed });
         let mut buffer = Vec::new();
         let notice = Notification::log(&mut buffer, LogLevel::Warning, Some("mcp-session"), &data);
         if let Some(notice) = notice.ok().filter(|_| self.gate.declares_logging) {

@@ -8,10 +8,11 @@ use super::requests::Context;
 use super::streams::Stream;
 use super::subscriptions::Filter;
 use crate::json::JsonWriter;
-use crate::jsonrpc::{SharedId, write};
+use crate::jsonrpc::SharedId;
 use crate::server::event::{SessionKey, StreamKey};
-use crate::server::gate::Action;
+use crate::server::gate::{Action, Post};
 use crate::server::log::Lane;
+use crate::server::notification::cancellation;
 use crate::server::record::{Frame, Record, StreamKind};
 use crate::server::{
     Admitted, CallId, Caller, CancelReason, EndReason, Event, Output, Pipe, PipeMessage, Refusal,
@@ -69,14 +70,21 @@ impl Endpoint {
     pub fn handle_message(&mut self, now: Time, pipe: &Pipe, message: PipeMessage) -> Result<(), Refusal> {
         let parts = self.parts_of(pipe).filter(|&(_, stream)| !self.streams[stream].closed);
         let (session, stream) = parts.ok_or_else(Refusal::unknown_session)?;
-        let served = message.0.and_then(|request| {
-            self.serve_message(now, &request, session, stream)
-                .map_err(|refusal| refusal.answering(request.request_id()))
-        });
-        served.inspect_err(|refusal| {
-            let mut line = refusal.message();
-            self.push(now, stream, Lane::Pinned, line.text("\n"));
+        let request = message.0.inspect_err(|refusal| self.push_refusal(now, stream, refusal))?;
+        let Action::Post(post) = &request.action else { unreachable!("the gate admits only messages") };
+        self.serve_message(now, &request, post, session, stream).inspect_err(|refusal| {
+            // Only its ID tells a call on a pipe that it is over, so each in a batch gets the error.
+            for call in post.requests() {
+                self.push_refusal(now, stream, &refusal.clone().answering(call.id()));
+            }
+            if post.requests().next().is_none() {
+                self.push_refusal(now, stream, refusal);
+            }
         })
+    }
+
+    fn push_refusal(&mut self, now: Time, stream: StreamKey, refusal: &Refusal) {
+        self.push(now, stream, Lane::Pinned, refusal.message().text("\n"));
     }
 
     /// Says that the client will send no more, but may still read. Subscriptions end, and requests to the
@@ -129,14 +137,14 @@ impl Endpoint {
         &mut self,
         now: Time,
         request: &Admitted,
+        post: &Post,
         session: SessionKey,
         stream: StreamKey,
     ) -> Result<(), Refusal> {
-        let Action::Post(post) = &request.action else { unreachable!("the gate admits only messages") };
         let version = request.version.unwrap_or(self.sessions[session].info.version);
         let mut context = Context { session: Some(session), dialect: Dialect::Pipe, version };
-        let calls = post.calls();
-        self.check_post(request, post, context, calls)?;
+        let calls = post.requests().count();
+        self.check_calls(request, post, context, calls)?;
         if post.is_initialize() {
             context = self.initialize(now, request, post.first(), context)?;
         }
@@ -169,10 +177,8 @@ impl Endpoint {
     /// specification has the server cancel it.
     pub(super) fn tear_down_subscription(&mut self, now: Time, id: CallId, stream: StreamKey) {
         let call = &self.calls[id];
-        if matches!(call.role, Role::Subscription(_)) && self.streams[stream].kind == StreamKind::Shared {
-            let mut line = Vec::new();
-            write::open_notification(&mut line, "notifications/cancelled").text(r#"{"requestId":"#);
-            self.push(now, stream, Lane::Pinned, line.json(call.request_id.json()).text("}}\n"));
+        if call.role.is_subscription() && self.streams[stream].kind == StreamKind::Shared {
+            self.push(now, stream, Lane::Pinned, &cancellation(call.request_id.json()));
         }
     }
 

@@ -4,6 +4,7 @@ use smallvec::SmallVec;
 
 use super::Endpoint;
 use super::exchanges::Undecided;
+use super::sessions::DEFAULT_LOG_LEVEL;
 use super::streams::Stream;
 use crate::jsonrpc::{Kind, Payload};
 use crate::server::event::{SessionKey, StreamKey};
@@ -82,8 +83,8 @@ impl Endpoint {
     fn handle_post(&mut self, now: Time, request: &mut Admitted) -> Result<ExchangeId, Refusal> {
         let mut context = self.context_of(now, request)?;
         let Action::Post(post) = &request.action else { unreachable!("the caller matched it") };
-        let calls = post.calls();
-        self.check_post(request, post, context, calls)?;
+        let calls = post.requests().count();
+        self.check_calls(request, post, context, calls)?;
         let opens_session =
             post.is_initialize() && context.session.is_none() && self.gate.config().issue_sessions;
         if post.is_initialize() {
@@ -121,9 +122,11 @@ impl Endpoint {
     ) -> Started {
         let (mut started, charge) =
             (Started::new(), (post.first().text_len() + request.head.len()) / calls.max(1));
-        for message in post.payload.messages().iter().filter(|message| message.kind() == Kind::Request) {
-            let id = self.start_call(now, stream, message.shared_id(), charge, post.log_level);
-            self.calls[id].stands_alone = request.is_stateless();
+        let stands_alone = request.is_stateless();
+        let log_level = if stands_alone { post.log_level } else { Some(DEFAULT_LOG_LEVEL) };
+        for message in post.requests() {
+            let id = self.start_call(now, stream, message.shared_id(), charge, log_level);
+            self.calls[id].stands_alone = stands_alone;
             started.push(id);
         }
         started
@@ -196,7 +199,8 @@ impl Endpoint {
         })
     }
 
-    pub(super) fn check_post(
+    /// The checks that the gate cannot make, since they depend on the session or the load.
+    pub(super) fn check_calls(
         &self,
         request: &Admitted,
         post: &Post,

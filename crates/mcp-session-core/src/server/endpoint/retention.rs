@@ -112,8 +112,16 @@ impl Endpoint {
             return self.drop_stream(now, key);
         }
         let lane = if stream.kind == StreamKind::Queue { Lane::Notifications } else { lane };
-        let through = stream.log.front(lane).map_or(0, |segment| segment.last());
+        self.drop_oldest(now, key, lane);
+    }
+
+    /// Drops the first segment of a lane. Only a queue's is dropped unsent.
+    pub(super) fn drop_oldest(&mut self, now: Time, key: StreamKey, lane: Lane) {
+        let through = self.streams[key].log.front(lane).map_or(0, |segment| segment.last());
         self.change(now, key, StreamRecord::Trimmed { lane, through });
+        if self.streams[key].kind == StreamKind::Queue {
+            self.fail_lost_asks(now, key, 0..=through);
+        }
     }
 
     /// Brings the totals up to date with a stream that has changed.

@@ -1,25 +1,27 @@
-//! The session table: opening, the records that change a session, expiry and eviction.
+//! The session table: opening a session, the records that change it, and its end.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::time::Duration;
 
 use smallvec::SmallVec;
 
 use super::Endpoint;
+use super::expiry::EvictionRank;
 use super::streams::Stream;
 use super::subscriptions::Watcher;
 use crate::server::event::{SessionKey, StreamKey};
+use crate::server::event_id::Owner;
 use crate::server::record::{Record, StreamKind};
 use crate::server::{
-    CallId, CancelReason, Change, EndReason, Event, Limits, Reason, Refusal, SendError, SessionId,
-    SessionInfo, Usage,
+    CallId, CancelReason, Change, EndReason, Event, Reason, Refusal, SendError, SessionId, SessionInfo,
 };
 use crate::{Dialect, LogLevel, Time, Version};
 
 /// The stream numbers that are the same in every session.
 pub(super) const QUEUE: u64 = 0;
 pub(super) const SHARED: u64 = 1;
+/// Before 2026-07-28, the logs that a client gets until its session says otherwise.
+pub(super) const DEFAULT_LOG_LEVEL: LogLevel = LogLevel::Info;
 /// Cursors from this many earlier epochs stay valid.
 const EPOCHS_KEPT: usize = 256;
 
@@ -45,8 +47,8 @@ pub(super) struct Session {
     pub(super) asks_made: u32,
     /// Written notifications that are kept for replay.
     pub(super) replay_bytes: usize,
-    last_active: Time,
-    queued: Option<EvictionRank>,
+    pub(super) last_active: Time,
+    pub(super) queued: Option<EvictionRank>,
 }
 
 /// Where the IDs of new sessions come from.
@@ -55,82 +57,13 @@ pub(super) enum NewIds {
     Offered(Option<SessionId>),
 }
 
-/// The kinds of idle session, in the order in which they are evicted.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Idle {
-    Unconfirmed,
-    Detached,
-    Established,
-}
-
-impl Idle {
-    const ALL: [Self; 3] = [Self::Unconfirmed, Self::Detached, Self::Established];
-
-    fn ends(self, limits: &Limits) -> (Duration, EndReason) {
-        match self {
-            Self::Unconfirmed => (limits.handshake_timeout, EndReason::HandshakeTimeout),
-            Self::Detached => (limits.replay_time, EndReason::NotResumed),
-            Self::Established => (limits.idle_session_timeout, EndReason::Idle),
-        }
-    }
-}
-
-/// Orders sessions for eviction, across shards: the lowest goes first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct EvictionRank(Idle, Time);
-
-/// Sessions by when they were last active. A request only notes its time on the session, and the entry
-/// here is corrected when it reaches the front.
-pub(super) struct IdleQueues {
-    queues: [BTreeSet<(Time, SessionKey)>; 3],
-    timeouts: [Duration; 3],
-    /// When the first entry is due. Hosts ask after every command.
-    pub(super) deadline: Time,
-}
-
-impl IdleQueues {
-    pub(super) fn new(limits: &Limits) -> Self {
-        Self {
-            queues: Default::default(),
-            timeouts: Idle::ALL.map(|idle| idle.ends(limits).0),
-            deadline: Time::NEVER,
-        }
-    }
-
-    fn set(&mut self, key: SessionKey, session: &mut Session, rank: Option<EvictionRank>) {
-        if let Some(EvictionRank(idle, since)) = std::mem::replace(&mut session.queued, rank) {
-            self.queues[idle as usize].remove(&(since, key));
-        }
-        if let Some(EvictionRank(idle, since)) = rank {
-            self.queues[idle as usize].insert((since, key));
-        }
-        let firsts = self
-            .queues
-            .iter()
-            .zip(self.timeouts)
-            .filter_map(|(queue, timeout)| Some(queue.first()?.0 + timeout));
-        self.deadline = firsts.min().unwrap_or(Time::NEVER);
-    }
-}
-
 impl Session {
-    fn idle_kind(&self) -> Idle {
+    /// What its event IDs begin with.
+    pub(super) fn owner(&self) -> Owner {
         match self.info.dialect {
-            Dialect::HttpSse => Idle::Detached,
-            _ if self.confirmed => Idle::Established,
-            _ => Idle::Unconfirmed,
+            Dialect::HttpSse => Owner::Session(self.info.id),
+            _ => Owner::Tag(self.tag),
         }
-    }
-
-    /// `None` while a call or a listener holds off expiry.
-    fn rank(&self) -> Option<EvictionRank> {
-        (self.calls.is_empty() && self.listeners.is_empty())
-            .then(|| EvictionRank(self.idle_kind(), self.last_active))
-    }
-
-    /// Since when it has been idle, if it is, and how long it may be.
-    pub(super) fn idleness(&self, limits: &Limits) -> (Option<Time>, Duration) {
-        (self.rank().map(|rank| rank.1), self.idle_kind().ends(limits).0)
     }
 
     /// A client that has not will list everything afterwards, so it needs no word of a change.
@@ -193,87 +126,11 @@ impl Endpoint {
         self.by_id.get(&id).copied().map(|key| self.remove_session(now, key, reason)).is_some()
     }
 
-    /// The rank of the session that [`Self::evict`] would end.
-    pub fn eviction_rank(&mut self) -> Option<EvictionRank> {
-        self.next_to_evict().and_then(|key| self.sessions[key].queued)
-    }
-
-    /// Ends the session that is least missed, and says whether any was idle. With a journal, one that has
-    /// been heard from is only released, and can be restored.
-    pub fn evict(&mut self, now: Time) -> bool {
-        let Some(key) = self.next_to_evict() else { return false };
-        let stays_stored = self.journal.is_some() && self.sessions[key].confirmed;
-        self.remove_session(now, key, if stays_stored { EndReason::Released } else { EndReason::Evicted });
-        true
-    }
-
-    /// Releases every session that has no call and no listener, so that another node can have it.
-    pub fn release_idle(&mut self, now: Time) {
-        while let Some(key) = self.next_to_evict() {
-            self.remove_session(now, key, EndReason::Released);
-        }
-    }
-
-    fn next_to_evict(&mut self) -> Option<SessionKey> {
-        Idle::ALL.into_iter().find_map(|idle| self.longest_idle(idle, Time::NEVER))
-    }
-
-    /// The session of this kind that has been idle for longest, if that is since `cutoff` or before.
-    fn longest_idle(&mut self, idle: Idle, cutoff: Time) -> Option<SessionKey> {
-        loop {
-            let &(_, key) = self.idle.queues[idle as usize].first().filter(|(since, _)| *since <= cutoff)?;
-            let session = &mut self.sessions[key];
-            match session.rank() {
-                rank if rank == session.queued => return Some(key),
-                rank => self.idle.set(key, session, rank),
-            }
-        }
-    }
-
-    pub(super) fn expire_sessions(&mut self, now: Time) {
-        for idle in Idle::ALL {
-            let (timeout, reason) = idle.ends(self.limits());
-            let Some(cutoff) = (now - Time::EPOCH).checked_sub(timeout) else { continue };
-            while let Some(key) = self.longest_idle(idle, Time::EPOCH + cutoff) {
-                self.remove_session(now, key, reason);
-            }
-        }
-    }
-
-    /// Notes activity. It also follows the end of anything that held off expiry.
-    pub(super) fn touch(&mut self, now: Time, key: SessionKey) {
-        let session = &mut self.sessions[key];
-        session.last_active = session.last_active.max(now);
-        if let Some(rank) =
-            session.rank().filter(|rank| session.queued.is_none_or(|queued| queued.0 != rank.0))
-        {
-            self.idle.set(key, session, Some(rank));
-        }
-        if self.journal.is_some() {
-            self.refresh_expiry(now, key);
-        }
-    }
-
     pub(super) fn has_room_in(&self, key: SessionKey, bytes: usize) -> bool {
         let total = self.usage.session_state_bytes + self.elsewhere.session_state_bytes;
         bytes == 0
             || self.sessions[key].state_bytes + bytes <= self.limits().session_state_bytes
                 && total <= self.limits().total_session_state_bytes
-    }
-
-    /// Evicts until a new session fits. `counted` is 1 if that is in the table already.
-    pub(super) fn make_room(&mut self, now: Time, counted: usize) -> Result<(), Refusal> {
-        while self.limits().sessions_full(
-            &(Usage { sessions: self.sessions.len() - counted, ..self.usage } + self.elsewhere),
-        ) {
-            // Another shard may have a session that is missed less.
-            if self.shards > 1 || !self.evict(now) {
-                return Err(Reason::SessionsFull.because(
-                    "the server has reached `limits.sessions`, and none is idle: try again shortly",
-                ));
-            }
-        }
-        Ok(())
     }
 
     pub(super) fn open_session(
@@ -319,7 +176,7 @@ impl Endpoint {
             tag: 0,
             epoch: 0,
             confirmed: false,
-            log_level: LogLevel::Info,
+            log_level: DEFAULT_LOG_LEVEL,
             resources: BTreeSet::new(),
             value: Box::default(),
             streams: BTreeMap::new(),

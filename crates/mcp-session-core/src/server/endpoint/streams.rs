@@ -8,6 +8,7 @@ use super::timers::{Armed, Timer};
 use crate::Time;
 use crate::server::event::{SessionKey, StreamKey};
 use crate::server::log::{Lane, Log};
+use crate::server::notification::Topic;
 use crate::server::record::{Record, StreamKind, StreamRecord};
 use crate::server::{CallId, CancelReason, Event, ExchangeId, Limits, Notification, SendError, Sender};
 
@@ -78,7 +79,8 @@ impl Endpoint {
     /// Sends a notification, or says that the sender must wait for [`Event::Writable`].
     ///
     /// A log that the client did not ask for is dropped, and so is a notification for a call whose client
-    /// takes only JSON, or has left and cannot resume.
+    /// takes only JSON, or has left and cannot resume. So is progress that an earlier round has passed, and
+    /// what the specification keeps off a subscription's stream.
     pub fn send(
         &mut self,
         now: Time,
@@ -89,12 +91,13 @@ impl Endpoint {
             return Err(SendError::TooLarge);
         }
         let (session, mut wanted_level) = match sender {
-            Sender::Call(call) => {
-                self.live_call(call).map(|call| (call.governing_session(), call.log_level))?
-            }
+            Sender::Call(call) => match self.live_call(call)? {
+                call if call.admits(notification.topic) => (call.governing_session(), call.log_level),
+                _ => return Ok(()),
+            },
             Sender::Session(id) => (Some(*self.by_id.get(&id).ok_or(SendError::Gone)?), None),
         };
-        if let Some(level) = notification.level {
+        if let Topic::Log(level) = notification.topic {
             wanted_level = session.map(|key| self.sessions[key].log_level).or(wanted_level);
             if !self.gate.declares_logging || wanted_level.is_none_or(|wanted| level < wanted) {
                 return Ok(());
@@ -111,6 +114,9 @@ impl Endpoint {
             }
             self.arm_stream(key);
             return Err(SendError::Blocked);
+        }
+        if let (Sender::Call(call), Topic::Progress(done)) = (sender, notification.topic) {
+            self.calls[call].progress = done;
         }
         self.push(now, key, Lane::Notifications, &notification.line);
         Ok(())

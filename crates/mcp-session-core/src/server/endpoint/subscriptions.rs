@@ -87,8 +87,10 @@ impl Endpoint {
                 }
                 Watcher::Subscription(call) => {
                     let Some(stream) = self.calls[call].stream else { continue };
-                    // It cannot be told of a gap, but it can be told that it has ended.
-                    if self.streams[stream].log.unwritten_bytes() >= self.limits().queue_bytes {
+                    // It cannot be told of a gap, but it can be told that it has ended. On a pipe, other
+                    // calls' responses share its stream, and a large one is no sign of a stall.
+                    if self.streams[stream].log.unwritten_in(Lane::Notifications) >= self.limits().queue_bytes
+                    {
                         self.cancel(now, call, CancelReason::Stalled);
                         continue;
                     }
@@ -234,7 +236,7 @@ impl Endpoint {
     /// If `id` is a subscription, gives it the result that says that it ended cleanly.
     pub(super) fn end_subscription(&mut self, now: Time, id: CallId) {
         let call = &self.calls[id];
-        if matches!(call.role, Role::Subscription(_) | Role::HostSubscription) && call.stream.is_some() {
+        if call.role.is_subscription() && call.stream.is_some() {
             let mut line = Vec::new();
             write::open_result(&mut line, call.request_id.json()).text(r#"{"resultType":"complete","#);
             subscription_meta(&mut line, call.request_id.json())

@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use super::{Accept, Gate, Named, Resolution};
 use crate::jsonrpc::{Envelope, Field, Kind, Malformed, Payload, Rejected, RpcError, meta};
+use crate::pipe::Outline;
 use crate::server::http::Header;
 use crate::server::{Caller, Reason, Refusal, RequestHead};
-use crate::{Dialect, Json, LogLevel, Time, Version, mirror};
+use crate::{Json, LogLevel, Time, Version, mirror};
 
 /// Methods that 2026-07-28 removed, along with the state that they set up.
 const HANDSHAKE_ERA_METHODS: [&str; 5] =
@@ -46,26 +47,25 @@ impl Post {
         &self.payload.messages()[0]
     }
 
-    /// How many of the messages are requests.
-    pub(in crate::server) fn calls(&self) -> usize {
-        self.payload.messages().iter().filter(|message| message.kind() == Kind::Request).count()
+    pub(in crate::server) fn requests(&self) -> impl Iterator<Item = &Envelope<Arc<str>>> {
+        self.payload.messages().iter().filter(|message| message.kind() == Kind::Request)
     }
 
     pub(in crate::server) fn is_initialize(&self) -> bool {
         is_initialize(self.first())
     }
+
+    /// The ID under which a refusal of the whole POST is reported.
+    pub(super) fn sole_request_id(&self) -> Option<Json<'_>> {
+        match &self.payload {
+            Payload::One(message) if message.kind() == Kind::Request => message.id(),
+            _ => None,
+        }
+    }
 }
 
 fn is_initialize(message: &Envelope<Arc<str>>) -> bool {
     message.kind() == Kind::Request && message.method() == "initialize"
-}
-
-/// The ID under which a refusal of the whole POST is reported.
-fn sole_request_id(payload: &Payload<Arc<str>>) -> Option<Json<'_>> {
-    match payload {
-        Payload::One(message) if message.kind() == Kind::Request => message.id(),
-        _ => None,
-    }
 }
 
 impl Admitted {
@@ -103,7 +103,7 @@ impl Admitted {
 
     pub(in crate::server) fn request_id(&self) -> Option<Json<'_>> {
         match &self.action {
-            Action::Post(post) => sole_request_id(&post.payload),
+            Action::Post(post) => post.sole_request_id(),
             Action::Get | Action::Delete => None,
         }
     }
@@ -121,10 +121,10 @@ impl Gate {
     ) -> Result<Admitted, Refusal> {
         let accept = Accept::of(&head);
         let (version, resolution, action) = if head.method() == "POST" {
-            let mut post = Post { payload: self.parse(body)?, log_level: None, state: None };
-            let checked = self.check_post(now, Some(&head), &caller, &mut post);
-            let (version, resolution) =
-                checked.map_err(|refusal| refusal.answering(sole_request_id(&post.payload)))?;
+            let mut post = self.parse(body)?;
+            let (version, resolution) = self
+                .check_post(now, Some(&head), &caller, &mut post)
+                .map_err(|refusal| refusal.answering(post.sole_request_id()))?;
             (version, resolution, Action::Post(post))
         } else {
             let version = header_version(&head)?;
@@ -134,13 +134,19 @@ impl Gate {
         Ok(Admitted { head, caller, accept, version, resolution, action })
     }
 
-    pub(super) fn parse(&self, body: &[u8]) -> Result<Payload<Arc<str>>, Refusal> {
+    #[inline]
+    pub(super) fn parse(&self, body: &[u8]) -> Result<Post, Refusal> {
         let limits = &self.config.limits;
+        let refuse = |refusal: Refusal| refusal.or_answering(|| Outline::of(body).id(Kind::Request));
         if body.len() > limits.message_bytes {
-            return Err(Refusal::message_too_large(limits.message_bytes));
+            return Err(refuse(Refusal::message_too_large(limits.message_bytes)));
         }
-        let text = simdutf8::basic::from_utf8(body).map_err(|_| Rejected::from(Malformed::Encoding))?;
-        Ok(Payload::parse(Arc::from(text), limits.json_depth, limits.batch_len)?)
+        let text = simdutf8::basic::from_utf8(body)
+            .map_err(|_| refuse(Rejected::from(Malformed::Encoding).into()))?;
+        match Payload::parse(Arc::from(text), limits.json_depth, limits.batch_len) {
+            Ok(payload) => Ok(Post { payload, log_level: None, state: None }),
+            Err(rejected) => Err(refuse(rejected.into())),
+        }
     }
 
     fn check_bodiless(
@@ -206,9 +212,7 @@ impl Gate {
             Kind::Notification => {}
             Kind::Request => {
                 post.log_level = check_meta(post.first())?;
-                if let Some(head) = head
-                    && version.is_some_and(|version| Dialect::Stateless.facts(version).mirrors_headers)
-                {
+                if let Some(head) = head {
                     check_mirrored(head, post.first())
                         .map_err(|error| Reason::HeaderMismatch.with_error(error))?;
                 }

@@ -140,11 +140,6 @@ impl Resolution {
         &self.carriers
     }
 
-    /// The fallbacks that were tried after them.
-    pub fn fallbacks_tried(&self) -> &[Fallback] {
-        &self.fallbacks
-    }
-
     /// The carrier that decided.
     pub fn carrier(&self) -> Option<Carrier> {
         let guessed = self.fallback.is_some_and(Fallback::searches_sessions);

@@ -7,12 +7,16 @@ use crate::Excerpt;
 use crate::server::http::Header;
 use crate::server::{Reason, Refusal, RequestHead, Response};
 
+/// So much of a request is read even with the buffer budget spent. It may be a resume or a cancellation,
+/// which frees some, and those must not fail for arriving in two pieces.
+const SMALL_REQUEST_BYTES: usize = 4096;
+
 /// Where a request goes after its head has passed.
 #[derive(Debug)]
 pub enum Screened {
     /// It is for the endpoint: authenticate it, read its body, and [`Gate::admit`] it.
     Endpoint,
-    /// It is for some other path, which is the host's to answer.
+    /// It is for some other path, which is the host's to answer. Only its `Host` and sizes have been checked.
     OtherPath,
     /// It is a browser's preflight, which carries no credentials. Send this.
     Preflight(Response),
@@ -24,6 +28,8 @@ impl Gate {
         if self.is_endpoint(head.path()) {
             return self.screen_routed(head, body_len);
         }
+        // A page can send to another path from anywhere, but only a rebound name would let it read the reply.
+        self.check_host(head)?;
         self.check_sizes(head, body_len).map(|()| Screened::OtherPath)
     }
 
@@ -36,14 +42,19 @@ impl Gate {
     /// For a host that reads bodies itself: whether to go on after `received` bytes of one. `buffered` is
     /// the whole server's [`Usage::buffered_bytes`](crate::server::Usage::buffered_bytes).
     pub fn check_body(&self, received: usize, buffered: usize) -> Result<(), Refusal> {
-        let limits = &self.config.limits;
-        if received > limits.message_bytes {
-            Err(Refusal::message_too_large(limits.message_bytes))
-        } else if buffered >= limits.buffered_bytes {
-            Err(Refusal::overloaded("buffered_bytes"))
-        } else {
-            Ok(())
+        match self.config.limits.message_bytes {
+            limit if received > limit => Err(Refusal::message_too_large(limit)),
+            _ => self.check_buffered(received, buffered),
         }
+    }
+
+    /// The half of [`Self::check_body`] that guards the buffer budget, for a host that holds `held` bytes of input.
+    #[inline]
+    pub fn check_buffered(&self, held: usize, buffered: usize) -> Result<(), Refusal> {
+        if held > SMALL_REQUEST_BYTES && buffered >= self.config.limits.buffered_bytes {
+            return Err(Refusal::overloaded("buffered_bytes"));
+        }
+        Ok(())
     }
 
     fn check_sizes(&self, head: &RequestHead, body_len: Option<usize>) -> Result<(), Refusal> {
@@ -73,10 +84,7 @@ impl Gate {
         {
             return Err(Reason::DuplicateHeader.because(format!("the {name} header appears twice")));
         }
-        if let Some(host) = head.get(Host).filter(|host| !self.allows_host(host)) {
-            return Err(Reason::Host
-                .because(format!("Host {} is not allowed: add it to `allowed_hosts`", Excerpt(host))));
-        }
+        self.check_host(head)?;
         if let Some(origin) = head.get(Origin).filter(|origin| !self.allows_origin(origin)) {
             let origin = Excerpt(origin);
             return Err(Reason::Origin
@@ -90,13 +98,23 @@ impl Gate {
         }
     }
 
+    #[inline]
+    fn check_host(&self, head: &RequestHead) -> Result<(), Refusal> {
+        match head.get(Header::Host) {
+            Some(host) if !self.allows_host(host) => Err(Reason::Host
+                .because(format!("Host {} is not allowed: add it to `allowed_hosts`", Excerpt(host)))),
+            _ => Ok(()),
+        }
+    }
+
     /// DNS rebinding needs a name, so any IP literal is safe.
     fn allows_host(&self, authority: &str) -> bool {
-        let Some(host) = without_port(authority) else { return false };
-        let listed = |entry: &String| {
-            entry == "*" || entry.eq_ignore_ascii_case(host) || entry.eq_ignore_ascii_case(authority)
+        let listed =
+            |name: &str| self.config.allowed_hosts.iter().any(|entry| entry.eq_ignore_ascii_case(name));
+        let is_safe = |host: &str| {
+            ip_literal(host).is_some() || is_localhost(host) || listed(host) || listed(authority)
         };
-        ip_literal(host).is_some() || is_localhost(host) || self.config.allowed_hosts.iter().any(listed)
+        without_port(authority).is_some_and(is_safe) || listed("*")
     }
 
     pub(super) fn allows_origin(&self, origin: &str) -> bool {

@@ -16,9 +16,6 @@ use crate::{Time, is_token};
 pub const LINGER: Duration = Duration::from_secs(5);
 /// An idle connection keeps its last head's memory for the next one, unless it is larger than this.
 const REUSED_HEAD_BYTES: usize = 2048;
-/// So much of a request is read even with the buffer budget spent. It may be a resume or a cancellation,
-/// which frees some, and those must not fail for arriving in two pieces.
-const SMALL_REQUEST_BYTES: usize = 4096;
 
 /// What a [`Connection`] needs next.
 #[derive(Debug)]
@@ -268,11 +265,7 @@ impl Connection {
                     Ok(Step::Close)
                 }
                 Some(Step::Read) if late() => Err(Refusal::timed_out()),
-                Some(Step::Read)
-                    if self.buffered() > SMALL_REQUEST_BYTES && buffered >= limits.buffered_bytes =>
-                {
-                    Err(Refusal::overloaded("buffered_bytes"))
-                }
+                Some(Step::Read) => gate.check_buffered(self.buffered(), buffered).map(|()| Step::Read),
                 Some(step) => Ok(step),
             };
         }

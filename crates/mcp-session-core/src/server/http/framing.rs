@@ -92,7 +92,10 @@ fn body_len(head: &RequestHead, http_1_0: bool) -> Result<Option<usize>, Refusal
         (None, Some(_)) if http_1_0 => Err(Reason::Framing.because("HTTP/1.0 has no Transfer-Encoding")),
         (None, Some(coding)) if coding.eq_ignore_ascii_case("chunked") => Ok(None),
         (None, Some(_)) => {
-            let ends_chunked = head.list(Header::TransferEncoding).last() == Some(b"chunked");
+            let ends_chunked = head
+                .list(Header::TransferEncoding)
+                .last()
+                .is_some_and(|last| last.eq_ignore_ascii_case(b"chunked"));
             let reason = if ends_chunked { Reason::TransferCoding } else { Reason::Framing };
             Err(reason.because("the only transfer coding served is `chunked`"))
         }

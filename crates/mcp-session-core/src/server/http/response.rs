@@ -60,6 +60,10 @@ impl ResponseHead {
         }
         self.extra.push((name, value));
     }
+
+    pub(in crate::server) fn remove(&mut self, name: &str) {
+        self.extra.retain(|(other, _)| *other != name);
+    }
 }
 
 /// Headers hold session IDs, so they are left out.
