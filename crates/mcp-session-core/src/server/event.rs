@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde_json::value::RawValue;
 
-use super::{Call, Message, ResponseHead, SessionId, SessionInfo};
+use super::{Call, Message, Refusal, ResponseHead, SessionId, SessionInfo};
 use crate::RpcError;
 
 slotmap::new_key_type! {
@@ -171,6 +171,8 @@ pub enum AskError {
     TimedOut,
     #[error("the request was dropped before the client read it: it fell past the server's limits")]
     Lost,
+    #[error("the client's answer was turned away: {0}")]
+    BadAnswer(Refusal),
     #[error("the client answered with an error: {0}")]
     Refused(RpcError),
     #[error(transparent)]

@@ -57,4 +57,8 @@ impl Pipe {
 /// The gate's verdict on a message from a pipe, for
 /// [`Endpoint::handle_message`](super::Endpoint::handle_message). A refusal too has to be sent in its turn.
 #[derive(Debug)]
-pub struct PipeMessage(pub(super) Result<Admitted, Refusal>);
+pub struct PipeMessage {
+    pub(super) verdict: Result<Admitted, Refusal>,
+    /// The ID of a response that could not be read, so that its request need not wait.
+    pub(super) unread_answer: Option<Box<str>>,
+}

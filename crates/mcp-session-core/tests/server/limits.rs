@@ -426,3 +426,12 @@ fn a_host_that_reads_bodies_lets_a_small_one_past_a_spent_buffer_budget() {
         mcp_session_core::server::Gate::new(mcp_session_core::server::Config::new("test", "1"), [1; 32]);
     assert_eq!([200, 5000].map(|received| gate.check_body(received, usize::MAX).is_ok()), [true, false]);
 }
+
+#[test]
+fn a_body_for_another_path_may_be_no_larger_than_a_head() {
+    let post = |len| Request::post_bytes(vec![b'x'; len]).to("/other");
+    for frame in [|request| request, |request: Request| request.chunked(1000)] {
+        assert_eq!(World::new().fetch(frame(post(64 << 10))).status, 299);
+        World::new().fetch(frame(post((64 << 10) + 1))).assert_refused(413, "outside the MCP endpoint");
+    }
+}

@@ -377,3 +377,21 @@ fn an_error_never_takes_the_id_of_a_bad_response_which_could_be_a_calls_too() {
         assert_eq!(line.one().get("id"), None);
     }
 }
+
+#[test]
+fn a_request_fails_at_once_if_its_answer_is_past_a_limit() {
+    let mut line = Line::on(endpoint(|limits| (limits.message_bytes, limits.json_depth) = (200, 3)));
+    for (result, reason) in
+        [(json!({ "a": "x".repeat(200) }), Reason::TooLarge), (json!({ "a": [[[]]] }), Reason::Malformed)]
+    {
+        line.endpoint.ask(line.now, line.pipe.session().into(), "ping", Json::EMPTY_OBJECT).unwrap();
+        let request = line.one();
+        line.send(&rpc::result(&request["id"], result));
+        let last = line.events().pop();
+        assert!(
+            matches!(&last, Some(Event::Answered(_, Err(AskError::BadAnswer(why)))) if why.reason() == reason),
+            "{last:?}"
+        );
+        assert_eq!(line.one().get("id"), None);
+    }
+}

@@ -174,7 +174,7 @@ impl Server {
         let head = request.head.clone();
         let refuse = |refusal| self.refuse(&head, &refusal);
         let caller = self.identify(request, body).await?;
-        let mut received = self.receive(body).await.map_err(refuse)?;
+        let mut received = self.receive(body, false).await.map_err(refuse)?;
         let now = clock::now();
         let admitted = self.0.gate.admit(now, head.clone(), &received.bytes, caller);
         buffers::take_back(&mut received.bytes);
@@ -193,7 +193,7 @@ impl Server {
             Screened::Endpoint => Ok(Box::pin(self.authenticate(head)).await?.or(caller)),
             Screened::Preflight(response) => Err(response),
             Screened::OtherPath => {
-                let bytes = std::mem::take(&mut self.receive(body).await.map_err(refuse)?.bytes);
+                let bytes = std::mem::take(&mut self.receive(body, true).await.map_err(refuse)?.bytes);
                 Err(Box::pin(self.answer_other_path(head.clone(), bytes)).await.unwrap_or_else(refuse))
             }
         }
@@ -209,7 +209,7 @@ impl Server {
         NEXT_HOME.replace(NEXT_HOME.get().wrapping_add(1)) % self.0.shards.len()
     }
 
-    async fn receive(&self, body: &mut impl RequestBody) -> Result<Received<'_>, Refusal> {
+    async fn receive(&self, body: &mut impl RequestBody, other_path: bool) -> Result<Received<'_>, Refusal> {
         let (gate, totals) = (&self.0.gate, &self.0.totals);
         let mut received = Received { server: self, bytes: Vec::new(), held: 0 };
         let Received { bytes, held, .. } = &mut received;
@@ -219,6 +219,9 @@ impl Server {
             while let Poll::Ready(appended) = body.poll_append(cx, bytes) {
                 let is_last = appended
                     .map_err(|error| Reason::Framing.because(format!("the body broke off: {error}")))?;
+                if other_path {
+                    gate.check_other_body(bytes.len())?;
+                }
                 if is_last {
                     return Poll::Ready(gate.check_body(bytes.len(), 0));
                 }

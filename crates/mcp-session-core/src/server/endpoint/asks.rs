@@ -28,6 +28,13 @@ pub(super) struct Ask {
     armed: Armed,
 }
 
+impl AskId {
+    /// The request that a response's `id` means. Some clients give a number back as a float or a string.
+    pub(super) fn read(session: SessionKey, id: Json<'_>) -> Option<Self> {
+        Some(Self { session, wire_id: safe_integer(id.text().trim_matches('"'))?.try_into().ok()? })
+    }
+}
+
 fn all_in(session: SessionKey) -> RangeInclusive<AskId> {
     AskId { session, wire_id: 0 }..=AskId { session, wire_id: u64::MAX }
 }
@@ -110,9 +117,7 @@ impl Endpoint {
 
     /// An answer to nothing that is open is ignored: it may have crossed a time-out.
     pub(super) fn handle_answer(&mut self, now: Time, session: SessionKey, response: &Envelope<Arc<str>>) {
-        // Some clients give a number back as a float or a string.
-        let wire_id = response.id().and_then(|id| safe_integer(id.text().trim_matches('"'))?.try_into().ok());
-        let Some(id) = wire_id.map(|wire_id| AskId { session, wire_id }) else { return };
+        let Some(id) = response.id().and_then(|id| AskId::read(session, id)) else { return };
         let answer = match (response.result(), response.error()) {
             (Some(result), _) => Ok(result),
             (None, error) => {
@@ -195,7 +200,7 @@ impl Endpoint {
         Some(ask)
     }
 
-    fn resolve_ask(&mut self, now: Time, id: AskId, answer: Result<Json<'_>, AskError>) {
+    pub(super) fn resolve_ask(&mut self, now: Time, id: AskId, answer: Result<Json<'_>, AskError>) {
         match (self.remove_ask(id), answer) {
             (None, _) => {}
             (Some(Ask { sender: Sender::Call(call), round_key: Some(key), .. }), Ok(result)) => {

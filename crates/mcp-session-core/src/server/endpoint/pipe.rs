@@ -15,10 +15,10 @@ use crate::server::log::Lane;
 use crate::server::notification::cancellation;
 use crate::server::record::{Frame, Record, StreamKind};
 use crate::server::{
-    Admitted, CallId, Caller, CancelReason, EndReason, Event, Output, Pipe, PipeMessage, Refusal,
-    RequestHead, SessionId,
+    Admitted, AskError, AskId, CallId, Caller, CancelReason, EndReason, Event, Output, Pipe, PipeMessage,
+    Refusal, RequestHead, SessionId,
 };
-use crate::{Dialect, Time, Version};
+use crate::{Dialect, Json, Time, Version};
 
 /// How long a request waits for a place among the pipe's calls. The cancellation or answer that would free
 /// one may be right behind it.
@@ -58,7 +58,7 @@ impl Endpoint {
         if stream.log.unwritten_bytes() > limits.message_bytes.saturating_add(limits.stream_window) {
             return Some(Time::NEVER);
         }
-        message.0.as_ref().ok()?.request_id()?;
+        message.verdict.as_ref().ok()?.request_id()?;
         if stream.calls.len() < limits.calls_per_session {
             pipe.full_since = None;
             return None;
@@ -70,7 +70,12 @@ impl Endpoint {
     pub fn handle_message(&mut self, now: Time, pipe: &Pipe, message: PipeMessage) -> Result<(), Refusal> {
         let parts = self.parts_of(pipe).filter(|&(_, stream)| !self.streams[stream].closed);
         let (session, stream) = parts.ok_or_else(Refusal::unknown_session)?;
-        let request = message.0.inspect_err(|refusal| self.push_refusal(now, stream, refusal))?;
+        let request = message.verdict.inspect_err(|refusal| {
+            self.push_refusal(now, stream, refusal);
+            if let Some(ask) = message.unread_answer.and_then(|id| AskId::read(session, Json::trusted(&id))) {
+                self.resolve_ask(now, ask, Err(AskError::BadAnswer(refusal.clone())));
+            }
+        })?;
         let Action::Post(post) = &request.action else { unreachable!("the gate admits only messages") };
         self.serve_message(now, &request, post, session, stream).inspect_err(|refusal| {
             // Only its ID tells a call on a pipe that it is over, so each in a batch gets the error.

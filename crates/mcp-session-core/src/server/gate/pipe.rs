@@ -3,17 +3,25 @@
 use super::{Accept, Action, Gate, Resolution};
 use crate::Time;
 use crate::jsonrpc::Kind;
-use crate::pipe::Incoming;
+use crate::pipe::{Incoming, Outline};
 use crate::server::{Admitted, Caller, Pipe, PipeMessage, Refusal, RequestHead};
 
 impl Gate {
     /// Decides what a message from `pipe` is.
     pub fn admit_message(&self, now: Time, pipe: &Pipe, incoming: Incoming<'_>) -> PipeMessage {
-        PipeMessage(match incoming {
-            Incoming::Message(text) => self.admit_text(now, pipe, text),
-            Incoming::TooLarge(outline) => Err(Refusal::message_too_large(self.config.limits.message_bytes)
-                .or_answering(|| outline.id(Kind::Request))),
-        })
+        let (refusal, outline) = match incoming {
+            Incoming::Message(text) => match self.admit_text(now, pipe, text) {
+                Ok(request) => return PipeMessage { verdict: Ok(request), unread_answer: None },
+                Err(refusal) => (refusal, Outline::of(text)),
+            },
+            Incoming::TooLarge(outline) => {
+                (Refusal::message_too_large(self.config.limits.message_bytes), outline)
+            }
+        };
+        PipeMessage {
+            verdict: Err(refusal.or_answering(|| outline.id(Kind::Request))),
+            unread_answer: outline.id(Kind::Response),
+        }
     }
 
     fn admit_text(&self, now: Time, pipe: &Pipe, text: &[u8]) -> Result<Admitted, Refusal> {

@@ -30,7 +30,8 @@ impl Gate {
         }
         // A page can send to another path from anywhere, but only a rebound name would let it read the reply.
         self.check_host(head)?;
-        self.check_sizes(head, body_len).map(|()| Screened::OtherPath)
+        self.check_sizes(head, None)?;
+        self.check_other_body(body_len.unwrap_or(0)).map(|()| Screened::OtherPath)
     }
 
     /// [`Self::screen`], for a request that the host's own router has sent to the endpoint.
@@ -55,6 +56,18 @@ impl Gate {
             return Err(Refusal::overloaded("buffered_bytes"));
         }
         Ok(())
+    }
+
+    /// Whether to go on after `received` bytes of a body for another path. Nobody is authenticated there, so
+    /// a few strangers must not be able to spend the buffer budget.
+    pub fn check_other_body(&self, received: usize) -> Result<(), Refusal> {
+        match self.config.limits.head_bytes {
+            limit if received > limit => Err(Reason::TooLarge.because(format!(
+                "a body may be only `limits.head_bytes`, {limit} bytes, outside the MCP endpoint, which is {}",
+                self.config.paths.join(" or ")
+            ))),
+            _ => Ok(()),
+        }
     }
 
     fn check_sizes(&self, head: &RequestHead, body_len: Option<usize>) -> Result<(), Refusal> {

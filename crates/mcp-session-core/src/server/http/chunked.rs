@@ -35,8 +35,14 @@ impl Chunked {
         self.at == At::Done
     }
 
-    /// Decodes from the front of `input`, and says how many bytes it used.
-    pub(super) fn decode(&mut self, input: &[u8], limits: &Limits) -> Result<usize, Refusal> {
+    /// Decodes from the front of `input`, and says how many bytes it used. `check_len` is given the length
+    /// that the body is known to reach.
+    pub(super) fn decode(
+        &mut self,
+        input: &[u8],
+        limits: &Limits,
+        check_len: impl Fn(usize) -> Result<(), Refusal>,
+    ) -> Result<usize, Refusal> {
         let mut rest = input;
         while let Some((&byte, after)) = rest.split_first().filter(|_| !self.is_done()) {
             if self.at == At::Data {
@@ -54,9 +60,7 @@ impl Chunked {
                 .after(byte)
                 .filter(|_| self.overhead <= limits.head_bytes)
                 .ok_or_else(|| Reason::Framing.because("the chunked body is malformed"))?;
-            if self.size > limits.message_bytes - self.body.len() {
-                return Err(Refusal::message_too_large(limits.message_bytes));
-            }
+            check_len(self.body.len().saturating_add(self.size))?;
         }
         Ok(input.len() - rest.len())
     }

@@ -332,7 +332,9 @@ impl Connection {
         let input = &self.input[self.consumed..];
         let body = match chunks {
             Some(chunks) => {
-                self.consumed += chunks.decode(input, &gate.config().limits)?;
+                let check_len =
+                    |len| if caller.is_some() { gate.check_body(len, 0) } else { gate.check_other_body(len) };
+                self.consumed += chunks.decode(input, &gate.config().limits, check_len)?;
                 chunks.is_done().then_some(&chunks.body[..])
             }
             None => {
