@@ -36,16 +36,16 @@ pub trait Handler: 'static {
 
 impl<F, Fut> Handler for F
 where
-    F: Fn(Call) -> Fut + 'static,
+    F: FnOnce(Call) -> Fut + Clone + 'static,
     Fut: Future<Output = Result<Reply, RpcError>> + 'static,
 {
     fn call(self: Rc<Self>, call: Call) -> LocalFuture<Result<Reply, RpcError>> {
-        Box::pin(self(call))
+        Box::pin(F::clone(&self)(call))
     }
 }
 
 /// A [`Handler`] that answers `tools/list` and `tools/call`, and declares the capabilities that its
-/// routes imply.
+/// routes imply. A route is cloned for each call, so state that calls share goes behind an [`Rc`].
 #[derive(Debug, Default)]
 #[must_use]
 pub struct Router(Routes<Route>);
@@ -61,13 +61,13 @@ impl Router {
     /// # Panics
     ///
     /// If the name is taken, or the schema has an invalid `x-mcp-header`.
-    pub fn tool<Args, F>(mut self, tool: Tool, run: impl Fn(Call, Args) -> F + 'static) -> Self
+    pub fn tool<Args, F>(mut self, tool: Tool, run: impl FnOnce(Call, Args) -> F + Clone + 'static) -> Self
     where
         Args: DeserializeOwned,
         F: Future<Output = Result<Reply, RpcError>> + 'static,
     {
         let route: Route = Box::new(move |call| match Tool::arguments(&call) {
-            Ok(arguments) => Box::pin(run(call, arguments)),
+            Ok(arguments) => Box::pin(run.clone()(call, arguments)),
             Err(reply) => Box::pin(ready(Ok(reply))),
         });
         self.0.add_tool(tool, route);
@@ -75,11 +75,11 @@ impl Router {
     }
 
     /// Serves any other method, such as `resources/read`.
-    pub fn method<F>(mut self, method: &str, run: impl Fn(Call) -> F + 'static) -> Self
+    pub fn method<F>(mut self, method: &str, run: impl FnOnce(Call) -> F + Clone + 'static) -> Self
     where
         F: Future<Output = Result<Reply, RpcError>> + 'static,
     {
-        self.0.add_method(method, Box::new(move |call| Box::pin(run(call))));
+        self.0.add_method(method, Box::new(move |call| Box::pin(run.clone()(call))));
         self
     }
 }

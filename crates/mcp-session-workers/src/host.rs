@@ -100,7 +100,7 @@ impl Host {
             Event::Gap(core::Gap { session, missed: Some(missed), .. }) => {
                 console_warn!("session {session:?} missed {missed} messages");
             }
-            Event::Gap(core::Gap { session, missed: None }) => {
+            Event::Gap(core::Gap { session, missed: None, .. }) => {
                 console_warn!("session {session:?} came back without a cursor, and may have missed messages");
             }
             _ => {}

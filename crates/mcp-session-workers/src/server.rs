@@ -132,11 +132,11 @@ impl Server {
 
     /// Says who sent each request, before its body is read or any object wakes, or gives the response that
     /// turns it down. A session serves only the principal that opened it.
-    pub fn authenticate<F>(mut self, hook: impl Fn(RequestHead) -> F + 'static) -> Self
+    pub fn authenticate<F>(mut self, hook: impl FnOnce(RequestHead) -> F + Clone + 'static) -> Self
     where
         F: Future<Output = Result<Identity, core::Response>> + 'static,
     {
-        self.authenticate = Some(Box::new(move |head| Box::pin(hook(head))));
+        self.authenticate = Some(Box::new(move |head| Box::pin(hook.clone()(head))));
         self
     }
 
