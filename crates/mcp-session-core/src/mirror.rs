@@ -63,7 +63,10 @@ pub(crate) fn check<'a>(
         (Some(header), Some(body)) => match decode(header) {
             None => "has invalid characters or broken Base64".into(),
             Some(text) if stands_for(&text, body) => return Ok(()),
-            Some(text) => format!("is {}, but the body has {}", Excerpt(&text), Excerpt(body.text())),
+            Some(text) => {
+                let value = body.string().unwrap_or(body.text().into());
+                format!("is {}, but the body has {}", Excerpt(&text), Excerpt(&value))
+            }
         },
     };
     Err(RpcError::new(RpcError::HEADER_MISMATCH, format!("the {name} header {fault}")))

@@ -97,6 +97,8 @@ fn each_fault_has_its_status_and_code() {
             "{request:?}"
         );
     }
+    let mismatch = world.fetch(echo.clone().header("Mcp-Name", "other")).json();
+    assert_eq!(mismatch["error"]["message"], "the Mcp-Name header is 'other', but the body has 'echo'");
     assert_eq!(world.fetch(echo.header("Mcp-Name", "=?base64?ZWNobw==?=")).status, 200);
     for (body, cause) in
         [(rpc::result(&json!(1), json!({})), "responses"), (json!([rpc::ping(1)]), "batches")]
