@@ -5,7 +5,13 @@
 #![doc = include_str!("../examples/counter.rs")]
 //! ```
 //!
-//! In the other direction, [`connect`] runs rmcp's typed client over ours.
+//! The `Server` comes from `mcp-session-tokio`, as here, or from `mcp-session-tower` for an axum application.
+//!
+//! | Cargo feature | Adds |
+//! |---|---|
+//! | `server`, on by default | [`Rmcp`] |
+//! | `client`, on by default | [`connect`], which runs rmcp's typed client over ours |
+//! | `tls` | HTTPS for the client, by rustls |
 
 #![forbid(unsafe_code)]
 

@@ -7,6 +7,12 @@
 //!
 //! Middleware names the principal by putting a [`Caller`] in the request's extensions. Handlers read any
 //! other extension with [`extension`].
+//!
+//! | Cargo feature | Adds |
+//! |---|---|
+//! | `axum`, on by default | the path that a nested router strips, and the peer's address, from axum's extensions |
+//! | `websocket` | WebSocket, on HTTP/1.1 connections that hyper hands over |
+//! | `schemars` | `Tool::of`, which derives a tool's schema from the type of its arguments |
 
 #![forbid(unsafe_code)]
 
