@@ -95,14 +95,21 @@ impl Reply {
         Self(Part::copy_of(Json::EMPTY_OBJECT))
     }
 
+    /// The member whose key is `quoted`, unless it is plain that it can only be `usual`. Searching a long
+    /// result is far quicker than parsing it, and nearly always enough.
+    fn unless_usual(&self, quoted: &str, usual: &str) -> Option<Json<'_>> {
+        let text = self.json().text();
+        let is_unusual =
+            |at: usize| !text[at + quoted.len()..].trim_start_matches([':', ' ']).starts_with(usual);
+        let may_differ =
+            text.len() < 256 || memchr::memmem::find_iter(text.as_bytes(), quoted).any(is_unusual);
+        may_differ.then(|| self.json().get(quoted.trim_matches('"')))?
+    }
+
     /// The `resultType`, unless it is absent or `complete`.
     pub(super) fn incomplete_type(&self) -> Option<String> {
-        const KEY: &str = r#""resultType""#;
-        // Searching is far quicker than parsing, and nearly always enough.
-        let text = self.json().text();
-        memchr::memmem::find_iter(text.as_bytes(), KEY)
-            .find(|at| !text[at + KEY.len()..].trim_start_matches([':', ' ']).starts_with(r#""complete""#))?;
-        self.json().get("resultType")?.string().filter(|name| name != "complete").map(Cow::into_owned)
+        let name = self.unless_usual(r#""resultType""#, r#""complete""#)?.string()?;
+        (name != "complete").then(|| name.into_owned())
     }
 
     /// The result, as the server wrote it.
@@ -117,14 +124,14 @@ impl Reply {
 
     /// A tool's text contents, one to a line.
     pub fn text(&self) -> String {
-        let mut texts = text_contents(self.json()).into_iter().filter_map(Json::string);
+        let mut texts = text_contents(self.json()).into_iter();
         let first = texts.next().unwrap_or_default().into_owned();
         texts.fold(first, |lines, text| lines + "\n" + &text)
     }
 
     /// Whether the tool ran and reports that it failed.
     pub fn is_error(&self) -> bool {
-        self.json().get("isError").is_some_and(|flag| flag.text() == "true")
+        self.unless_usual(r#""isError""#, "false").is_some_and(|flag| flag.text() == "true")
     }
 }
 
@@ -144,7 +151,7 @@ pub(super) fn items(array: Json<'_>) -> Vec<Json<'_>> {
 
 /// The `text` of each item of `content`. They can be megabytes, which [`Json::get`] would pass over once
 /// for each level.
-fn text_contents<'a>(result: Json<'a>) -> SmallVec<[Json<'a>; 2]> {
+fn text_contents<'a>(result: Json<'a>) -> SmallVec<[Cow<'a, str>; 2]> {
     let mut texts = SmallVec::new();
     // Valid JSON fails the scan only by not being an object, and then it has no contents.
     let _ = Scanner::new(result.text(), usize::MAX).object(|scanner, key| {
@@ -160,9 +167,15 @@ fn text_contents<'a>(result: Json<'a>) -> SmallVec<[Json<'a>; 2]> {
             }
             let mut text = None;
             scanner.object(|scanner, key| {
-                let value = scanner.value()?;
-                text = (key == "text").then_some(value).or(text);
-                Ok(())
+                if key == "text" {
+                    let start = scanner.clone();
+                    text = scanner.decode_string().ok();
+                    if text.is_some() {
+                        return Ok(());
+                    }
+                    *scanner = start;
+                }
+                scanner.value().map(drop)
             })?;
             texts.extend(text);
             Ok(())
@@ -308,9 +321,27 @@ mod tests {
             (r#"{"content":[{"text":"no"}],"content":[{"text":"no","te\u0078t":"last"}]}"#, "last"),
             (r#"{"content":[{"text":"no"}],"content":null}"#, ""),
             (r#"{"other":[{"text":"no"}],"content":{"text":"no"}}"#, ""),
+            (r#"{"content":[{"text":"\ud800"},{"text": "b"}]}"#, "b"),
             ("null", ""),
         ] {
             assert_eq!(Reply(part(result)).text(), text, "{result}");
+        }
+    }
+
+    #[test]
+    fn only_the_results_own_flag_marks_an_error_however_long_it_is() {
+        for padding in [String::new(), "x".repeat(1000)] {
+            for (rest, is_error) in [
+                (r#""isError": false"#, false),
+                (r#""a":{"isError":true}"#, false),
+                (r#""a":{"isError":false},"isError" : true"#, true),
+            ] {
+                assert_eq!(
+                    Reply(part(&format!(r#"{{"b":"{padding}",{rest}}}"#))).is_error(),
+                    is_error,
+                    "{rest}"
+                );
+            }
         }
     }
 

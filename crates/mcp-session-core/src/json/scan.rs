@@ -15,6 +15,7 @@ pub(crate) enum Fault {
     TooDeep,
 }
 
+#[derive(Clone)]
 pub(crate) struct Scanner<'a> {
     text: &'a str,
     at: usize,
@@ -137,7 +138,7 @@ impl<'a> Scanner<'a> {
     }
 
     /// Decodes the next value, which must be a string that has been validated.
-    pub(super) fn decode_string(&mut self) -> Result<Cow<'a, str>, Fault> {
+    pub(crate) fn decode_string(&mut self) -> Result<Cow<'a, str>, Fault> {
         self.expect(b'"')?;
         let (text, end) = strings::decode(&self.text[self.at..]).ok_or(Fault::Syntax)?;
         self.at += end + 1;

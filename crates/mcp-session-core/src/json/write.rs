@@ -58,7 +58,7 @@ impl JsonWriter for Vec<u8> {
 
     fn value(&mut self, value: &(impl Serialize + ?Sized)) -> serde_json::Result<&mut Self> {
         let start = self.len();
-        serde_json::to_writer(&mut *self, value)?;
+        super::encode::encode(self, value)?;
         // A `RawValue` inside `value` keeps the layout that it arrived in.
         unfold(&mut self[start..]);
         Ok(self)

@@ -23,7 +23,8 @@ const MAX_REDIRECTS: u8 = 5;
 pub(super) enum Reading {
     #[default]
     Nothing,
-    Json(Vec<u8>),
+    /// With its declared length, or zero.
+    Json(Vec<u8>, usize),
     Events,
     Refusal(Box<HttpError>, Vec<u8>),
 }
@@ -99,12 +100,9 @@ impl Client {
                     Excerpt(media_type)
                 )));
             }
-            if text(headers, header::CONTENT_LENGTH).and_then(|it| it.parse::<u64>().ok())
-                > Some(limit as u64)
-            {
-                return Err(too_long(limit));
-            }
-            exchange.reading = Reading::Json(Vec::new());
+            let declared = text(headers, header::CONTENT_LENGTH).and_then(|it| it.parse::<u64>().ok());
+            let declared = usize::try_from(declared.unwrap_or(0)).ok().filter(|len| *len <= limit);
+            exchange.reading = Reading::Json(Vec::new(), declared.ok_or_else(|| too_long(limit))?);
             return Ok(());
         }
         let started_afresh =
@@ -127,7 +125,7 @@ impl Client {
                     let cursor = (exchange.purpose == Purpose::Shared).then(|| exchange.cursor().cloned());
                     exchange.decoder(limit).next(&mut bytes).map(|event| (event, cursor))
                 }
-                Reading::Json(body) if body.len() + bytes.len() > limit => return Err(too_long(limit)),
+                Reading::Json(body, _) if body.len() + bytes.len() > limit => return Err(too_long(limit)),
                 Reading::Refusal(_, body) if body.len() + bytes.len() > MAX_REFUSAL_BYTES => {
                     body.extend_from_slice(&bytes[..MAX_REFUSAL_BYTES - body.len()]);
                     let link = exchange.link;
@@ -135,7 +133,15 @@ impl Client {
                     self.end_response(serial, None);
                     None
                 }
-                Reading::Json(body) | Reading::Refusal(_, body) => {
+                Reading::Json(body, declared) => {
+                    // Doubling would copy a long body over and over. Memory still follows what has arrived.
+                    if body.len() + bytes.len() >= *declared / 16 {
+                        body.reserve_exact(declared.saturating_sub(body.len()));
+                    }
+                    body.extend_from_slice(bytes);
+                    None
+                }
+                Reading::Refusal(_, body) => {
                     body.extend_from_slice(bytes);
                     None
                 }
@@ -189,7 +195,7 @@ impl Client {
                 Break::Refused(Box::new(refusal.with_body(&String::from_utf8_lossy(&body))))
             }
             (_, Some(cause)) => Break::Cut(cause),
-            (Reading::Json(body), None) if !body.trim_ascii().is_empty() => {
+            (Reading::Json(body, _), None) if !body.trim_ascii().is_empty() => {
                 let text =
                     simdutf8::basic::from_utf8(&body).map_err(|_| Error::BadReply("invalid UTF-8".into()));
                 match text.and_then(|text| self.deliver(serial, text)) {
