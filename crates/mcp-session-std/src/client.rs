@@ -20,6 +20,7 @@ pub use mcp_session_driver::client::prelude::*;
 use mcp_session_driver::runtime::Blocking;
 use serde::Serialize;
 
+use crate::threads::block_on_and_help;
 use crate::{Threads, block_on};
 
 /// Makes a callback for [`Options::on_request`] or [`Options::token_provider`] out of a plain function,
@@ -79,7 +80,7 @@ impl Client {
 
     /// Calls a tool.
     pub fn call_tool(&self, name: &str, arguments: impl Serialize) -> Result<Reply, Error> {
-        block_on(self.0.call_tool(name, arguments))
+        block_on_and_help(self.0.call_tool(name, arguments))
     }
 
     /// Calls a tool, and hands each step of its progress to `on_progress`, on this thread.
@@ -89,17 +90,17 @@ impl Client {
         arguments: impl Serialize,
         on_progress: impl FnMut(Progress),
     ) -> Result<Reply, Error> {
-        block_on(self.0.call_tool_with_progress(name, arguments, on_progress))
+        block_on_and_help(self.0.call_tool_with_progress(name, arguments, on_progress))
     }
 
     /// Sends a request of any method, such as `tools/list`. `()` stands for no parameters.
     pub fn request(&self, method: &str, params: impl Serialize) -> Result<Reply, Error> {
-        block_on(self.0.request(method, params))
+        block_on_and_help(self.0.request(method, params))
     }
 
     /// Sends a notification of any method, and waits until the server has taken it.
     pub fn notify(&self, method: &str, params: impl Serialize) -> Result<(), Error> {
-        block_on(self.0.notify(method, params))
+        block_on_and_help(self.0.notify(method, params))
     }
 
     /// Sends `request`, and returns at once.

@@ -68,6 +68,10 @@ impl Socket {
         interest: Interest,
         transfer: impl FnOnce(&mut mio::net::TcpStream) -> io::Result<usize>,
     ) -> Poll<io::Result<usize>> {
+        if threads::is_wanted_back() {
+            cx.waker().wake_by_ref();
+            return Poll::Pending;
+        }
         match threads::may_block(|| transfer(&mut self.stream.source)) {
             Err(error)
                 if matches!(

@@ -6,6 +6,7 @@
 use std::cell::Cell;
 use std::collections::VecDeque;
 use std::pin::pin;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
@@ -24,8 +25,12 @@ static POOL: Mutex<Pool> = Mutex::new(Pool { queue: VecDeque::new(), idle_thread
 static QUEUED: Condvar = Condvar::new();
 
 thread_local! {
-    /// Whether this is a pool thread, in code that will not block.
+    /// Whether this thread runs tasks, and is in code that will not block.
     static FREE_SOON: Cell<bool> = const { Cell::new(false) };
+    /// Whether it does so only while it waits in [`block_on_and_help`].
+    static HELPING: Cell<bool> = const { Cell::new(false) };
+    static UNPARK: Arc<Unpark> = Arc::new(Unpark { thread: thread::current(), woken: AtomicBool::new(false) });
+    static WAKER: Waker = UNPARK.with(Arc::clone).into();
     /// The task that this thread runs next.
     static NEXT: Cell<Option<Runnable>> = const { Cell::new(None) };
 }
@@ -33,7 +38,8 @@ thread_local! {
 pub(crate) fn spawn(task: impl Future<Output = ()> + Send + 'static) {
     let (runnable, handle) = async_task::Builder::new().propagate_panic(true).spawn(|()| task, schedule);
     handle.detach();
-    runnable.schedule();
+    // A new task may connect or run a callback, and a helper could not get away from either.
+    if HELPING.get() { submit(runnable) } else { runnable.schedule() }
 }
 
 fn schedule(task: Runnable) {
@@ -88,16 +94,20 @@ pub(crate) fn may_block<T>(work: impl FnOnce() -> T) -> T {
     outcome
 }
 
+struct Unpark {
+    thread: Thread,
+    woken: AtomicBool,
+}
+
+impl Wake for Unpark {
+    fn wake(self: Arc<Self>) {
+        self.woken.store(true, Ordering::Release);
+        self.thread.unpark();
+    }
+}
+
 /// Runs `future` on this thread, which sleeps whenever the future has to wait.
 pub fn block_on<T>(future: impl Future<Output = T>) -> T {
-    struct Unpark(Thread);
-    impl Wake for Unpark {
-        fn wake(self: Arc<Self>) {
-            self.0.unpark();
-        }
-    }
-    thread_local!(static WAKER: Waker = Arc::new(Unpark(thread::current())).into());
-
     let mut future = pin!(future);
     may_block(|| {
         loop {
@@ -107,4 +117,41 @@ pub fn block_on<T>(future: impl Future<Output = T>) -> T {
             }
         }
     })
+}
+
+/// Like [`block_on`], but this thread also runs the task that `future` wakes. So a client's caller writes its
+/// own request and reads its own response, with no switch between threads. `future` may block only inside
+/// [`may_block`].
+#[cfg(feature = "client")]
+pub(crate) fn block_on_and_help<T>(future: impl Future<Output = T>) -> T {
+    /// Also after a panic, no task may be left to a thread that has gone back to the application.
+    struct Restore(bool, bool);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            NEXT.take().into_iter().for_each(submit);
+            FREE_SOON.set(self.0);
+            HELPING.set(self.1);
+            // This may have run inside another wait, and taken the wake-up that was meant for it.
+            UNPARK.with(|unpark| unpark.woken.store(true, Ordering::Relaxed));
+        }
+    }
+
+    NEXT.take().into_iter().for_each(submit);
+    let _restore = Restore(FREE_SOON.replace(true), HELPING.replace(true));
+    let mut future = pin!(future);
+    loop {
+        UNPARK.with(|unpark| unpark.woken.swap(false, Ordering::Acquire));
+        if let Poll::Ready(output) = WAKER.with(|waker| future.as_mut().poll(&mut Context::from_waker(waker)))
+        {
+            return output;
+        }
+        while !is_wanted_back() {
+            NEXT.take().map_or_else(thread::park, |task| _ = task.run());
+        }
+    }
+}
+
+/// Whether this thread only helps, and its own future has been woken. The task must then yield, not block.
+pub(crate) fn is_wanted_back() -> bool {
+    HELPING.get() && FREE_SOON.get() && UNPARK.with(|unpark| unpark.woken.load(Ordering::Acquire))
 }

@@ -6,15 +6,14 @@ use anyhow::{Result, anyhow, ensure};
 use caller::{Caller, Job, Runtime, Steps};
 use mcp_session_driver::client::{Client, prelude::*};
 use mcp_session_smol::{Smol, smol};
-use mcp_session_std::{Threads, block_on};
+use mcp_session_std::block_on;
 use mcp_session_tokio::Tokio;
 
 struct Ours<R: mcp_session_driver::runtime::Runtime>(Client<R>);
 
 impl<R: mcp_session_driver::runtime::Runtime + Default> Ours<R> {
     async fn connect(job: &Job) -> Result<Self> {
-        let revision = if job.stateless { Revision::Newest } else { Revision::default() };
-        let client = Client::connect_with(&job.url, Options::new().revision(revision)).await?;
+        let client = Client::connect_with(&job.url, options(job)).await?;
         ensure!(client.session_id().is_none() == job.stateless, "the server chose another dialect");
         Ok(Self(client))
     }
@@ -31,6 +30,22 @@ impl<R: mcp_session_driver::runtime::Runtime> Caller for Ours<R> {
     }
 }
 
+struct Blocking(mcp_session_std::client::Client);
+
+impl Caller for Blocking {
+    async fn call(&self, job: &Job) -> Result<()> {
+        let (name, arguments) = job.tool();
+        let mut steps = Steps::default();
+        let see = |step: Progress| steps.see(job, step.progress(), step.total());
+        let reply = self.0.call_tool_with_progress(name, arguments, see)?;
+        job.check(&steps, reply.is_error(), &reply.text())
+    }
+}
+
+fn options(job: &Job) -> Options {
+    Options::new().revision(if job.stateless { Revision::Newest } else { Revision::default() })
+}
+
 fn main() -> Result<()> {
     let job = Job::from_args()?;
     match job.runtime {
@@ -43,9 +58,10 @@ fn main() -> Result<()> {
                 tasks.into_iter().map(smol::block_on).sum()
             })
         }
-        // Each method of the blocking client is this `block_on`.
         Runtime::Std => {
-            let client = Arc::new(block_on(Ours::<Threads>::connect(job))?);
+            let client = mcp_session_std::client::Client::connect_with(&job.url, options(job))?;
+            ensure!(client.session_id().is_none() == job.stateless, "the server chose another dialect");
+            let client = Arc::new(Blocking(client));
             job.measure(|deadline| {
                 let calls = (0..job.callers).map(|_| job.repeat(client.clone(), deadline));
                 let threads: Vec<_> = calls.map(|calls| thread::spawn(|| block_on(calls))).collect();

@@ -1,5 +1,6 @@
 //! The client against the demo server, over sockets, on each runtime.
 
+mod blocking;
 mod cuts;
 mod pipes;
 mod proxy;
