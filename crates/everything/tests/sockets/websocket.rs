@@ -70,6 +70,8 @@ fn an_upgrade_passes_the_gate_and_handlers_see_it(host: Host) {
     ] {
         site.fetch(upgrade.clone().by("alice").header(name, value)).assert_refused(status, cause);
     }
+    let too_old = site.fetch(upgrade.by("alice").header("Sec-WebSocket-Version", "8"));
+    assert_eq!(too_old.header("sec-websocket-version"), Some("13"));
     assert_eq!(site.server.stats().sessions, 0);
 
     let mut peer = Peer::connect(*site);

@@ -30,6 +30,9 @@ impl RpcError {
     pub const INTERNAL_ERROR: i64 = -32603;
     /// No such resource. 2026-07-28 reports this as [`Self::INVALID_PARAMS`].
     pub const RESOURCE_NOT_FOUND: i64 = -32002;
+    /// The user must visit a URL first. 2026-07-28 asks for that as input, and reports this as
+    /// [`Self::INTERNAL_ERROR`].
+    pub const URL_ELICITATION_REQUIRED: i64 = -32042;
     /// An `Mcp-*` header is missing or disagrees with the body.
     pub const HEADER_MISMATCH: i64 = -32020;
     /// The request needs a capability that the client did not declare.

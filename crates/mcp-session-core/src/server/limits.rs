@@ -10,7 +10,7 @@ const MINUTE: Duration = Duration::from_secs(60);
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Limits {
-    /// A request's line and headers: 64 KiB, then 431. Also a body for a path other than the endpoint, then 413.
+    /// A request's line and headers: 64 KiB, then 414 or 431. Also a body for a path other than the endpoint, then 413.
     pub head_bytes: usize,
     /// How long a head may take to arrive: 30 s, then 408.
     pub head_timeout: Duration,

@@ -26,6 +26,8 @@ pub enum Reason {
     HeaderMismatch,
     /// 400: the request must name a session.
     SessionRequired,
+    /// 400: a switch to WebSocket lacks something that RFC 6455 requires.
+    Upgrade,
     /// The application's authentication turned it down, with a response of its own.
     Unauthenticated,
     /// 403: the `Host` is not allowed.
@@ -48,6 +50,8 @@ pub enum Reason {
     StreamGone,
     /// 413: the body, or what it would add to the session, is too large.
     TooLarge,
+    /// 414: the request's first line alone is longer than a head may be.
+    TargetTooLong,
     /// 415: the body is not plain JSON.
     MediaType,
     /// 421: the request opens a session, and the host has [offered](super::Endpoint::offer_session_id) no ID.
@@ -80,7 +84,8 @@ impl Reason {
             | Self::InvalidRequest
             | Self::Version
             | Self::HeaderMismatch
-            | Self::SessionRequired => 400,
+            | Self::SessionRequired
+            | Self::Upgrade => 400,
             Self::Unauthenticated => 401,
             Self::Host | Self::Origin => 403,
             Self::Path | Self::UnknownSession | Self::UnknownMethod => 404,
@@ -89,6 +94,7 @@ impl Reason {
             Self::Timeout => 408,
             Self::StreamGone => 410,
             Self::TooLarge => 413,
+            Self::TargetTooLong => 414,
             Self::MediaType => 415,
             Self::Misdirected => 421,
             Self::SessionBusy => 429,
@@ -182,8 +188,10 @@ impl Refusal {
         Reason::Overloaded.because(format!("the server has reached `limits.{limit}`: try again shortly"))
     }
 
-    pub(super) fn head_too_large(limit: usize) -> Self {
-        Reason::HeadTooLarge.because(format!("the head is larger than `limits.head_bytes`, {limit} bytes"))
+    pub(super) fn head_too_large(limit: usize, by_its_target: bool) -> Self {
+        let (reason, part) =
+            if by_its_target { (Reason::TargetTooLong, "URL") } else { (Reason::HeadTooLarge, "head") };
+        reason.because(format!("the {part} is larger than `limits.head_bytes`, {limit} bytes"))
     }
 
     pub(super) fn message_too_large(limit: usize) -> Self {
@@ -206,6 +214,7 @@ impl Refusal {
         match status {
             405 => response.header("allow", "GET, POST, DELETE, OPTIONS"),
             429 | 503 => response.header("retry-after", "1"),
+            _ if self.reason() == Reason::Upgrade => response.header("sec-websocket-version", "13"),
             _ => response,
         }
     }

@@ -157,8 +157,13 @@ impl Gate {
             Ok(None) => RpcError::internal("the result is larger than the server's `limits.message_bytes`"),
             Err(error) => error,
         };
-        if error.code == RpcError::RESOURCE_NOT_FOUND && !call.version.has_handshake() {
-            error.code = RpcError::INVALID_PARAMS;
+        if !call.version.has_handshake() {
+            // 2026-07-28 forbids these two codes.
+            error.code = match error.code {
+                RpcError::RESOURCE_NOT_FOUND => RpcError::INVALID_PARAMS,
+                RpcError::URL_ELICITATION_REQUIRED => RpcError::INTERNAL_ERROR,
+                code => code,
+            };
         }
         Outcome::error(call.request_id(), &error, buffer)
     }

@@ -214,3 +214,36 @@ fn a_refusal_has_the_requests_id_wherever_that_can_be_read() {
         assert_eq!((refused.status, &refused.json()["id"]), (400, &id));
     }
 }
+
+/// The response to `request`, once `from` in its head has become `to`.
+fn with_first_line(request: &Request, from: &str, to: &str) -> Response {
+    let mut world = World::new();
+    let wire = world.connect();
+    world.feed(wire, request.head().replacen(from, to, 1).as_bytes());
+    Response::parse(&world.wire(wire).received).unwrap()
+}
+
+#[test]
+fn a_url_that_is_too_long_or_names_no_host_is_refused() {
+    with_first_line(&Request::get(), " /", &format!(" /{}", "a".repeat(65_536)))
+        .assert_refused(414, "head_bytes");
+    with_first_line(&Request::get(), " /", " http:///").assert_refused(400, "no host");
+}
+
+#[test]
+fn an_upgrade_is_ignored_in_http_1_0() {
+    let upgrade = Request::get().header("Connection", "Upgrade").header("Upgrade", "websocket");
+    with_first_line(&upgrade, "HTTP/1.1", "HTTP/1.1").assert_refused(400, "WebSocket");
+    assert_eq!(with_first_line(&upgrade, "HTTP/1.1", "HTTP/1.0").status, 200);
+}
+
+#[test]
+fn a_401_has_one_challenge() {
+    use mcp_session_core::server::Response;
+    let headers = |response: Response| {
+        Vec::from_iter(response.into_parts().0.headers().map(|(name, value)| format!("{name}: {value}")))
+    };
+    assert_eq!(headers(Response::new(401)), ["www-authenticate: Bearer"]);
+    assert_eq!(headers(Response::new(401).header("WWW-Authenticate", "Basic")), ["WWW-Authenticate: Basic"]);
+    assert_eq!(headers(Response::new(403)), [""; 0]);
+}

@@ -287,8 +287,11 @@ fn foreign_origins_and_hosts_are_refused_in_every_dialect() {
         ] {
             world.fetch(request.clone().header("Origin", origin)).assert_refused(403, "allowed_origins");
         }
-        for host in ["evil.example", "evil.example:80", "127.0.0.1.evil.example", "localhost@evil.example"] {
+        for host in ["evil.example", "evil.example:80", "127.0.0.1.evil.example"] {
             world.fetch(request.clone().header("Host", host)).assert_refused(403, "allowed_hosts");
+        }
+        for host in ["localhost@evil.example", "localhost/a", "localhost:a", "[::1", "a b"] {
+            world.fetch(request.clone().header("Host", host)).assert_refused(400, "not a name or address");
         }
     }
     world.assert_untouched();

@@ -122,13 +122,15 @@ fn the_head_waits_for_the_outcome_or_else_a_keep_alive() {
 }
 
 #[test]
-fn a_missing_resource_has_the_code_of_its_era() {
+fn an_error_has_the_code_of_its_era() {
     let (mut world, read) =
         (World::new(), rpc::request(1, "resources/read", json!({ "uri": "test://guarded" })));
-    for (request, code) in [(Request::stateless(&read), -32602), (Request::post(&read), -32002)] {
-        let (wire, call) = world.begin(request);
-        world.server.respond(world.now, &call, Err(RpcError::resource_not_found("test://guarded"))).unwrap();
-        assert_eq!(world.seen(wire).json()["error"]["code"], code);
+    for (given, stateless) in [(-32002, -32602), (-32042, -32603), (7, 7)] {
+        for (request, code) in [(Request::stateless(&read), stateless), (Request::post(&read), given)] {
+            let (wire, call) = world.begin(request);
+            world.server.respond(world.now, &call, Err(RpcError::new(given, "why"))).unwrap();
+            assert_eq!(world.seen(wire).json()["error"], json!({ "code": code, "message": "why" }));
+        }
     }
 }
 

@@ -74,7 +74,7 @@ impl Server {
         let require = |holds: bool, what: &str| {
             holds
                 .then_some(())
-                .ok_or_else(|| Reason::Framing.because(format!("a WebSocket upgrade needs {what}")))
+                .ok_or_else(|| Reason::Upgrade.because(format!("a WebSocket upgrade needs {what}")))
         };
         let key = head.header("sec-websocket-key").unwrap_or_default();
         let has_body =

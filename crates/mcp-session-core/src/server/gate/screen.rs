@@ -72,7 +72,9 @@ impl Gate {
 
     fn check_sizes(&self, head: &RequestHead, body_len: Option<usize>) -> Result<(), Refusal> {
         match self.config.limits.head_bytes {
-            limit if head.text_len() > limit => Err(Refusal::head_too_large(limit)),
+            limit if head.text_len() > limit => {
+                Err(Refusal::head_too_large(limit, head.target().len() > limit))
+            }
             _ => self.check_body(body_len.unwrap_or(0), 0),
         }
     }
@@ -113,21 +115,22 @@ impl Gate {
 
     #[inline]
     fn check_host(&self, head: &RequestHead) -> Result<(), Refusal> {
-        match head.get(Header::Host) {
-            Some(host) if !self.allows_host(host) => Err(Reason::Host
-                .because(format!("Host {} is not allowed: add it to `allowed_hosts`", Excerpt(host)))),
-            _ => Ok(()),
+        let Some(authority) = head.get(Header::Host) else { return Ok(()) };
+        let refuse =
+            |reason: Reason, fault| Err(reason.because(format!("Host {} {fault}", Excerpt(authority))));
+        match without_port(authority) {
+            Some(host) if self.allows_host(host, authority) => Ok(()),
+            Some(_) => refuse(Reason::Host, "is not allowed: add it to `allowed_hosts`"),
+            None => refuse(Reason::Framing, "is not a name or address, with or without a port"),
         }
     }
 
     /// DNS rebinding needs a name, so any IP literal is safe.
-    fn allows_host(&self, authority: &str) -> bool {
-        let listed =
-            |name: &str| self.config.allowed_hosts.iter().any(|entry| entry.eq_ignore_ascii_case(name));
-        let is_safe = |host: &str| {
-            ip_literal(host).is_some() || is_localhost(host) || listed(host) || listed(authority)
+    fn allows_host(&self, host: &str, authority: &str) -> bool {
+        let listed = |entry: &String| {
+            entry == "*" || entry.eq_ignore_ascii_case(host) || entry.eq_ignore_ascii_case(authority)
         };
-        without_port(authority).is_some_and(is_safe) || listed("*")
+        ip_literal(host).is_some() || is_localhost(host) || self.config.allowed_hosts.iter().any(listed)
     }
 
     pub(super) fn allows_origin(&self, origin: &str) -> bool {

@@ -187,6 +187,7 @@ impl Connection {
             (self.head, self.framing, self.body_unread) = (None, Framing::default(), true);
             self.state = State::Responding { chunked: false };
         }
+        self.framing.keep_alive &= refusal.reason() != Reason::Framing;
         self.respond(now, gate, refusal.response(), out);
     }
 
@@ -299,7 +300,7 @@ impl Connection {
             Ok(parsed) => parsed,
             Err(Some(len)) => framing::parse_head(&input[..len], head)?,
             Err(None) if input.len() == limits.head_bytes => {
-                return Err(Refusal::head_too_large(limits.head_bytes));
+                return Err(Refusal::head_too_large(limits.head_bytes, !input.contains(&b'\n')));
             }
             Err(None) => {
                 self.state = State::Head { searched: input.len() };

@@ -50,12 +50,18 @@ pub(super) fn parse_head(bytes: &[u8], head: &mut RequestHead) -> Result<(Framin
     match (split_absolute(target), simdutf8::basic::from_utf8(&bytes[..len])) {
         (None, Ok(source)) => head.refill(source, method, target, headers),
         (None, Err(_)) => *head = RequestHead::new(method, target, headers),
+        (Some(("", _)), _) => return Err(Reason::Framing.because("the URL names no host")),
         (Some((authority, target)), _) => {
             let others = headers.filter(|(name, _)| !name.eq_ignore_ascii_case("host"));
             *head = RequestHead::new(method, target, others.chain([("host", authority.as_bytes())]));
         }
     }
     let http_1_0 = minor == 0;
+    // HTTP/1.0 cannot switch protocols, so its offer is ignored (RFC 9110, section 7.8).
+    if http_1_0 && head.wants_websocket() {
+        let others = head.headers().filter(|&(name, _)| name != "upgrade");
+        *head = RequestHead::new(method, head.target(), others.map(|(name, value)| (name, value.as_bytes())));
+    }
     if !http_1_0 && head.all(Header::Host).next().is_none() {
         return Err(Reason::Framing.because("an HTTP/1.1 request must have a Host header"));
     }
@@ -172,6 +178,7 @@ fn reason_phrase(status: u16) -> &'static str {
         408 => "Request Timeout",
         410 => "Gone",
         413 => "Content Too Large",
+        414 => "URI Too Long",
         415 => "Unsupported Media Type",
         429 => "Too Many Requests",
         431 => "Request Header Fields Too Large",

@@ -50,7 +50,11 @@ impl ResponseHead {
             ],
             Content::Other(_) => &[],
         };
-        implied.iter().copied().chain(self.extra.iter().map(|(name, value)| (*name, &**value)))
+        let given = self.extra.iter().map(|(name, value)| (*name, &**value));
+        // A 401 must carry a challenge (RFC 9110, section 15.5.2), and MCP's scheme is Bearer.
+        let lacks_challenge = self.status == 401
+            && !given.clone().any(|(name, _)| name.eq_ignore_ascii_case("www-authenticate"));
+        implied.iter().copied().chain(given).chain(lacks_challenge.then_some(("www-authenticate", "Bearer")))
     }
 
     pub(in crate::server) fn add(&mut self, name: &'static str, value: impl Into<Cow<'static, str>>) {
@@ -82,7 +86,7 @@ impl fmt::Debug for ResponseHead {
 /// use mcp_session_core::server::Response;
 ///
 /// let health = Response::new(200).body("text/plain", "ok");
-/// let challenge = Response::new(401).header("www-authenticate", "Bearer");
+/// let challenge = Response::new(401).header("www-authenticate", r#"Bearer scope="notes""#);
 /// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Response {
@@ -91,7 +95,8 @@ pub struct Response {
 }
 
 impl Response {
-    /// A response with no body. A status outside 200 to 599 becomes 500.
+    /// A response with no body. A status outside 200 to 599 becomes 500. A 401 that is given no challenge
+    /// gets `WWW-Authenticate: Bearer`.
     pub fn new(status: u16) -> Self {
         Self {
             head: ResponseHead::new(if (200..600).contains(&status) { status } else { 500 }),
