@@ -8,10 +8,6 @@ use everything::Runtime;
 use mcp_session_driver::{Caller, Fallback, RequestHead, Response, Server, bind, json};
 use tracing_subscriber::{filter::Targets, fmt, prelude::*};
 
-#[cfg(feature = "mimalloc")]
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-
 /// Serves every revision of the Model Context Protocol on one URL.
 #[derive(Parser)]
 struct Options {

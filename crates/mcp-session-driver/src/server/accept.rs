@@ -8,7 +8,7 @@ use std::task::Poll;
 use std::time::Duration;
 
 use super::lifecycle::{Phase, Ticket};
-use super::{Server, connection, executor};
+use super::{Server, connection, turns};
 use crate::runtime::{Listener, Runtime};
 
 /// The pause after an error that is not one connection's own, such as running out of file descriptors.
@@ -70,7 +70,7 @@ impl Server {
                 }
             }
             if count % 64 == 63 {
-                executor::yield_now().await;
+                turns::yield_now().await;
             }
         }
     }

@@ -11,7 +11,7 @@ use serde::Serialize;
 use serde_json::value::RawValue;
 
 use super::shards::{Answer, Shard};
-use super::{Server, buffers, executor};
+use super::{Server, buffers, turns};
 use crate::clock;
 
 /// A sender that never has to wait yields this often. Its messages then share writes, yet go out while it
@@ -61,7 +61,7 @@ impl Channel {
         }
         if NEXT_YIELD.get() <= now {
             NEXT_YIELD.set(now + YIELD_EVERY);
-            executor::yield_now().await;
+            turns::yield_now().await;
         }
         Ok(())
     }

@@ -11,7 +11,7 @@ use super::exchange::Exchange;
 use super::lifecycle::{Phase, Ticket};
 #[cfg(feature = "websocket")]
 use super::websocket::Upgrade;
-use super::{Server, buffers, executor};
+use super::{Server, buffers, turns};
 use crate::alarm::Alarm;
 use crate::clock;
 use crate::runtime::{Runtime, Socket};
@@ -104,7 +104,7 @@ impl<R: Runtime, S: Socket> Connection<'_, R, S> {
             }
             if turns == TURNS_BEFORE_YIELD {
                 turns = 0;
-                executor::yield_now().await;
+                turns::yield_now().await;
             }
         }
     }
@@ -187,6 +187,7 @@ impl<R: Runtime, S: Socket> Connection<'_, R, S> {
     }
 
     async fn stream(&mut self, mut exchange: Exchange) -> Result<(), Closed> {
+        self.server.wait_for_writing_turn().await;
         for turn in (1..=TURNS_BEFORE_YIELD).cycle() {
             let ended = poll_fn(|cx| self.poll_output(cx, &mut exchange)).await?;
             self.flush().await?;
@@ -195,7 +196,7 @@ impl<R: Runtime, S: Socket> Connection<'_, R, S> {
             }
             self.alarm.clear();
             if turn == TURNS_BEFORE_YIELD {
-                executor::yield_now().await;
+                turns::yield_now().await;
             }
         }
         Ok(())
@@ -293,7 +294,7 @@ impl<R: Runtime, S: Socket> Connection<'_, R, S> {
                 if dropped.await.is_err() {
                     break;
                 }
-                executor::yield_now().await;
+                turns::yield_now().await;
             }
         }
         Closed

@@ -78,16 +78,3 @@ impl Server {
         .await
     }
 }
-
-/// Lets the executor's other tasks run.
-pub(super) async fn yield_now() {
-    let mut yielded = false;
-    std::future::poll_fn(|cx| {
-        if std::mem::replace(&mut yielded, true) {
-            return ().into();
-        }
-        cx.waker().wake_by_ref();
-        std::task::Poll::Pending
-    })
-    .await;
-}

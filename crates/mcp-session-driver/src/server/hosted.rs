@@ -147,10 +147,13 @@ impl Server {
     ) -> (ResponseHead, ResponseBody) {
         let head = request.head.clone();
         let response = match self.route(request, body).await {
-            Ok(exchange) => match ResponseBody::after_head(exchange).await {
-                Some(response) => return response,
-                None => Response::new(500),
-            },
+            Ok(exchange) => {
+                self.wait_for_writing_turn().await;
+                match ResponseBody::after_head(exchange).await {
+                    Some(response) => return response,
+                    None => Response::new(500),
+                }
+            }
             Err(response) => response,
         };
         ResponseBody::whole(self.0.gate.reply_to(&head, response))

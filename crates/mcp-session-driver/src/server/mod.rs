@@ -16,6 +16,7 @@ mod router;
 mod session;
 mod shards;
 mod stored;
+mod turns;
 mod usage;
 #[cfg(feature = "websocket")]
 mod websocket;
