@@ -101,8 +101,10 @@ impl Reply {
         let text = self.json().text();
         let is_unusual =
             |at: usize| !text[at + quoted.len()..].trim_start_matches([':', ' ']).starts_with(usual);
-        let may_differ =
-            text.len() < 256 || memchr::memmem::find_iter(text.as_bytes(), quoted).any(is_unusual);
+        // A key may be spelt with escapes for its letters.
+        let is_letter = |at: usize| matches!(text.as_bytes().get(at + 4), Some(b'4'..=b'7'));
+        let find = |needle| memchr::memmem::find_iter(text.as_bytes(), needle);
+        let may_differ = text.len() < 256 || find(quoted).any(is_unusual) || find(r"\u00").any(is_letter);
         may_differ.then(|| self.json().get(quoted.trim_matches('"')))?
     }
 
@@ -334,6 +336,7 @@ mod tests {
             for (rest, is_error) in [
                 (r#""isError": false"#, false),
                 (r#""a":{"isError":true}"#, false),
+                (r#""is\u0045rror":true"#, true),
                 (r#""a":{"isError":false},"isError" : true"#, true),
             ] {
                 assert_eq!(
