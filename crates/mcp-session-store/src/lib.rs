@@ -3,7 +3,7 @@
 //! | Store | Feature | For |
 //! |---|---|---|
 //! | `FileStore` | `file`, on by default | one node |
-//! | `ValkeyStore` | `valkey` | any number of nodes, with no sticky routing, on Valkey or Redis |
+//! | `ValkeyStore` | `valkey`, and `tls` for `rediss://` | any number of nodes, with no sticky routing, on Valkey or Redis |
 //!
 //! Each does its I/O on threads of its own, so it works with every runtime and needs none.
 //!

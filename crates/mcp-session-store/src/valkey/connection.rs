@@ -23,6 +23,15 @@ impl Connection {
         // The URL may hold a password, so no error quotes it.
         let invalid = |error| io::Error::new(io::ErrorKind::InvalidInput, error);
         let info = url.into_connection_info().map_err(invalid)?;
+        #[cfg(feature = "tls")]
+        #[allow(
+            deprecated,
+            reason = "ring builds in seconds; an application may install another provider first"
+        )]
+        if matches!(info.addr(), redis::ConnectionAddr::TcpTls { .. }) {
+            // `redis` uses the process's provider, and would panic if several are built in and none is chosen.
+            let _ = rustls::crypto::ring::default_provider().install_default();
+        }
         let client =
             Client::open(info.set_tcp_settings(TcpSettings::default().set_nodelay(true))).map_err(invalid)?;
         Ok(Self { client, open: None, checked: Instant::now() })
