@@ -224,6 +224,12 @@ pub fn all() -> Vec<Row> {
             .flags(&["--handler", "rmcp"]).against(Baseline::Peer(Rmcp)).target(1.5),
         stacks("rmcp-session", "the same, in a session", session)
             .flags(&["--handler", "rmcp"]).against(Baseline::Peer(Rmcp)).target(1.5),
+        stacks("axum-events", "streamed event through axum", events(Stateless)).flags(&["--host", "axum"]),
+        stacks("axum-1m", "echo of 1 MiB through axum", echo(1 << 20, 4)).flags(&["--host", "axum"]),
+        stacks("rmcp-events", "streamed event from an rmcp handler", events(Stateless))
+            .flags(&["--handler", "rmcp"]).against(Baseline::Peer(Rmcp)),
+        stacks("rmcp-1m", "echo of 1 MiB by an rmcp handler", echo(1 << 20, 4))
+            .flags(&["--handler", "rmcp"]).against(Baseline::Peer(Rmcp)),
         stacks("stdio", "small call over stdio, one at a time", stdio(1))
             .only(&[Ours, Rmcp]).against(Baseline::Peer(Rmcp)).target(2.0),
         stacks("stdio-16", "small call over stdio, 16 in flight", stdio(16))

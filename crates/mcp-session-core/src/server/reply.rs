@@ -67,11 +67,10 @@ impl Reply {
     /// assert!(Reply::structured(&21.5).is_err());
     /// ```
     pub fn structured(data: &(impl Serialize + ?Sized)) -> Result<Self, RpcError> {
-        let data = object_text(data)?;
-        let text = serde_json::Value::from(data.as_str());
-        Ok(Self::object(format!(
-            r#"{{"content":[{{"type":"text","text":{text}}}],"structuredContent":{data}}}"#
-        )))
+        let (data, mut result) = (object_text(data)?, Vec::new());
+        result.text(r#"{"content":[{"type":"text","text":"#).string(&data);
+        result.text(r#"}],"structuredContent":"#).text(&data).text("}");
+        Ok(Self::object(written_text(&result)))
     }
 
     /// `{}`
@@ -104,11 +103,16 @@ impl Reply {
 }
 
 fn object_text(result: &(impl Serialize + ?Sized)) -> Result<String, RpcError> {
-    match serde_json::to_string(result) {
-        Ok(json) if json.starts_with('{') => Ok(json),
+    match Vec::with_capacity(256).value(result) {
+        Ok(json) if json.starts_with(b"{") => Ok(written_text(json)),
         Ok(_) => Err(RpcError::internal("the handler's result is not a JSON object")),
         Err(error) => Err(RpcError::internal(format_args!("the handler's result is not JSON: {error}"))),
     }
+}
+
+/// The check and a copy together are quicker than `String::from_utf8`.
+fn written_text(json: &[u8]) -> String {
+    simdutf8::basic::from_utf8(json).expect("only text was written").into()
 }
 
 impl From<Input> for Reply {

@@ -37,7 +37,7 @@ impl Transport<RoleServer> for ToCall {
             let JsonRpcMessage::Notification(message) = message else {
                 return Err(io::Error::other(mcp_session_driver::AskError::NoRoute));
             };
-            let Untyped { method, params } = Untyped::of(&message.notification)?;
+            let Untyped { method, params } = Untyped::of_notification(&message.notification)?;
             call.notify(&method, params).await.map_err(io::Error::other)
         }
     }

@@ -163,7 +163,7 @@ impl Link {
             }
             _ => None,
         };
-        let Untyped { method, params } = Untyped::of(&notification)?;
+        let Untyped { method, params } = Untyped::of_notification(&notification)?;
         let sent = match call {
             Some(call) => call.notify(&method, params).await,
             None => self.session.notify(&method, params).await,
