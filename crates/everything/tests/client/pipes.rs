@@ -250,3 +250,41 @@ mod websocket {
         assert!(client.next_event().await.is_none());
     }
 }
+
+#[cfg(feature = "websocket")]
+#[test]
+fn a_switch_that_does_not_match_the_request_is_refused() {
+    use std::io::{BufRead, BufReader, Write};
+
+    let listener = mcp_session_driver::bind("127.0.0.1:0").unwrap();
+    let url = format!("ws://{}/mcp", listener.local_addr().unwrap());
+    for (right, wrong) in [
+        ("Upgrade: websocket", "Upgrade: h2c"),
+        ("Connection: Upgrade", "Connection: close"),
+        ("Accept: ", "Accept: x"),
+        ("Protocol: mcp", "Protocol: chat"),
+        ("Protocol: mcp", "Extensions: permessage-deflate"),
+    ] {
+        let url = url.clone();
+        let connecting = std::thread::spawn(move || mcp_session_std::client::Client::connect(&url).err());
+        let (mut socket, _) = listener.accept().unwrap();
+        let lines = BufReader::new(&socket).lines().map(Result::unwrap).take_while(|line| !line.is_empty());
+        let head: Vec<_> = lines.collect();
+        let header = |wanted: &str| {
+            let mut headers = head.iter().filter_map(|line| line.split_once(": "));
+            headers.find(|(name, _)| name.eq_ignore_ascii_case(wanted)).unwrap().1
+        };
+        assert!(header("user-agent").starts_with("mcp-session/"));
+        let response = format!(
+            "HTTP/1.1 101 \r\nUpgrade: websocket\r\nConnection: Upgrade\r\nSec-WebSocket-Protocol: mcp\r\n\
+             Sec-WebSocket-Accept: {}\r\n\r\n",
+            tungstenite::handshake::derive_accept_key(header("sec-websocket-key").as_bytes())
+        );
+        socket.write_all(response.replace(right, wrong).as_bytes()).unwrap();
+        let error = connecting.join().unwrap();
+        assert!(
+            matches!(&error, Some(Error::BadReply(why)) if why.contains("does not match")),
+            "{wrong}: {error:?}"
+        );
+    }
+}
