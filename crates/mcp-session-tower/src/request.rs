@@ -23,11 +23,12 @@ pub(crate) struct Incoming<B> {
 pub(crate) fn split<B: http_body::Body>(request: http::Request<B>, routed: bool) -> (Request, Incoming<B>) {
     let (parts, body) = request.into_parts();
     let arriving = !body.is_end_stream() && !parts.headers.contains_key(EXPECT);
-    let head = head_of(&parts);
+    let mut request = Request::new(head_of(&parts));
     let named = parts.extensions.get::<Caller>().cloned().unwrap_or_default();
     let mut seen = Caller::default();
     seen.peer = peer_of(&parts);
-    (Request { head, caller: named.or(seen.with(parts)), routed }, Incoming { body, arriving })
+    (request.caller, request.routed) = (named.or(seen.with(parts)), routed);
+    (request, Incoming { body, arriving })
 }
 
 fn head_of(parts: &Parts) -> RequestHead {

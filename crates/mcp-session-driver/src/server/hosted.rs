@@ -18,6 +18,7 @@ thread_local!(static NEXT_HOME: Cell<usize> = const { Cell::new(0) });
 
 /// A request whose head has been parsed, for [`Server::handle`].
 #[derive(Debug)]
+#[non_exhaustive]
 pub struct Request {
     /// The method, the target as the client sent it, and the headers.
     pub head: RequestHead,
@@ -26,6 +27,13 @@ pub struct Request {
     /// Whether the host's own router chose the endpoint, so that [`Config::paths`](crate::Config::paths)
     /// does not apply.
     pub routed: bool,
+}
+
+impl Request {
+    /// A request from an anonymous caller, which no router has seen.
+    pub fn new(head: RequestHead) -> Self {
+        Self { head, caller: Caller::default(), routed: false }
+    }
 }
 
 /// The body of a [`Request`]. A byte slice is one.
@@ -131,12 +139,12 @@ impl Server {
     ///
     /// ```
     /// use mcp_session_driver::hosted::Request;
-    /// use mcp_session_driver::{Caller, RequestHead, Server};
+    /// use mcp_session_driver::{RequestHead, Server};
     ///
     /// async fn ping(server: &Server) -> u16 {
     ///     let head = RequestHead::new("POST", "/mcp", [("content-type", &b"application/json"[..])]);
     ///     let mut body = &br#"{"jsonrpc":"2.0","id":1,"method":"ping"}"#[..];
-    ///     let (head, _body) = server.handle(Request { head, caller: Caller::default(), routed: false }, &mut body).await;
+    ///     let (head, _body) = server.handle(Request::new(head), &mut body).await;
     ///     head.status()
     /// }
     /// ```
