@@ -9,7 +9,7 @@ import { countStateless, initialize, url } from "../lib/raw.js";
 import { EAGER_TO_RECONNECT, connect, count } from "../lib/sdk.js";
 import { descriptors, rssMiB } from "../lib/server-process.js";
 
-const MINUTES = 10;
+const MINUTES = Number(process.env.MINUTES ?? 10);
 const call = { n: 30, pad: 100, interval_ms: 1 };
 const descriptorsBefore = descriptors();
 const proxy = await CuttingProxy.start(url, seeded(1, 6000));
