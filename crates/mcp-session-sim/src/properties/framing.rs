@@ -17,12 +17,12 @@ pub fn framing(bytes: &[u8]) {
     let mut rest = bytes;
     for request in whole.0 {
         let Some(theirs) = theirs(&mut rest) else { return };
-        assert_eq!(request, theirs);
+        request.into_iter().for_each(|request| assert_eq!(request, theirs));
     }
 }
 
-/// The requests, and all that was written back.
-fn ours(gate: &Gate, bytes: &[u8], piece_len: usize) -> (Vec<Parsed>, Vec<u8>) {
+/// The requests, with `None` for each that was refused, and all that was written back.
+fn ours(gate: &Gate, bytes: &[u8], piece_len: usize) -> (Vec<Option<Parsed>>, Vec<u8>) {
     let (now, mut requests, mut out) = (Time::EPOCH, Vec::new(), Vec::new());
     let mut connection = Connection::new(now, None);
     for piece in bytes.chunks(piece_len) {
@@ -30,10 +30,10 @@ fn ours(gate: &Gate, bytes: &[u8], piece_len: usize) -> (Vec<Parsed>, Vec<u8>) {
         loop {
             match connection.step(now, gate, 0, &mut out) {
                 Step::OtherPath(head, body) => {
-                    requests.push((head.method().to_owned(), body));
+                    requests.push(Some((head.method().to_owned(), body)));
                     connection.respond(now, gate, Response::new(200), &mut out);
                 }
-                Step::Refused(_) => {}
+                Step::Refused(_) => requests.push(None),
                 Step::Read => break,
                 Step::Close => return (requests, out),
                 step => panic!("nothing asked for {step:?}"),
