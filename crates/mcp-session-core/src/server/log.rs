@@ -197,9 +197,14 @@ impl Log {
         segments.insert(index + 1, rest);
     }
 
+    /// The last message that any connection was given whole.
+    pub(super) fn furthest(&self) -> u64 {
+        self.furthest.max(self.written)
+    }
+
     /// Puts the reader just after `position`.
     pub(super) fn seek(&mut self, position: u64) {
-        self.furthest = self.furthest.max(self.written);
+        self.furthest = self.furthest();
         (self.written, self.reading, self.offset) = (position.min(self.appended), 0, 0);
         if let Some((_, segment)) = self.next_segment().filter(|(_, segment)| segment.first <= self.written) {
             // Most resumes are near the end, so the search starts from whichever end is nearer.
@@ -216,7 +221,7 @@ impl Log {
     /// Puts the reader after everything that any connection was given whole.
     pub(super) fn seek_furthest(&mut self) {
         if self.furthest > self.written || self.is_inside_message() {
-            self.seek(self.furthest.max(self.written));
+            self.seek(self.furthest());
         }
     }
 

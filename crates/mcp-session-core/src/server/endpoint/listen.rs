@@ -64,7 +64,7 @@ impl Endpoint {
             return Err(stream_gone());
         }
         self.check_accepting()?;
-        let carried_messages = shared.is_some_and(|stream| self.streams[stream].log.written() > 0);
+        let carried_messages = shared.is_some_and(|stream| self.streams[stream].log.furthest() > 0);
         let in_doubt =
             self.sessions[session].tail_in_doubt.take().is_some() || carried_messages || cursor.is_some();
         if in_doubt && !is_forgotten {
