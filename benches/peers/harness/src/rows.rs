@@ -222,7 +222,7 @@ pub fn all() -> Vec<Row> {
         stacks("axum", "small call through axum", stateless).flags(&["--host", "axum"]).target(2.0),
         stacks("rmcp-handler", "small call to an rmcp handler", stateless)
             .flags(&["--handler", "rmcp"]).against(Baseline::Peer(Rmcp)).target(1.5),
-        stacks("rmcp-session", "the same, in a session", session)
+        stacks("rmcp-session", "small call to an rmcp handler, in a session", session)
             .flags(&["--handler", "rmcp"]).against(Baseline::Peer(Rmcp)).target(1.5),
         stacks("axum-events", "streamed event through axum", events(Stateless)).flags(&["--host", "axum"]),
         stacks("axum-1m", "echo of 1 MiB through axum", echo(1 << 20, 4)).flags(&["--host", "axum"]),
