@@ -10,6 +10,7 @@ mod pipe;
 mod placement;
 mod replay;
 mod resolution;
+mod routes;
 mod sessions;
 mod stateless;
 mod stored;

@@ -85,6 +85,9 @@ impl World {
                 call.arguments().get("text").and_then(|text| text.string()).unwrap().into_owned(),
             )),
             ("tools/call", _) | (_, Some("test://guarded")) => return self.calls.push_back(call.clone()),
+            _ if call.params().get("left_to_the_test").is_some() => {
+                return self.calls.push_back(call.clone());
+            }
             ("tools/list", _) => Reply::json(&json!({ "tools": [] })),
             (other, _) => Err(mcp_session_core::RpcError::method_not_found(other)),
         };
