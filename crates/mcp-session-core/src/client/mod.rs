@@ -46,3 +46,6 @@ pub use output::{CallId, Event, Output, RequestId};
 pub use pipe::PipeClient;
 pub use protocol::Unread;
 pub use request::{Request, Subscription};
+
+/// The `User-Agent` of every request, unless [`Config::headers`] has another.
+pub const USER_AGENT: &str = concat!("mcp-session/", env!("CARGO_PKG_VERSION"));

@@ -46,8 +46,7 @@ impl Credentials {
             let value = HeaderValue::try_from(value.trim()).map_err(|_| invalid("has an invalid value"))?;
             headers.try_append(name, value).map_err(|_| invalid("is one too many"))?;
         }
-        let agent = HeaderValue::from_static(concat!("mcp-session/", env!("CARGO_PKG_VERSION")));
-        headers.entry(header::USER_AGENT).or_insert(agent);
+        headers.entry(header::USER_AGENT).or_insert(HeaderValue::from_static(crate::client::USER_AGENT));
         // With no word on this, a server may choose any coding (RFC 9110, section 12.5.3).
         headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
         Ok(Self { headers, cookies: BTreeMap::new(), token_number: 0, awaits_token: false })

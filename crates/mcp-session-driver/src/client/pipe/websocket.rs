@@ -73,7 +73,7 @@ fn request(url: &str, token: Option<String>, options: &Options) -> tungstenite::
     }
     // Common firewall rules refuse a request that has none.
     if !options.config.headers.iter().any(|(name, _)| name.eq_ignore_ascii_case("user-agent")) {
-        request = request.with_header("user-agent", concat!("mcp-session/", env!("CARGO_PKG_VERSION")));
+        request = request.with_header("user-agent", mcp_session_core::client::USER_AGENT);
     }
     if let Some(token) = token {
         request = request.with_header("authorization", format!("Bearer {}", token.trim()));
