@@ -23,7 +23,10 @@ pub use tools::add_made_up_tools;
 /// The library's defaults, and resources that can be subscribed to.
 pub fn config() -> Config {
     let mut config = Config::new("everything", env!("CARGO_PKG_VERSION"));
-    config.capabilities.insert("resources".into(), json!({ "subscribe": true, "listChanged": true }));
+    config.capabilities.insert(
+        "resources".into(),
+        json!({ "subscribe": true, "listChanged": true }),
+    );
     config
 }
 

@@ -47,7 +47,11 @@ impl Tools {
     #[tool(description = "Reports progress from 1 to n")]
     async fn count(
         &self,
-        Parameters(Series { n, interval_ms, pad }): Parameters<Series>,
+        Parameters(Series {
+            n,
+            interval_ms,
+            pad,
+        }): Parameters<Series>,
         Extension(call): Extension<Call>,
         context: RequestContext<RoleServer>,
     ) -> Result<String, String> {
@@ -56,7 +60,11 @@ impl Tools {
         }
         let token = context.meta.get_progress_token();
         for step in 1..=n {
-            context.ct.run_until_cancelled(pause(interval_ms)).await.ok_or("cancelled")?;
+            context
+                .ct
+                .run_until_cancelled(pause(interval_ms))
+                .await
+                .ok_or("cancelled")?;
             let Some(token) = token.clone() else {
                 tokio::task::consume_budget().await;
                 continue;
@@ -64,7 +72,11 @@ impl Tools {
             let progress = ProgressNotificationParam::new(token, step.into())
                 .with_total(n.into())
                 .with_message("x".repeat(pad));
-            context.peer.notify_progress(progress).await.map_err(|error| error.to_string())?;
+            context
+                .peer
+                .notify_progress(progress)
+                .await
+                .map_err(|error| error.to_string())?;
         }
         Ok(format!("counted {n}"))
     }
@@ -76,7 +88,8 @@ impl Tools {
         Extension(call): Extension<Call>,
         peer: Peer<RoleServer>,
     ) -> Result<String, String> {
-        call.session_id().ok_or("`notify` needs a session, and this request has none")?;
+        call.session_id()
+            .ok_or("`notify` needs a session, and this request has none")?;
         let n = if self.quiet.load(Relaxed) { 0 } else { n };
         tokio::spawn(async move {
             // "Cancelled" includes "ended": the result goes first.
@@ -94,12 +107,24 @@ impl Tools {
     }
 
     #[tool(description = "Describes the request that carried this call")]
-    fn request_info(&self, Extension(call): Extension<Call>, context: RequestContext<RoleServer>) -> String {
-        let headers = context.extensions.get::<Parts>().into_iter().flat_map(|parts| &parts.headers);
+    fn request_info(
+        &self,
+        Extension(call): Extension<Call>,
+        context: RequestContext<RoleServer>,
+    ) -> String {
+        let headers = context
+            .extensions
+            .get::<Parts>()
+            .into_iter()
+            .flat_map(|parts| &parts.headers);
         describe_request(
             &call,
-            headers
-                .map(|(name, value)| (name.as_str(), str::from_utf8(value.as_bytes()).unwrap_or_default())),
+            headers.map(|(name, value)| {
+                (
+                    name.as_str(),
+                    str::from_utf8(value.as_bytes()).unwrap_or_default(),
+                )
+            }),
         )
     }
 }
@@ -107,8 +132,13 @@ impl Tools {
 #[tool_handler(router = ROUTER)]
 impl ServerHandler for Tools {
     fn get_info(&self) -> ServerConfig {
-        ServerConfig::new(ServerCapabilities::builder().enable_logging().enable_tools().build())
-            .with_server_info(Implementation::new("everything", env!("CARGO_PKG_VERSION")))
+        ServerConfig::new(
+            ServerCapabilities::builder()
+                .enable_logging()
+                .enable_tools()
+                .build(),
+        )
+        .with_server_info(Implementation::new("everything", env!("CARGO_PKG_VERSION")))
     }
 
     async fn set_level(
@@ -116,7 +146,10 @@ impl ServerHandler for Tools {
         request: SetLevelRequestParams,
         _: RequestContext<RoleServer>,
     ) -> Result<(), ErrorData> {
-        self.quiet.store(!matches!(request.level, LoggingLevel::Debug | LoggingLevel::Info), Relaxed);
+        self.quiet.store(
+            !matches!(request.level, LoggingLevel::Debug | LoggingLevel::Info),
+            Relaxed,
+        );
         Ok(())
     }
 }

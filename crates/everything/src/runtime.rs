@@ -21,9 +21,16 @@ pub enum Runtime {
 
 impl Runtime {
     /// Serves until the server has been shut down and has drained.
-    pub fn serve(self, threads: NonZeroUsize, listener: TcpListener, server: Server) -> io::Result<()> {
+    pub fn serve(
+        self,
+        threads: NonZeroUsize,
+        listener: TcpListener,
+        server: Server,
+    ) -> io::Result<()> {
         match self {
-            Self::Tokio => tokio_runtime(threads)?.block_on(mcp_session_tokio::serve(listener, server)),
+            Self::Tokio => {
+                tokio_runtime(threads)?.block_on(mcp_session_tokio::serve(listener, server))
+            }
             Self::Smol => on_smol(threads, |smol| smol.serve(listener, server)),
             Self::Std => mcp_session_std::serve(listener, server),
         }
@@ -53,7 +60,12 @@ fn on_smol<F: Future>(threads: NonZeroUsize, serve: impl FnOnce(Smol) -> F) -> F
 
 pub(crate) fn tokio_runtime(threads: NonZeroUsize) -> io::Result<tokio::runtime::Runtime> {
     match threads.get() {
-        1 => tokio::runtime::Builder::new_current_thread().enable_all().build(),
-        threads => tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build(),
+        1 => tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build(),
+        threads => tokio::runtime::Builder::new_multi_thread()
+            .worker_threads(threads)
+            .enable_all()
+            .build(),
     }
 }

@@ -8,19 +8,30 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 pub(crate) fn add_to(router: Router) -> Router {
-    let count_of = |description: &str| json!({ "type": "integer", "minimum": 0, "description": description });
-    let (n, interval_ms) = (count_of("How many to send"), count_of("The pause before each"));
-    let echo_schema =
-        json!({ "type": "object", "properties": { "text": { "type": "string" } }, "required": ["text"] });
+    let count_of =
+        |description: &str| json!({ "type": "integer", "minimum": 0, "description": description });
+    let (n, interval_ms) = (
+        count_of("How many to send"),
+        count_of("The pause before each"),
+    );
+    let echo_schema = json!({ "type": "object", "properties": { "text": { "type": "string" } }, "required": ["text"] });
     let series = |properties: Value| json!({ "type": "object", "properties": properties, "required": ["n"] });
-    let count_schema =
-        series(json!({ "n": n, "interval_ms": interval_ms, "pad": count_of("The length of each message") }));
+    let count_schema = series(
+        json!({ "n": n, "interval_ms": interval_ms, "pad": count_of("The length of each message") }),
+    );
     let notify_schema = series(json!({ "n": n, "interval_ms": interval_ms }));
     router
         .tool(Tool::new("echo", "Returns its text", echo_schema), echo)
-        .tool(Tool::new("count", "Reports progress from 1 to n", count_schema), count)
         .tool(
-            Tool::new("notify", "Returns at once, then logs 1 to n outside any call", notify_schema),
+            Tool::new("count", "Reports progress from 1 to n", count_schema),
+            count,
+        )
+        .tool(
+            Tool::new(
+                "notify",
+                "Returns at once, then logs 1 to n outside any call",
+                notify_schema,
+            ),
             notify,
         )
         .tool(
@@ -40,7 +51,10 @@ pub fn add_made_up_tools(router: Router, count: u16) -> Router {
     (1..=count).fold(router, |router, n| {
         let description =
             format!("Returns its text. It is number {n} of the tools that only lengthen the list.");
-        router.tool(Tool::new(&format!("extra_{n}"), &description, schema.clone()), echo)
+        router.tool(
+            Tool::new(&format!("extra_{n}"), &description, schema.clone()),
+            echo,
+        )
     })
 }
 
@@ -64,7 +78,14 @@ pub(crate) struct Series {
     pub(crate) pad: usize,
 }
 
-async fn count(call: Call, Series { n, interval_ms, pad }: Series) -> Result<Reply, RpcError> {
+async fn count(
+    call: Call,
+    Series {
+        n,
+        interval_ms,
+        pad,
+    }: Series,
+) -> Result<Reply, RpcError> {
     if pad > call.server().config().limits.message_bytes {
         return Ok(Reply::tool_error("`pad` is larger than a message may be"));
     }
@@ -73,14 +94,17 @@ async fn count(call: Call, Series { n, interval_ms, pad }: Series) -> Result<Rep
         if interval_ms > 0 {
             call.sleep(Duration::from_millis(interval_ms)).await?;
         }
-        call.progress(Progress::new(step).of(n).message(&message)).await?;
+        call.progress(Progress::new(step).of(n).message(&message))
+            .await?;
     }
     Ok(Reply::text(format!("counted {n}")))
 }
 
 async fn notify(call: Call, Series { n, interval_ms, .. }: Series) -> Result<Reply, RpcError> {
     let Some(session) = call.session() else {
-        return Ok(Reply::tool_error("`notify` needs a session, and this request has none"));
+        return Ok(Reply::tool_error(
+            "`notify` needs a session, and this request has none",
+        ));
     };
     let server = call.server().clone();
     call.server().spawn({
@@ -106,7 +130,10 @@ async fn request_info(call: Call, _: IgnoredAny) -> Result<Reply, RpcError> {
     Ok(Reply::text(describe_request(&call, call.head().headers())))
 }
 
-pub(crate) fn describe_request<'h>(call: &Call, lines: impl Iterator<Item = (&'h str, &'h str)>) -> String {
+pub(crate) fn describe_request<'h>(
+    call: &Call,
+    lines: impl Iterator<Item = (&'h str, &'h str)>,
+) -> String {
     let mut headers = BTreeMap::<&str, String>::new();
     for (name, value) in lines {
         headers

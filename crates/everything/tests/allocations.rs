@@ -58,12 +58,17 @@ fn a_small_call_allocates_twice_and_an_event_next_to_never() {
         }));
         *counts.select_nth_unstable(rounds / 2).1
     };
-    let (small, events) =
-        (rpc::call(1, "constant", json!({ "a": [1] })), rpc::call(1, "count", json!({ "n": 2000 })));
+    let (small, events) = (
+        rpc::call(1, "constant", json!({ "a": [1] })),
+        rpc::call(1, "count", json!({ "n": 2000 })),
+    );
     // The message's text, and the handler's future.
     assert_eq!(median(Request::stateless(&small), 51), 2);
     assert_eq!(median(Request::post(&small).session(&session), 51), 2);
-    for request in [Request::stateless(&events), Request::post(&events).session(&session)] {
+    for request in [
+        Request::stateless(&events),
+        Request::post(&events).session(&session),
+    ] {
         let per_event = median(request, 3) as f64 / 2000.0;
         assert!(per_event < 2.0, "{per_event}");
         println!("{per_event} allocations an event");

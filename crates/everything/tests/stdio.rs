@@ -17,13 +17,28 @@ impl Program {
     fn start(runtime: &str) -> Self {
         let mut command = Command::new(env!("CARGO_BIN_EXE_everything-server"));
         command.args(["--stdio", "--runtime", runtime]);
-        let mut child =
-            command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
-        Self { output: child.stdout.take().map(|output| BufReader::new(output).lines()), child }
+        let mut child = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::null())
+            .spawn()
+            .unwrap();
+        Self {
+            output: child
+                .stdout
+                .take()
+                .map(|output| BufReader::new(output).lines()),
+            child,
+        }
     }
 
     fn write(&mut self, text: &str) {
-        self.child.stdin.as_mut().unwrap().write_all(text.as_bytes()).unwrap();
+        self.child
+            .stdin
+            .as_mut()
+            .unwrap()
+            .write_all(text.as_bytes())
+            .unwrap();
     }
 
     fn send(&mut self, message: &Value) {
@@ -79,11 +94,23 @@ fn a_client_may_write_large_messages_before_it_reads() {
 #[test]
 fn a_burst_beyond_the_limit_on_calls_is_served_in_turn() {
     let burst: String = (0..1000)
-        .map(|id| format!("{}\n", rpc::call(id, "count", json!({ "n": 1, "interval_ms": 1 }))))
+        .map(|id| {
+            format!(
+                "{}\n",
+                rpc::call(id, "count", json!({ "n": 1, "interval_ms": 1 }))
+            )
+        })
         .collect();
     for mut program in RUNTIMES.map(Program::start) {
         program.write(&burst);
-        assert_eq!(program.finish().iter().filter(|reply| reply["result"].is_object()).count(), 1000);
+        assert_eq!(
+            program
+                .finish()
+                .iter()
+                .filter(|reply| reply["result"].is_object())
+                .count(),
+            1000
+        );
     }
 }
 
@@ -92,14 +119,27 @@ fn a_call_can_ask_the_client_and_be_cancelled_while_another_runs() {
     for mut program in RUNTIMES.map(Program::start) {
         program.send(&rpc::initialize(rpc::LATEST));
         program.send(&endless(1));
-        program.send(&rpc::call(2, "test_input_required_result_list_roots", json!({})));
+        program.send(&rpc::call(
+            2,
+            "test_input_required_result_list_roots",
+            json!({}),
+        ));
         let question =
             std::iter::from_fn(|| program.read()).find(|message| message["method"] == "roots/list");
-        program.send(&rpc::result(&question.unwrap()["id"], json!({ "roots": [] })));
+        program.send(&rpc::result(
+            &question.unwrap()["id"],
+            json!({ "roots": [] }),
+        ));
         program.send(&rpc::cancel(1));
         let seen = program.finish();
-        let responses: Vec<_> = seen.iter().filter(|message| message["method"].is_null()).collect();
-        assert_eq!((responses.len(), text_of(responses[0])), (1, r#"{"roots":[]}"#));
+        let responses: Vec<_> = seen
+            .iter()
+            .filter(|message| message["method"].is_null())
+            .collect();
+        assert_eq!(
+            (responses.len(), text_of(responses[0])),
+            (1, r#"{"roots":[]}"#)
+        );
     }
 }
 
@@ -116,10 +156,20 @@ fn it_exits_when_nobody_reads_its_output() {
 #[test]
 fn a_signal_drains_it_while_its_input_is_open() {
     for mut program in RUNTIMES.map(Program::start) {
-        program.send(&rpc::call(1, "count", json!({ "n": 20, "interval_ms": 10 })));
+        program.send(&rpc::call(
+            1,
+            "count",
+            json!({ "n": 20, "interval_ms": 10 }),
+        ));
         program.read();
         let kill = format!("kill -TERM {}", program.child.id());
-        assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
+        assert!(
+            Command::new("sh")
+                .args(["-c", &kill])
+                .status()
+                .unwrap()
+                .success()
+        );
         assert_eq!(text_of(program.rest().last().unwrap()), "counted 20");
     }
 }

@@ -19,7 +19,9 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         match action {
             Action::Authenticate(id, _head) => server.identify(now, id, Caller::default()),
             Action::OtherPath(id, ..) => server.answer(now, id, Response::new(404)),
-            Action::Event(Event::Call(call)) => server.respond(now, &call, Ok(Reply::text("hello")))?,
+            Action::Event(Event::Call(call)) => {
+                server.respond(now, &call, Ok(Reply::text("hello")))?
+            }
             Action::Write(id) => {
                 let len = server.output(id).len();
                 socket.extend_from_slice(server.output(id));

@@ -22,8 +22,13 @@ pub enum Version {
 
 impl Version {
     /// Every revision, newest first.
-    pub const ALL: [Self; 5] =
-        [Self::V2026_07_28, Self::V2025_11_25, Self::V2025_06_18, Self::V2025_03_26, Self::V2024_11_05];
+    pub const ALL: [Self; 5] = [
+        Self::V2026_07_28,
+        Self::V2025_11_25,
+        Self::V2025_06_18,
+        Self::V2025_03_26,
+        Self::V2024_11_05,
+    ];
     /// The newest revision that opens with `initialize`.
     pub const LATEST_HANDSHAKE: Self = Self::V2025_11_25;
 
@@ -40,7 +45,9 @@ impl Version {
 
     /// The revision with this name on the wire.
     pub fn parse(name: &str) -> Option<Self> {
-        Self::ALL.into_iter().find(|version| version.as_str() == name)
+        Self::ALL
+            .into_iter()
+            .find(|version| version.as_str() == name)
     }
 
     /// Whether the revision opens with `initialize`, as opposed to describing the client in each request.

@@ -15,7 +15,10 @@ pub(crate) struct Entropy {
 
 impl Entropy {
     pub(crate) fn new(seed: Seed) -> Self {
-        Self { key: SecretKey::from(seed), draws: 0 }
+        Self {
+            key: SecretKey::from(seed),
+            draws: 0,
+        }
     }
 
     pub(crate) fn draw<const N: usize>(&mut self) -> [u8; N] {

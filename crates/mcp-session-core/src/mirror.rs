@@ -29,7 +29,9 @@ fn base64_contents(header: &str) -> Option<&str> {
 
 fn is_plain(text: &str) -> bool {
     // With no early exit, this is done many bytes at a time.
-    text.bytes().fold(true, |plain, byte| plain & matches!(byte, b' '..=b'~' | b'\t'))
+    text.bytes().fold(true, |plain, byte| {
+        plain & matches!(byte, b' '..=b'~' | b'\t')
+    })
 }
 
 /// The header value that stands for `text`.
@@ -37,13 +39,18 @@ pub fn encode(text: &str) -> Cow<'_, str> {
     if is_plain(text) && text.trim_ascii() == text && base64_contents(text).is_none() {
         return Cow::Borrowed(text);
     }
-    Cow::Owned(format!("{BASE64_OPEN}{}{BASE64_CLOSE}", STANDARD.encode(text)))
+    Cow::Owned(format!(
+        "{BASE64_OPEN}{}{BASE64_CLOSE}",
+        STANDARD.encode(text)
+    ))
 }
 
 /// The text that a header value stands for, unless it has invalid characters or broken Base64.
 pub fn decode(header: &str) -> Option<Cow<'_, str>> {
     match base64_contents(header) {
-        Some(contents) => String::from_utf8(STANDARD.decode(contents).ok()?).ok().map(Cow::Owned),
+        Some(contents) => String::from_utf8(STANDARD.decode(contents).ok()?)
+            .ok()
+            .map(Cow::Owned),
         None => is_plain(header).then_some(Cow::Borrowed(header)),
     }
 }
@@ -65,11 +72,18 @@ pub(crate) fn check<'a>(
             Some(text) if stands_for(&text, body) => return Ok(()),
             Some(text) => {
                 let value = body.string().unwrap_or(body.text().into());
-                format!("is {}, but the body has {}", Excerpt(&text), Excerpt(&value))
+                format!(
+                    "is {}, but the body has {}",
+                    Excerpt(&text),
+                    Excerpt(&value)
+                )
             }
         },
     };
-    Err(RpcError::new(RpcError::HEADER_MISMATCH, format!("the {name} header {fault}")))
+    Err(RpcError::new(
+        RpcError::HEADER_MISMATCH,
+        format!("the {name} header {fault}"),
+    ))
 }
 
 fn stands_for(header: &str, body: Json<'_>) -> bool {
@@ -129,7 +143,11 @@ impl ParamHeaders {
     fn collect(&mut self, schema: &Value, path: Option<&[&str]>) -> Result<(), InvalidAnnotation> {
         let keywords = match schema {
             Value::Object(keywords) => keywords,
-            Value::Array(schemas) => return schemas.iter().try_for_each(|schema| self.collect(schema, None)),
+            Value::Array(schemas) => {
+                return schemas
+                    .iter()
+                    .try_for_each(|schema| self.collect(schema, None));
+            }
             _ => return Ok(()),
         };
         for (keyword, value) in keywords {
@@ -138,11 +156,16 @@ impl ParamHeaders {
                 ANNOTATION => self.add(value, &schema["type"], path)?,
                 "properties" => {
                     for (name, property) in named {
-                        self.collect(property, path.map(|path| [path, &[name]].concat()).as_deref())?;
+                        self.collect(
+                            property,
+                            path.map(|path| [path, &[name]].concat()).as_deref(),
+                        )?;
                     }
                 }
                 "$defs" | "definitions" | "patternProperties" | "dependentSchemas" => {
-                    named.into_iter().try_for_each(|(_, schema)| self.collect(schema, None))?;
+                    named
+                        .into_iter()
+                        .try_for_each(|(_, schema)| self.collect(schema, None))?;
                 }
                 // These hold data, in which the annotation's name means nothing.
                 "const" | "default" | "enum" | "examples" => {}
@@ -152,14 +175,21 @@ impl ParamHeaders {
         Ok(())
     }
 
-    fn add(&mut self, name: &Value, kind: &Value, path: Option<&[&str]>) -> Result<(), InvalidAnnotation> {
+    fn add(
+        &mut self,
+        name: &Value,
+        kind: &Value,
+        path: Option<&[&str]>,
+    ) -> Result<(), InvalidAnnotation> {
         let Some(name) = name.as_str().filter(|name| is_token(name)) else {
             return Err(InvalidAnnotation::Name(name.to_string()));
         };
         let Some(path) = path.filter(|path| !path.is_empty()) else {
             return Err(InvalidAnnotation::Unreachable(name.into()));
         };
-        let kinds = kind.as_array().map_or(std::slice::from_ref(kind), Vec::as_slice);
+        let kinds = kind
+            .as_array()
+            .map_or(std::slice::from_ref(kind), Vec::as_slice);
         let mut kinds = kinds.iter().filter(|kind| *kind != "null").peekable();
         if kinds.peek().is_none()
             || !kinds.all(|kind| matches!(kind.as_str(), Some("string" | "integer" | "boolean")))
@@ -167,10 +197,17 @@ impl ParamHeaders {
             return Err(InvalidAnnotation::Type(name.into()));
         }
         let header = format!("Mcp-Param-{name}");
-        if self.0.iter().any(|param| param.header.eq_ignore_ascii_case(&header)) {
+        if self
+            .0
+            .iter()
+            .any(|param| param.header.eq_ignore_ascii_case(&header))
+        {
             return Err(InvalidAnnotation::Repeated(name.into()));
         }
-        self.0.push(Param { header, path: path.iter().map(|&step| step.into()).collect() });
+        self.0.push(Param {
+            header,
+            path: path.iter().map(|&step| step.into()).collect(),
+        });
         Ok(())
     }
 
@@ -180,8 +217,14 @@ impl ParamHeaders {
         arguments: Json<'a>,
     ) -> impl Iterator<Item = (&str, Option<Json<'a>>)> {
         self.0.iter().map(move |param| {
-            let value = param.path.iter().try_fold(arguments, |value, step| value.get(step));
-            (param.header.as_str(), value.filter(|value| !value.is_null()))
+            let value = param
+                .path
+                .iter()
+                .try_fold(arguments, |value, step| value.get(step));
+            (
+                param.header.as_str(),
+                value.filter(|value| !value.is_null()),
+            )
         })
     }
 
@@ -190,7 +233,10 @@ impl ParamHeaders {
         self.arguments(arguments).filter_map(|(header, value)| {
             let value = value?;
             let integer = || safe_integer(value.text()).map(|number| number.to_string().into());
-            let text = value.string().or_else(integer).unwrap_or(value.text().into());
+            let text = value
+                .string()
+                .or_else(integer)
+                .unwrap_or(value.text().into());
             Some((header, encode(&text).into_owned()))
         })
     }

@@ -9,7 +9,9 @@ use serde::{Deserialize, Serialize};
 ///
 /// Unlike `Instant` it can be saved, and made on bare WebAssembly. It should never run backwards, so
 /// read the wall clock once and add a monotonic clock to it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 pub struct Time(u64);
 
 impl Time {
@@ -24,7 +26,10 @@ impl Add<Duration> for Time {
 
     #[inline]
     fn add(self, span: Duration) -> Self {
-        Self(self.0.saturating_add(span.as_nanos().try_into().unwrap_or(u64::MAX)))
+        Self(
+            self.0
+                .saturating_add(span.as_nanos().try_into().unwrap_or(u64::MAX)),
+        )
     }
 }
 

@@ -29,21 +29,38 @@ const VALID: &[&str] = &[
     "u",
     "\u{7f}",
 ];
-const DOUBTFUL: &[&str] =
-    &["\\", "\"", "\n", "\0", r"\x", r"\é", r"\u12", r"\u12g4", r"\ud834", r"\udd1e", r"\ud834\u0041"];
+const DOUBTFUL: &[&str] = &[
+    "\\",
+    "\"",
+    "\n",
+    "\0",
+    r"\x",
+    r"\é",
+    r"\u12",
+    r"\u12g4",
+    r"\ud834",
+    r"\udd1e",
+    r"\ud834\u0041",
+];
 const TOKENS: &[&str] = &[
-    "{", "}", "[", "]", ",", ":", " ", "\n", r#""k""#, r#""k":"#, "0", "1", "-", "+", ".", "e", "E", "true",
-    "nul", "l", "false", "[]", "{}", "\u{c}",
+    "{", "}", "[", "]", ",", ":", " ", "\n", r#""k""#, r#""k":"#, "0", "1", "-", "+", ".", "e",
+    "E", "true", "nul", "l", "false", "[]", "{}", "\u{c}",
 ];
 
 /// Long enough that escapes and runs of backslashes fall on every side of a block's edge.
 fn contents(doubtful: u32) -> impl Strategy<Value = String> {
-    prop::collection::vec(prop_oneof![100 => select(VALID), doubtful => select(DOUBTFUL)], 0..90)
-        .prop_map(|pieces| pieces.concat())
+    prop::collection::vec(
+        prop_oneof![100 => select(VALID), doubtful => select(DOUBTFUL)],
+        0..90,
+    )
+    .prop_map(|pieces| pieces.concat())
 }
 
 fn is_json_to_us(value: &str) -> bool {
-    !matches!(Payload::parse(value, 128, 16).map_err(|rejected| rejected.reason), Err(Malformed::Syntax(_)))
+    !matches!(
+        Payload::parse(value, 128, 16).map_err(|rejected| rejected.reason),
+        Err(Malformed::Syntax(_))
+    )
 }
 
 #[derive(Debug, Deserialize, PartialEq)]
@@ -69,13 +86,17 @@ enum Guessed<'a> {
 fn a_value_nests_as_deep_as_in_serde_json() {
     for depth in 125..131 {
         let text = "[".repeat(depth) + &"]".repeat(depth);
-        assert_eq!(Json::new(&text).unwrap().parse::<Value>().ok(), serde_json::from_str(&text).ok());
+        assert_eq!(
+            Json::new(&text).unwrap().parse::<Value>().ok(),
+            serde_json::from_str(&text).ok()
+        );
     }
 }
 
 fn typed_text() -> impl Strategy<Value = String> {
     let string = || contents(1).prop_map(|contents| format!("\"{contents}\""));
-    let wrong = select(&["null", "7", "300", "[]", "{}", "\"x\"", "[null]"][..]).prop_map(String::from);
+    let wrong =
+        select(&["null", "7", "300", "[]", "{}", "\"x\"", "[null]"][..]).prop_map(String::from);
     Just("{}".to_owned()).prop_recursive(3, 12, 3, move |inner| {
         let member = prop_oneof![
             4 => string().prop_map(|text| format!(r#""te\u0078t" : {text}"#)),

@@ -16,7 +16,10 @@ pub(crate) struct Alarm<R: Runtime> {
 
 impl<R: Runtime> Alarm<R> {
     pub(crate) fn new(runtime: R) -> Self {
-        Self { runtime, timer: None }
+        Self {
+            runtime,
+            timer: None,
+        }
     }
 
     /// Frees the timer, ahead of a long wait with no deadline.
@@ -29,7 +32,10 @@ impl<R: Runtime> Alarm<R> {
         loop {
             self.timer.take_if(|(due, _)| *due > deadline);
             let (due, sleep) = self.timer.get_or_insert_with(|| {
-                (deadline, Box::pin(self.runtime.sleep_until(clock::instant(deadline))))
+                (
+                    deadline,
+                    Box::pin(self.runtime.sleep_until(clock::instant(deadline))),
+                )
             });
             if sleep.as_mut().poll(cx).is_pending() {
                 return false;

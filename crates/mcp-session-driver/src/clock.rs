@@ -6,8 +6,12 @@ use std::time::{Duration, Instant, SystemTime};
 use mcp_session_core::{Seed, Time};
 
 /// The wall clock is read once, so that setting it moves no deadline.
-static START: LazyLock<(Instant, Time)> =
-    LazyLock::new(|| (Instant::now(), Time::EPOCH + SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()));
+static START: LazyLock<(Instant, Time)> = LazyLock::new(|| {
+    (
+        Instant::now(),
+        Time::EPOCH + SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(),
+    )
+});
 
 pub(crate) fn now() -> Time {
     let (instant, time) = *START;

@@ -44,8 +44,9 @@ pub use server::hosted;
 pub mod prelude {
     pub use mcp_session_core::mirror::ParamHeaders;
     pub use mcp_session_core::server::{
-        AskError, Caller, CancelReason, Carrier, Change, Config, EndReason, Fallback, Gap, Input, Limits,
-        Message, Progress, Reason, Reply, RequestHead, Response, SendError, SessionId, SessionInfo, StateKey,
+        AskError, Caller, CancelReason, Carrier, Change, Config, EndReason, Fallback, Gap, Input,
+        Limits, Message, Progress, Reason, Reply, RequestHead, Response, SendError, SessionId,
+        SessionInfo, StateKey,
     };
     pub use mcp_session_core::{Dialect, Json, LogLevel, RpcError, Version};
     pub use serde_json::value::RawValue;

@@ -29,7 +29,11 @@ pub trait Runtime: Clone + Send + Sync + 'static {
     fn sleep_until(&self, deadline: Instant) -> Self::Sleep;
 
     /// Resolves `host` and connects to it, with Nagle's algorithm off and [`keep_alive`] on.
-    fn connect(&self, host: &str, port: u16) -> impl Future<Output = io::Result<Self::Socket>> + Send;
+    fn connect(
+        &self,
+        host: &str,
+        port: u16,
+    ) -> impl Future<Output = io::Result<Self::Socket>> + Send;
 
     /// Runs one poll of application code. A runtime whose handlers block moves this thread's other work
     /// elsewhere first.
@@ -58,7 +62,11 @@ pub trait Socket: Send + Unpin + 'static {
 
     /// Like [`Self::poll_read`], while the task waits for other things too. A runtime with blocking
     /// sockets may wait a little in `poll_read`, but never here.
-    fn poll_read_now(&mut self, cx: &mut Context<'_>, buffer: &mut [u8]) -> Poll<io::Result<usize>> {
+    fn poll_read_now(
+        &mut self,
+        cx: &mut Context<'_>,
+        buffer: &mut [u8],
+    ) -> Poll<io::Result<usize>> {
         self.poll_read(cx, buffer)
     }
 
@@ -86,5 +94,6 @@ pub trait Listener: Send + 'static {
     type Socket: Socket;
 
     /// Accepts a connection, with Nagle's algorithm off.
-    fn poll_accept(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<(Self::Socket, SocketAddr)>>;
+    fn poll_accept(&mut self, cx: &mut Context<'_>)
+    -> Poll<io::Result<(Self::Socket, SocketAddr)>>;
 }

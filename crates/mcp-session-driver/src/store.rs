@@ -103,7 +103,11 @@ impl std::fmt::Debug for Claim {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
             Self::Absent => f.write_str("Absent"),
-            Self::Granted { token, sequence, bytes } => {
+            Self::Granted {
+                token,
+                sequence,
+                bytes,
+            } => {
                 write!(f, "Granted({token}, {sequence}, {} bytes)", bytes.len())
             }
             Self::HeldBy(node) => write!(f, "HeldBy({node:?})"),

@@ -7,12 +7,13 @@ use std::time::Duration;
 
 use mcp_session_driver::BoxFuture;
 use mcp_session_tokio::client::{
-    Call, CallId, Client, Error, Event, Notification, Options, Request, RpcError, ServerInfo, ServerRequest,
-    json,
+    Call, CallId, Client, Error, Event, Notification, Options, Request, RpcError, ServerInfo,
+    ServerRequest, json,
 };
 use rmcp::model::{
-    self, ClientJsonRpcMessage, ClientNotification, ClientRequest, ClientResult, GetMeta, JsonRpcMessage,
-    ProgressToken, RequestId, ServerJsonRpcMessage, ServerNotification, ServerPeerInfo,
+    self, ClientJsonRpcMessage, ClientNotification, ClientRequest, ClientResult, GetMeta,
+    JsonRpcMessage, ProgressToken, RequestId, ServerJsonRpcMessage, ServerNotification,
+    ServerPeerInfo,
 };
 use rmcp::service::{RequestContext, RunningService, serve_directly};
 use rmcp::transport::Transport;
@@ -75,8 +76,16 @@ pub async fn connect_by<H: ClientHandler, F: Future<Output = Result<Client, Erro
     let client = open(options).await?;
     let server = peer_info(&client.server()).map_err(bad_reply)?;
     let (inbox, received) = mpsc::channel(32);
-    let service =
-        serve_directly(handler, Bridge { client, calls: HashMap::new(), inbox, received }, Some(server));
+    let service = serve_directly(
+        handler,
+        Bridge {
+            client,
+            calls: HashMap::new(),
+            inbox,
+            received,
+        },
+        Some(server),
+    );
     started.send_replace(Some(service.peer().clone()));
     Ok(service)
 }
@@ -85,8 +94,14 @@ fn peer_info(server: &ServerInfo) -> serde_json::Result<ServerPeerInfo> {
     let version = serde_json::from_value(server.version().as_str().into())?;
     let mut info = ServerPeerInfo::new(version, server.capabilities().parse()?);
     info.server_info = server.implementation().and_then(|json| json.parse().ok());
-    info.instructions = server.result().get("instructions").and_then(|json| json.parse().ok());
-    info.meta = server.result().get("_meta").and_then(|json| json.parse().ok());
+    info.instructions = server
+        .result()
+        .get("instructions")
+        .and_then(|json| json.parse().ok());
+    info.meta = server
+        .result()
+        .get("_meta")
+        .and_then(|json| json.parse().ok());
     Ok(info)
 }
 
@@ -97,15 +112,23 @@ async fn answer(
     id: RequestId,
     request: ServerRequest,
 ) -> Result<ClientResult, RpcError> {
-    let peer = peer.wait_for(Option::is_some).await.ok().and_then(|peer| peer.clone());
-    let mut context = RequestContext::new(id, peer.ok_or_else(|| RpcError::internal(Error::Closed))?);
+    let peer = peer
+        .wait_for(Option::is_some)
+        .await
+        .ok()
+        .and_then(|peer| peer.clone());
+    let mut context =
+        RequestContext::new(id, peer.ok_or_else(|| RpcError::internal(Error::Closed))?);
     let mut request: model::ServerRequest =
         wire::typed(request.method(), Some(request.params())).map_err(RpcError::invalid_params)?;
     context.meta = std::mem::take(request.get_meta_mut());
     // This future is dropped if the server withdraws. The handler runs on, and sees its token cancelled.
     let _withdrawn = context.ct.clone().drop_guard();
-    let answered = tokio::spawn(async move { handler.handle_request(request, context).await }).await;
-    answered.map_err(|_| RpcError::internal("request handler panicked"))?.map_err(wire::our_error)
+    let answered =
+        tokio::spawn(async move { handler.handle_request(request, context).await }).await;
+    answered
+        .map_err(|_| RpcError::internal("request handler panicked"))?
+        .map_err(wire::our_error)
 }
 
 fn bad_reply(fault: serde_json::Error) -> Error {
@@ -131,12 +154,20 @@ enum News {
 
 impl Bridge {
     /// The message is on its way when this returns, so messages leave in rmcp's order.
-    fn start(&mut self, message: ClientJsonRpcMessage) -> Result<BoxFuture<Result<(), Error>>, Error> {
+    fn start(
+        &mut self,
+        message: ClientJsonRpcMessage,
+    ) -> Result<BoxFuture<Result<(), Error>>, Error> {
         match message {
-            JsonRpcMessage::Request(request) => return self.start_call(request.id, &request.request),
+            JsonRpcMessage::Request(request) => {
+                return self.start_call(request.id, &request.request);
+            }
             JsonRpcMessage::Notification(message) => match message.notification {
                 ClientNotification::CancelledNotification(cancelled) => {
-                    cancelled.params.request_id.and_then(|id| self.calls.remove(&id));
+                    cancelled
+                        .params
+                        .request_id
+                        .and_then(|id| self.calls.remove(&id));
                 }
                 notification => {
                     let Untyped { method, params } = untyped(&notification)?;
@@ -157,8 +188,11 @@ impl Bridge {
     ) -> Result<BoxFuture<Result<(), Error>>, Error> {
         let Untyped { method, params } = untyped(request)?;
         let call = self.client.start(Request::new(method, params));
-        let (token, inbox, (cancel, cancelled)) =
-            (request.get_meta().get_progress_token(), self.inbox.clone(), oneshot::channel());
+        let (token, inbox, (cancel, cancelled)) = (
+            request.get_meta().get_progress_token(),
+            self.inbox.clone(),
+            oneshot::channel(),
+        );
         self.calls.insert(id.clone(), (call.id(), cancel));
         Ok(Box::pin(async move {
             let followed = tokio::select! {
@@ -171,10 +205,14 @@ impl Bridge {
     }
 
     fn translate(&self, notification: &Notification) -> serde_json::Result<ServerNotification> {
-        let mut typed: ServerNotification = wire::typed(notification.method(), Some(notification.params()))?;
+        let mut typed: ServerNotification =
+            wire::typed(notification.method(), Some(notification.params()))?;
         // The server names a subscription by our client's ID for its request, and rmcp knows its own.
         if typed.get_meta().subscription_id().is_some()
-            && let Some((id, _)) = self.calls.iter().find(|(_, (call, _))| Some(*call) == notification.call())
+            && let Some((id, _)) = self
+                .calls
+                .iter()
+                .find(|(_, (call, _))| Some(*call) == notification.call())
         {
             typed.get_meta_mut().set_subscription_id(id.clone());
         }
@@ -189,13 +227,22 @@ async fn follow(
     token: Option<ProgressToken>,
     inbox: &mpsc::Sender<News>,
 ) -> Result<(), Error> {
-    let deliver =
-        async |message| inbox.send(News::Message(Box::new(message))).await.map_err(|_| Error::Closed);
+    let deliver = async |message| {
+        inbox
+            .send(News::Message(Box::new(message)))
+            .await
+            .map_err(|_| Error::Closed)
+    };
     while let Some(progress) = call.progress().await {
         let typed = wire::typed("notifications/progress", Some(progress.params()));
-        if let (Ok(ServerNotification::ProgressNotification(mut progress)), Some(token)) = (typed, &token) {
+        if let (Ok(ServerNotification::ProgressNotification(mut progress)), Some(token)) =
+            (typed, &token)
+        {
             progress.params.progress_token = token.clone();
-            deliver(JsonRpcMessage::notification(ServerNotification::ProgressNotification(progress))).await?;
+            deliver(JsonRpcMessage::notification(
+                ServerNotification::ProgressNotification(progress),
+            ))
+            .await?;
         }
     }
     let outcome = match call.finish().await {
@@ -207,8 +254,13 @@ async fn follow(
             JsonRpcMessage::response(result, id.clone())
         }
         // 2026-07-28 gives some errors these statuses. With any other, the status is what matters.
-        Err(error) => match error.rpc().filter(|_| matches!(error.status(), None | Some(400 | 404))) {
-            Some(refusal) => JsonRpcMessage::error(wire::their_error(refusal.clone()), Some(id.clone())),
+        Err(error) => match error
+            .rpc()
+            .filter(|_| matches!(error.status(), None | Some(400 | 404)))
+        {
+            Some(refusal) => {
+                JsonRpcMessage::error(wire::their_error(refusal.clone()), Some(id.clone()))
+            }
             None => return Err(error),
         },
     };

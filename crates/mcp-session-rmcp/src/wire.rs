@@ -19,19 +19,29 @@ impl Untyped {
     }
 
     #[cfg(feature = "server")]
-    pub(crate) fn of_notification(typed: &rmcp::model::ServerNotification) -> serde_json::Result<Self> {
+    pub(crate) fn of_notification(
+        typed: &rmcp::model::ServerNotification,
+    ) -> serde_json::Result<Self> {
         match typed {
             // Progress can come in floods, and rmcp would first build a `Value`, to merge the extensions in.
-            rmcp::model::ServerNotification::ProgressNotification(it) if it.extensions.is_empty() => {
+            rmcp::model::ServerNotification::ProgressNotification(it)
+                if it.extensions.is_empty() =>
+            {
                 let params = Some(serde_json::value::to_raw_value(&it.params)?);
-                Ok(Self { method: "notifications/progress".into(), params })
+                Ok(Self {
+                    method: "notifications/progress".into(),
+                    params,
+                })
             }
             _ => Self::of(typed),
         }
     }
 }
 
-pub(crate) fn typed<T: DeserializeOwned>(method: &str, params: Option<Json<'_>>) -> serde_json::Result<T> {
+pub(crate) fn typed<T: DeserializeOwned>(
+    method: &str,
+    params: Option<Json<'_>>,
+) -> serde_json::Result<T> {
     let method = serde_json::to_string(method)?;
     serde_json::from_str(&match params {
         Some(params) => format!(r#"{{"method":{method},"params":{params}}}"#),
@@ -39,10 +49,30 @@ pub(crate) fn typed<T: DeserializeOwned>(method: &str, params: Option<Json<'_>>)
     })
 }
 
-pub(crate) fn our_error(ErrorData { code, message, data }: ErrorData) -> RpcError {
-    RpcError { code: code.0.into(), message: message.into(), data }
+pub(crate) fn our_error(
+    ErrorData {
+        code,
+        message,
+        data,
+    }: ErrorData,
+) -> RpcError {
+    RpcError {
+        code: code.0.into(),
+        message: message.into(),
+        data,
+    }
 }
 
-pub(crate) fn their_error(RpcError { code, message, data }: RpcError) -> ErrorData {
-    ErrorData::new(code.try_into().map_or(ErrorCode::INTERNAL_ERROR, ErrorCode), message, data)
+pub(crate) fn their_error(
+    RpcError {
+        code,
+        message,
+        data,
+    }: RpcError,
+) -> ErrorData {
+    ErrorData::new(
+        code.try_into().map_or(ErrorCode::INTERNAL_ERROR, ErrorCode),
+        message,
+        data,
+    )
 }

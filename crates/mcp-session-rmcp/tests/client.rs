@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use mcp_session_tokio::client::{Client, Error, Revision, connect_pipe};
 use mcp_session_tokio::{
-    Call, Caller, Change, Config, Input, LogLevel, Progress, Reply, Router, RpcError, Server, Tool, Value,
-    bind, json,
+    Call, Caller, Change, Config, Input, LogLevel, Progress, Reply, Router, RpcError, Server, Tool,
+    Value, bind, json,
 };
 use rmcp::model::*;
 use rmcp::service::{NotificationContext, RequestContext, RunningService, SubscriptionEnd};
@@ -24,11 +24,18 @@ impl ClientHandler for Application {
         )
     }
 
-    async fn list_roots(&self, _: RequestContext<RoleClient>) -> Result<ListRootsResult, ErrorData> {
+    async fn list_roots(
+        &self,
+        _: RequestContext<RoleClient>,
+    ) -> Result<ListRootsResult, ErrorData> {
         Ok(ListRootsResult::new(vec![Root::new("file:///a")]))
     }
 
-    async fn on_progress(&self, progress: ProgressNotificationParam, _: NotificationContext<RoleClient>) {
+    async fn on_progress(
+        &self,
+        progress: ProgressNotificationParam,
+        _: NotificationContext<RoleClient>,
+    ) {
         let _ = self.0.send(json!(progress));
     }
 
@@ -58,14 +65,16 @@ enum Way {
 
 async fn pair(way: Way) -> Pair {
     let (tell, told) = mpsc::unbounded_channel();
-    let (application, tool) =
-        (Application(tell.clone()), |name| Tool::new(name, "", json!({ "type": "object" })));
+    let (application, tool) = (Application(tell.clone()), |name| {
+        Tool::new(name, "", json!({ "type": "object" }))
+    });
     let tools = Router::new()
         .tool(tool("roots"), async |call: Call, _: Value| {
             Ok(match call.input("roots") {
-                Some(roots) => {
-                    Reply::text(format!("{} {roots}", call.client_info().unwrap().get("name").unwrap()))
-                }
+                Some(roots) => Reply::text(format!(
+                    "{} {roots}",
+                    call.client_info().unwrap().get("name").unwrap()
+                )),
                 None => Input::new().roots("roots").into(),
             })
         })
@@ -97,24 +106,35 @@ async fn pair(way: Way) -> Pair {
                 Way::Stateless => Revision::Newest,
                 Way::Pipe(revision) => revision,
             };
-            (config.log_level, config.outage_timeout) = (Some(LogLevel::Info), Duration::from_millis(200));
+            (config.log_level, config.outage_timeout) =
+                (Some(LogLevel::Info), Duration::from_millis(200));
         });
         if !matches!(way, Way::Pipe(_)) {
             return Client::connect_with(&url, options).await;
         }
         let (near, far) = tokio::io::duplex(4096);
-        tokio::spawn(mcp_session_tokio::serve_pipe(far, server.clone(), Caller::default()));
+        tokio::spawn(mcp_session_tokio::serve_pipe(
+            far,
+            server.clone(),
+            Caller::default(),
+        ));
         connect_pipe(near, options).await
     });
     let client = client.await.unwrap();
-    Pair { server, client, told }
+    Pair {
+        server,
+        client,
+        told,
+    }
 }
 
 async fn in_each(ways: &[Way], check: impl AsyncFn(Pair)) {
     for &way in ways {
-        tokio::time::timeout(Duration::from_secs(120), async { check(pair(way).await).await })
-            .await
-            .expect("it hangs");
+        tokio::time::timeout(Duration::from_secs(120), async {
+            check(pair(way).await).await
+        })
+        .await
+        .expect("it hangs");
     }
 }
 
@@ -127,19 +147,42 @@ const ALL: &[Way] = &[
 ];
 
 async fn text_of(pair: &Pair, tool: &'static str) -> Result<String, ServiceError> {
-    let result = pair.client.call_tool(CallToolRequestParams::new(tool)).await?;
+    let result = pair
+        .client
+        .call_tool(CallToolRequestParams::new(tool))
+        .await?;
     Ok(result.content[0].as_text().unwrap().text.clone())
 }
 
 #[tokio::test]
 async fn typed_calls_give_typed_results_and_errors() {
     in_each(ALL, async |pair| {
-        assert_eq!(pair.client.peer_info().unwrap().server_info.as_ref().unwrap().name, "ours");
+        assert_eq!(
+            pair.client
+                .peer_info()
+                .unwrap()
+                .server_info
+                .as_ref()
+                .unwrap()
+                .name,
+            "ours"
+        );
         assert_eq!(pair.client.list_all_tools().await.unwrap().len(), 3);
-        let code =
-            |error| if let ServiceError::McpError(error) = error { error.code } else { panic!("{error}") };
-        assert_eq!(code(text_of(&pair, "missing").await.unwrap_err()), ErrorCode::INVALID_PARAMS);
-        assert_eq!(code(pair.client.list_prompts(None).await.unwrap_err()), ErrorCode::METHOD_NOT_FOUND);
+        let code = |error| {
+            if let ServiceError::McpError(error) = error {
+                error.code
+            } else {
+                panic!("{error}")
+            }
+        };
+        assert_eq!(
+            code(text_of(&pair, "missing").await.unwrap_err()),
+            ErrorCode::INVALID_PARAMS
+        );
+        assert_eq!(
+            code(pair.client.list_prompts(None).await.unwrap_err()),
+            ErrorCode::METHOD_NOT_FOUND
+        );
         pair.client.cancel().await.unwrap();
     })
     .await;
@@ -148,7 +191,10 @@ async fn typed_calls_give_typed_results_and_errors() {
 #[tokio::test]
 async fn the_handler_introduces_the_application_and_answers_the_server() {
     in_each(ALL, async |pair| {
-        assert_eq!(text_of(&pair, "roots").await.unwrap(), r#""typed" {"roots":[{"uri":"file:///a"}]}"#);
+        assert_eq!(
+            text_of(&pair, "roots").await.unwrap(),
+            r#""typed" {"roots":[{"uri":"file:///a"}]}"#
+        );
     })
     .await;
 }
@@ -165,9 +211,14 @@ async fn a_call_logs_and_outlives_its_connection() {
 #[tokio::test]
 async fn progress_has_rmcps_token_and_a_cancellation_reaches_the_server() {
     in_each(ALL, async |mut pair| {
-        let request =
-            ClientRequest::CallToolRequest(CallToolRequest::new(CallToolRequestParams::new("wait")));
-        let handle = pair.client.send_cancellable_request(request, Default::default()).await.unwrap();
+        let request = ClientRequest::CallToolRequest(CallToolRequest::new(
+            CallToolRequestParams::new("wait"),
+        ));
+        let handle = pair
+            .client
+            .send_cancellable_request(request, Default::default())
+            .await
+            .unwrap();
         assert_eq!(
             pair.told.recv().await.unwrap(),
             json!({ "progressToken": handle.progress_token, "progress": 1.0 })
@@ -190,7 +241,10 @@ async fn a_subscription_gets_its_changes_and_its_end() {
         ));
         pair.server.shut_down();
         assert!(subscription.next().await.unwrap().is_none());
-        assert!(matches!(subscription.end(), Some(SubscriptionEnd::Graceful(_))));
+        assert!(matches!(
+            subscription.end(),
+            Some(SubscriptionEnd::Graceful(_))
+        ));
     })
     .await;
 }

@@ -14,7 +14,10 @@ impl Schedule {
     pub fn from_bytes(bytes: &[u8]) -> Self {
         let (setup, ops) = bytes.split_first_chunk().unwrap_or((&[0; 12], &[]));
         let ops = ops.as_chunks().0.iter().map(|&op| Op::from_bytes(op));
-        Self { setup: Setup::from_bytes(*setup), ops: ops.collect() }
+        Self {
+            setup: Setup::from_bytes(*setup),
+            ops: ops.collect(),
+        }
     }
 
     /// A random schedule. Each leaves some kinds of operation out, so that the others get to go deep.
@@ -29,16 +32,23 @@ impl Schedule {
         let setup = Setup::from_bytes(std::array::from_fn(|_| next() as u8));
         let (len, peers) = (10 + next() % 70, 1 + next() % 3);
         let mut op = || Op::from_bytes((next() as u32).to_le_bytes());
-        let is_essential = |op: &Op| matches!(op, Op::Call { .. } | Op::Emit { .. } | Op::Resume { .. });
+        let is_essential =
+            |op: &Op| matches!(op, Op::Call { .. } | Op::Emit { .. } | Op::Resume { .. });
         let left_out: Vec<_> = (0..16)
             .map(|_| op())
             .filter(|op| !is_essential(op))
             .map(|op| std::mem::discriminant(&op))
             .collect();
         let mut ops = std::iter::repeat_with(op);
-        let mut chosen: Vec<_> =
-            ops.by_ref().filter(|op| matches!(op, Op::Open { .. })).take(peers as usize).collect();
-        chosen.extend(ops.filter(|op| !left_out.contains(&std::mem::discriminant(op))).take(len as usize));
+        let mut chosen: Vec<_> = ops
+            .by_ref()
+            .filter(|op| matches!(op, Op::Open { .. }))
+            .take(peers as usize)
+            .collect();
+        chosen.extend(
+            ops.filter(|op| !left_out.contains(&std::mem::discriminant(op)))
+                .take(len as usize),
+        );
         Self { setup, ops: chosen }
     }
 }
@@ -61,7 +71,10 @@ impl Setup {
             sessions: limit(8, [1, 2]).filter(|_| bytes[8] >= 128),
             max_connection_seconds: choose(bytes[9], [None, None, None, Some(1)]),
             socket_bytes: choose(bytes[10], [None, None, Some(400), Some(2000)]),
-            split: choose(bytes[11], [None, None, None, None, None, None, None, Some(37)]),
+            split: choose(
+                bytes[11],
+                [None, None, None, None, None, None, None, Some(37)],
+            ),
         }
     }
 }
@@ -72,53 +85,113 @@ impl Op {
         // Mostly the newest, so that operations build on each other.
         let which = if a < 128 { 0 } else { a % 8 };
         let (peer, handler, session, link) = (which, which, which, which);
-        let pace = choose(c, [Pace::Free, Pace::Free, Pace::Free, Pace::SlowReader, Pace::SlowReader]);
+        let pace = choose(
+            c,
+            [
+                Pace::Free,
+                Pace::Free,
+                Pace::Free,
+                Pace::SlowReader,
+                Pace::SlowReader,
+            ],
+        );
         let pace = if c >= 244 { Pace::SlowWriter } else { pace };
         let count = choose(b, [1, 1, 2, 3, 7]);
         // The largest is more than the server hands over in one poll.
-        let size = if (b, c) >= (255, 192) { 270_000 } else { choose(c, [0, 0, 0, 30, 300, 3000]) };
+        let size = if (b, c) >= (255, 192) {
+            270_000
+        } else {
+            choose(c, [0, 0, 0, 30, 300, 3000])
+        };
         match kind {
-            0..6 => Self::Open { kind: Kind::from_byte(b), principal: c % 3 },
-            6..40 => Self::Call { peer, shape: Shape::from_byte(b), pace },
+            0..6 => Self::Open {
+                kind: Kind::from_byte(b),
+                principal: c % 3,
+            },
+            6..40 => Self::Call {
+                peer,
+                shape: Shape::from_byte(b),
+                pace,
+            },
             40..50 => Self::Listen { peer, pace },
             50..52 => Self::RestartClient { peer },
             52..80 => {
                 let (latest, stale) = (Cursor::Latest, Cursor::Stale(b / 32 + 1));
                 let odd = choose(b / 8, [Cursor::Foreign, Cursor::Malformed, Cursor::Absent]);
-                let cursor = choose(b, [latest, latest, latest, latest, stale, stale, stale, odd]);
-                Self::Resume { stream: which, cursor, pace }
+                let cursor = choose(
+                    b,
+                    [latest, latest, latest, latest, stale, stale, stale, odd],
+                );
+                Self::Resume {
+                    stream: which,
+                    cursor,
+                    pace,
+                }
             }
-            80..88 => Self::Answer { peer, refuse: b % 4 == 0 },
+            80..88 => Self::Answer {
+                peer,
+                refuse: b % 4 == 0,
+            },
             88..93 => Self::Cancel { call: which },
             93 => Self::Delete { peer },
-            94..96 => Self::Impersonate { peer, attempt: b % 4 },
-            96..126 => Self::Emit { handler, count, size },
+            94..96 => Self::Impersonate {
+                peer,
+                attempt: b % 4,
+            },
+            96..126 => Self::Emit {
+                handler,
+                count,
+                size,
+            },
             126..131 => Self::Ask { handler },
             131..150 => {
                 let (result, input) = (Ending::Result { size }, Ending::Input { requests: c % 3 });
-                Self::Finish { handler, ending: choose(b, [result, result, result, Ending::Error, input]) }
+                Self::Finish {
+                    handler,
+                    ending: choose(b, [result, result, result, Ending::Error, input]),
+                }
             }
             150..153 => Self::CloseConnection { handler },
-            153..173 => Self::Notify { session, count, size },
+            153..173 => Self::Notify {
+                session,
+                count,
+                size,
+            },
             173..175 => Self::AskSession { session },
             175..179 => Self::Announce { peer },
             179 => Self::EndSession { session },
             180..188 => Self::SetPace { link, pace },
-            188..202 => Self::Deliver { link, bytes: u32::from(b) * choose(c, [1, 3, 3, 9, 9, 1200]) + 1 },
+            188..202 => Self::Deliver {
+                link,
+                bytes: u32::from(b) * choose(c, [1, 3, 3, 9, 9, 1200]) + 1,
+            },
             202..214 => Self::Cut { link },
             214..219 => Self::HalfOpen { link },
             219..235 => {
-                let long = choose(c, [16_000, 16_000, 61_000, 200_000, 301_000, 601_000, 90_000_000]);
-                Self::Advance { millis: choose(b, [1, 60, 60, 300, 1100, 1100, 1100, long]) }
+                let long = choose(
+                    c,
+                    [
+                        16_000, 16_000, 61_000, 200_000, 301_000, 601_000, 90_000_000,
+                    ],
+                );
+                Self::Advance {
+                    millis: choose(b, [1, 60, 60, 300, 1100, 1100, 1100, long]),
+                }
             }
             235..246 => {
                 use StoreStep::{Commit, Fail, Outage, Recover, Write};
-                Self::Store(choose(b, [Fail, Fail, Write, Commit, Commit, Outage, Recover]))
+                Self::Store(choose(
+                    b,
+                    [Fail, Fail, Write, Commit, Commit, Outage, Recover],
+                ))
             }
             246..248 => Self::Abandon { session },
             248..250 => Self::Release { session },
             250 => Self::Drain,
-            251.. => Self::Restart(choose(b, [Restart::Crash, Restart::Snapshot, Restart::Graceful])),
+            251.. => Self::Restart(choose(
+                b,
+                [Restart::Crash, Restart::Snapshot, Restart::Graceful],
+            )),
         }
     }
 }
@@ -131,17 +204,55 @@ impl Kind {
         match byte {
             0..176 => choose(
                 byte,
-                [primed, primed, primed, unprimed, batching, Self::HttpSse, Self::HttpSse, alone],
+                [
+                    primed,
+                    primed,
+                    primed,
+                    unprimed,
+                    batching,
+                    Self::HttpSse,
+                    Self::HttpSse,
+                    alone,
+                ],
             ),
-            176.. => choose(byte, [Self::Real(None), Self::Real(None), stateless, old, Self::RealHttpSse]),
+            176.. => choose(
+                byte,
+                [
+                    Self::Real(None),
+                    Self::Real(None),
+                    stateless,
+                    old,
+                    Self::RealHttpSse,
+                ],
+            ),
         }
     }
 }
 
 impl Shape {
     fn from_byte(byte: u8) -> Self {
-        let rare = choose(byte / 8, [Self::JsonOnly, Self::SelfCancelling { before: byte >= 128 }]);
+        let rare = choose(
+            byte / 8,
+            [
+                Self::JsonOnly,
+                Self::SelfCancelling {
+                    before: byte >= 128,
+                },
+            ],
+        );
         let plain = Self::Plain;
-        choose(byte, [plain, plain, plain, Self::SseOnly, Self::SameId, Self::Batch, Self::Subscribe, rare])
+        choose(
+            byte,
+            [
+                plain,
+                plain,
+                plain,
+                Self::SseOnly,
+                Self::SameId,
+                Self::Batch,
+                Self::Subscribe,
+                rare,
+            ],
+        )
     }
 }

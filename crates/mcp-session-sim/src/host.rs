@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use mcp_session_core::server::{
-    AskError, AskId, Call, CancelReason, Change, Config, Edit, EndReason, Event, Input, Notification,
-    Progress, Reply, RestoreError, SendError, Sender, Server, SessionId,
+    AskError, AskId, Call, CancelReason, Change, Config, Edit, EndReason, Event, Input,
+    Notification, Progress, Reply, RestoreError, SendError, Sender, Server, SessionId,
 };
 use mcp_session_core::{Json, RpcError};
 use serde_json::json;
@@ -64,35 +64,63 @@ impl Host {
     /// Does an operation of the application or the store.
     pub(crate) fn apply(&mut self, op: Op, ledger: &mut Ledger) -> Option<()> {
         let handlers = 0..self.handlers.len();
-        let live = |number| pick((0..ledger.sessions.len()).filter(|&at| ledger.sessions[at].live), number);
+        let live = |number| {
+            pick(
+                (0..ledger.sessions.len()).filter(|&at| ledger.sessions[at].live),
+                number,
+            )
+        };
         match op {
-            Op::Emit { handler, count, size } => {
+            Op::Emit {
+                handler,
+                count,
+                size,
+            } => {
                 let handler = pick(handlers, handler)?;
                 (0..count).for_each(|_| self.emit(handler, size, ledger));
             }
             Op::Ask { handler } => {
-                let Handler { ref call, index, .. } = self.handlers[pick(handlers, handler)?];
+                let Handler {
+                    ref call, index, ..
+                } = self.handlers[pick(handlers, handler)?];
                 ledger.calls[index].has_asked = true;
                 self.ask(call.into(), ("call", index), ledger);
             }
             Op::Finish { handler, ending } => self.finish(pick(handlers, handler)?, ending, ledger),
             Op::CloseConnection { handler } => {
-                let Handler { call, cancelled, .. } = &self.handlers[pick(handlers, handler)?];
-                let closed = self.server.endpoint().close_connection(ledger.now, call.id());
+                let Handler {
+                    call, cancelled, ..
+                } = &self.handlers[pick(handlers, handler)?];
+                let closed = self
+                    .server
+                    .endpoint()
+                    .close_connection(ledger.now, call.id());
                 assert_eq!(closed.err(), cancelled.map(SendError::Cancelled));
             }
-            Op::Notify { session, count, size } => {
+            Op::Notify {
+                session,
+                count,
+                size,
+            } => {
                 let session = live(session)?;
                 (0..count).for_each(|_| self.notify(session, size, ledger));
             }
             Op::AskSession { session } => {
                 let session = live(session)?;
-                self.ask(ledger.sessions[session].id.into(), ("session", session), ledger);
+                self.ask(
+                    ledger.sessions[session].id.into(),
+                    ("session", session),
+                    ledger,
+                );
             }
             Op::Announce { peer } => self.announce(pick(0..ledger.principals.len(), peer)?, ledger),
             Op::EndSession { session } => {
                 let id = ledger.sessions[live(session)?].id;
-                assert!(self.server.endpoint().end_session(ledger.now, id, EndReason::Closed));
+                assert!(
+                    self.server
+                        .endpoint()
+                        .end_session(ledger.now, id, EndReason::Closed)
+                );
             }
             Op::Release { session } | Op::Abandon { session } if ledger.durable.is_some() => {
                 self.hand_over(live(session)?, matches!(op, Op::Abandon { .. }), ledger)
@@ -107,10 +135,13 @@ impl Host {
             Op::Store(StoreStep::Write) => _ = self.store.write(ledger),
             Op::Store(StoreStep::Commit) => {
                 self.store.write(ledger);
-                self.server.endpoint().handle_commit(self.store.unacknowledged.take()?);
+                self.server
+                    .endpoint()
+                    .handle_commit(self.store.unacknowledged.take()?);
             }
             Op::Drain => {
-                (self.draining, ledger.has_drained, ledger.upsets) = (true, true, ledger.upsets + 1);
+                (self.draining, ledger.has_drained, ledger.upsets) =
+                    (true, true, ledger.upsets + 1);
                 self.server.shut_down(ledger.now);
             }
             _ => unreachable!("{op:?} is not the host's"),
@@ -120,7 +151,10 @@ impl Host {
 
     fn emit(&mut self, handler: usize, size: u32, ledger: &mut Ledger) {
         let handler = &mut self.handlers[handler];
-        let (text, emitted) = (label(handler.index, size), &mut ledger.calls[handler.index].emitted);
+        let (text, emitted) = (
+            label(handler.index, size),
+            &mut ledger.calls[handler.index].emitted,
+        );
         let progress = Progress::new((*emitted + 1) as f64).message(&text);
         match self.server.progress(ledger.now, &handler.call, progress) {
             Ok(()) => *emitted += 1,
@@ -128,7 +162,9 @@ impl Host {
                 handler.blocked = true;
                 return ledger.tally.blocked_sends += 1;
             }
-            Err(error) => return assert_eq!(Some(error), handler.cancelled.map(SendError::Cancelled)),
+            Err(error) => {
+                return assert_eq!(Some(error), handler.cancelled.map(SendError::Cancelled));
+            }
         }
         assert_eq!(handler.cancelled, None, "a cancelled call could send");
         ledger.count_message(size);
@@ -136,10 +172,18 @@ impl Host {
 
     pub(crate) fn notify(&mut self, session: usize, size: u32, ledger: &mut Ledger) {
         let facts = &mut ledger.sessions[session];
-        let params = format!(r#"{{{},"pad":"{}"}}"#, note_mark(session, facts.notes.len()), label(0, size));
+        let params = format!(
+            r#"{{{},"pad":"{}"}}"#,
+            note_mark(session, facts.notes.len()),
+            label(0, size)
+        );
         let mut buffer = Vec::new();
         let note = Notification::new(&mut buffer, NOTE, &Json::new(&params).unwrap()).unwrap();
-        match self.server.endpoint().send(ledger.now, facts.id.into(), &note) {
+        match self
+            .server
+            .endpoint()
+            .send(ledger.now, facts.id.into(), &note)
+        {
             Ok(()) => {
                 facts.notes.push(Fate::Sent);
                 ledger.count_message(size);
@@ -151,27 +195,48 @@ impl Host {
 
     pub(crate) fn announce(&mut self, peer: usize, ledger: &mut Ledger) {
         ledger.count_message(0);
-        self.server.endpoint().announce(ledger.now, &Change::Resource(resource(peer)));
+        self.server
+            .endpoint()
+            .announce(ledger.now, &Change::Resource(resource(peer)));
     }
 
     fn ask(&mut self, sender: Sender, (owner, index): (&str, usize), ledger: &mut Ledger) {
         self.asks_made += 1;
         ledger.count_message(300);
         let params = json!({ owner: index, "number": self.asks_made }).to_string();
-        match self.server.endpoint().ask(ledger.now, sender, "roots/list", Json::new(&params).unwrap()) {
-            Ok(id) => assert_eq!(self.asks.insert(id, self.asks_made), None, "two requests share an ID"),
+        match self.server.endpoint().ask(
+            ledger.now,
+            sender,
+            "roots/list",
+            Json::new(&params).unwrap(),
+        ) {
+            Ok(id) => assert_eq!(
+                self.asks.insert(id, self.asks_made),
+                None,
+                "two requests share an ID"
+            ),
             Err(
-                AskError::NoRoute | AskError::MissingCapability(_) | AskError::Send(SendError::Cancelled(_)),
+                AskError::NoRoute
+                | AskError::MissingCapability(_)
+                | AskError::Send(SendError::Cancelled(_)),
             ) => {}
             Err(AskError::Lost) => {
-                assert!(ledger.may_have_trimmed(), "a request was dropped within the limits")
+                assert!(
+                    ledger.may_have_trimmed(),
+                    "a request was dropped within the limits"
+                )
             }
             Err(error) => panic!("a request to a client failed: {error}"),
         }
     }
 
     pub(crate) fn finish(&mut self, handler: usize, ending: Ending, ledger: &mut Ledger) {
-        let Handler { call, index, cancelled, .. } = self.handlers.remove(handler);
+        let Handler {
+            call,
+            index,
+            cancelled,
+            ..
+        } = self.handlers.remove(handler);
         let returned = match ending {
             Ending::Result { size } => {
                 ledger.count_message(size);
@@ -185,13 +250,21 @@ impl Host {
                 (facts.has_asked, facts.disturbed, facts.gathering) = (true, true, true);
                 let input = Input::new().state(format!("{} {requests}", ledger.calls[index].runs));
                 let ask = |input: Input, key: u8| {
-                    input.request(&key.to_string(), "roots/list", json!({ "call": index, "number": key }))
+                    input.request(
+                        &key.to_string(),
+                        "roots/list",
+                        json!({ "call": index, "number": key }),
+                    )
                 };
                 Ok((0..requests).fold(input, ask).into())
             }
         };
         let responded = self.server.respond(ledger.now, &call, returned);
-        assert_eq!(responded.err(), cancelled.map(SendError::Cancelled), "the handler was not told");
+        assert_eq!(
+            responded.err(),
+            cancelled.map(SendError::Cancelled),
+            "the handler was not told"
+        );
         if !matches!(ending, Ending::Input { .. }) {
             ledger.calls[index].answered = responded.is_ok();
             let again = self.server.respond(ledger.now, &call, Ok(Reply::empty()));
@@ -203,14 +276,24 @@ impl Host {
         match event {
             Event::Call(call) if call.method() == "tools/call" => self.start(call, ledger),
             Event::Call(call) => _ = self.server.respond(ledger.now, &call, Ok(Reply::empty())),
-            Event::Writable(Sender::Call(id)) => {
-                self.handlers.iter_mut().filter(|it| it.call.id() == id).for_each(|it| it.blocked = false)
+            Event::Writable(Sender::Call(id)) => self
+                .handlers
+                .iter_mut()
+                .filter(|it| it.call.id() == id)
+                .for_each(|it| it.blocked = false),
+            Event::Writable(Sender::Session(id)) => {
+                ledger.sessions[ledger.by_id[&id]].blocked = false
             }
-            Event::Writable(Sender::Session(id)) => ledger.sessions[ledger.by_id[&id]].blocked = false,
             Event::Cancelled(id, reason) => {
-                let Some(handler) = self.handlers.iter_mut().find(|it| it.call.id() == id) else { return };
+                let Some(handler) = self.handlers.iter_mut().find(|it| it.call.id() == id) else {
+                    return;
+                };
                 let facts = &mut ledger.calls[handler.index];
-                assert_eq!(handler.cancelled.replace(reason), None, "a call was cancelled twice");
+                assert_eq!(
+                    handler.cancelled.replace(reason),
+                    None,
+                    "a call was cancelled twice"
+                );
                 assert!(
                     reason != CancelReason::Client || facts.cancelled_by_client,
                     "the wrong call was cancelled"
@@ -227,9 +310,16 @@ impl Host {
                 (handler.blocked, facts.disturbed) = (false, true);
             }
             Event::Answered(id, answer) => {
-                let number = self.asks.remove(&id).expect("a request to a client had two outcomes");
+                let number = self
+                    .asks
+                    .remove(&id)
+                    .expect("a request to a client had two outcomes");
                 if let Ok(answer) = answer {
-                    assert_eq!(answer.get(), json!({ "number": number }).to_string(), "the wrong answer");
+                    assert_eq!(
+                        answer.get(),
+                        json!({ "number": number }).to_string(),
+                        "the wrong answer"
+                    );
                 }
             }
             Event::SessionOpened(info) => {
@@ -238,11 +328,17 @@ impl Host {
                 if index == ledger.sessions.len() {
                     ledger.sessions.push(SessionFacts::new(id, active_at));
                 }
-                assert!(!std::mem::replace(&mut ledger.sessions[index].live, true), "a session opened twice");
+                assert!(
+                    !std::mem::replace(&mut ledger.sessions[index].live, true),
+                    "a session opened twice"
+                );
             }
             Event::SessionEnded(info, reason) => {
                 let may_have_trimmed = ledger.may_have_trimmed();
-                let (limits, facts) = (&ledger.limits, &mut ledger.sessions[ledger.by_id[&info.id()]]);
+                let (limits, facts) = (
+                    &ledger.limits,
+                    &mut ledger.sessions[ledger.by_id[&info.id()]],
+                );
                 assert!(std::mem::take(&mut facts.live), "a session ended twice");
                 // Nothing here restores a session that was released to make room.
                 facts.has_ended |= reason != EndReason::Released
@@ -272,14 +368,27 @@ impl Host {
     }
 
     fn start(&mut self, call: Call, ledger: &mut Ledger) {
-        let index: usize = call.arguments().get("call").and_then(|index| index.parse().ok()).unwrap();
-        let (round, requests) = call.state().and_then(|state| state.split_once(' ')).unwrap_or(("0", "0"));
+        let index: usize = call
+            .arguments()
+            .get("call")
+            .and_then(|index| index.parse().ok())
+            .unwrap();
+        let (round, requests) = call
+            .state()
+            .and_then(|state| state.split_once(' '))
+            .unwrap_or(("0", "0"));
         let facts = &mut ledger.calls[index];
         assert_eq!(round, facts.runs.to_string(), "call {index} ran twice");
         assert!(!facts.refused, "call {index} was refused, and ran");
         for key in 0..requests.parse().unwrap() {
-            let answer = call.input(&format!("{key}")).and_then(|answer| answer.get("number")?.parse().ok());
-            assert_eq!(answer, Some::<u8>(key), "a round came back with the wrong answer");
+            let answer = call
+                .input(&format!("{key}"))
+                .and_then(|answer| answer.get("number")?.parse().ok());
+            assert_eq!(
+                answer,
+                Some::<u8>(key),
+                "a round came back with the wrong answer"
+            );
         }
         (facts.runs, facts.gathering) = (facts.runs + 1, false);
         let peer = facts.peer;
@@ -290,17 +399,28 @@ impl Host {
             ledger.sessions[session].active_at = ledger.now;
         }
         ledger.tally.calls += 1;
-        self.handlers.push(Handler { call, index, blocked: false, cancelled: None });
+        self.handlers.push(Handler {
+            call,
+            index,
+            blocked: false,
+            cancelled: None,
+        });
     }
 
     /// Takes the server's records, and commits them unless the store is failing. Says whether it did.
     pub(crate) fn tend_store(&mut self, force: bool, ledger: &mut Ledger) -> bool {
-        self.store.waiting.extend(self.server.endpoint().poll_journal(ledger.now));
+        self.store
+            .waiting
+            .extend(self.server.endpoint().poll_journal(ledger.now));
         if self.store.failing && !force {
             return false;
         }
         while self.store.write(ledger) {}
-        self.store.unacknowledged.take().map(|batch| self.server.endpoint().handle_commit(batch)).is_some()
+        self.store
+            .unacknowledged
+            .take()
+            .map(|batch| self.server.endpoint().handle_commit(batch))
+            .is_some()
     }
 
     /// Lets go of a session, with its last records or without them, and restores it from the store.
@@ -313,10 +433,17 @@ impl Host {
             .for_each(|call| call.disturbed = true);
         (self.handing_over, ledger.has_drained) = (Some(id), ledger.has_drained || abandon);
         if abandon {
-            self.store.waiting.iter_mut().for_each(|batch| batch.writes.retain(|write| write.session != id));
+            self.store
+                .waiting
+                .iter_mut()
+                .for_each(|batch| batch.writes.retain(|write| write.session != id));
             self.server.endpoint().abandon(ledger.now, id);
         } else {
-            assert!(self.server.endpoint().end_session(ledger.now, id, EndReason::Released));
+            assert!(
+                self.server
+                    .endpoint()
+                    .end_session(ledger.now, id, EndReason::Released)
+            );
         }
         self.tend_store(true, ledger);
         write_off_unstored(session, ledger);
@@ -328,8 +455,18 @@ impl Host {
 
     pub(crate) fn snapshot_all(&mut self, ledger: &mut Ledger) {
         self.store.sessions.clear();
-        for id in ledger.sessions.iter().filter(|it| it.live).map(|it| it.id).collect::<Vec<_>>() {
-            let snapshot = self.server.endpoint().snapshot(id).expect("a live session has a snapshot");
+        for id in ledger
+            .sessions
+            .iter()
+            .filter(|it| it.live)
+            .map(|it| it.id)
+            .collect::<Vec<_>>()
+        {
+            let snapshot = self
+                .server
+                .endpoint()
+                .snapshot(id)
+                .expect("a live session has a snapshot");
             self.store.apply(id, Edit::Replace(snapshot), ledger);
         }
     }
@@ -341,7 +478,10 @@ impl Host {
         self.server = boot(&self.config, self.boots, ledger);
         (self.handlers, self.asks, self.draining, self.is_closing) = Default::default();
         (self.store.waiting, self.store.unacknowledged) = Default::default();
-        ledger.calls.iter_mut().for_each(|call| call.disturbed = true);
+        ledger
+            .calls
+            .iter_mut()
+            .for_each(|call| call.disturbed = true);
         for session in 0..ledger.sessions.len() {
             write_off_unstored(session, ledger);
             let facts = &mut ledger.sessions[session];
@@ -357,7 +497,11 @@ impl Host {
     }
 
     fn restore(&mut self, id: SessionId, ledger: &mut Ledger) {
-        match self.server.endpoint().restore(ledger.now, id, &self.store.sessions[&id]) {
+        match self
+            .server
+            .endpoint()
+            .restore(ledger.now, id, &self.store.sessions[&id])
+        {
             Ok(()) => ledger.tally.restores += 1,
             Err(RestoreError::Full) => {
                 ledger.sessions[ledger.by_id[&id]].has_ended = true;
@@ -370,7 +514,8 @@ impl Host {
 
 fn write_off_unstored(session: usize, ledger: &mut Ledger) {
     for number in 0..ledger.sessions[session].notes.len() {
-        let unstored = || ledger.durable.is_some() && !ledger.is_durable(&note_mark(session, number));
+        let unstored =
+            || ledger.durable.is_some() && !ledger.is_durable(&note_mark(session, number));
         if ledger.sessions[session].notes[number] == Fate::Sent && unstored() {
             ledger.sessions[session].notes[number] = Fate::NeverStored;
         }

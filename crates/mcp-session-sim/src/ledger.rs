@@ -146,7 +146,10 @@ impl Ledger {
 
     pub(crate) fn new_call(&mut self, peer: usize) -> usize {
         self.count_message(1000);
-        self.calls.push(CallFacts { peer, ..CallFacts::default() });
+        self.calls.push(CallFacts {
+            peer,
+            ..CallFacts::default()
+        });
         self.calls.len() - 1
     }
 
@@ -158,7 +161,11 @@ impl Ledger {
     /// Whether enough has been sent that any budget could be spent.
     pub(crate) fn may_have_trimmed(&self) -> bool {
         let limits = &self.limits;
-        self.volume > limits.queue_bytes.min(limits.session_replay_bytes).min(limits.replay_bytes)
+        self.volume
+            > limits
+                .queue_bytes
+                .min(limits.session_replay_bytes)
+                .min(limits.replay_bytes)
     }
 
     /// Whether a whole stream, which a request at `held_at` was reading, may have been dropped.
@@ -167,11 +174,17 @@ impl Ledger {
     }
 
     pub(crate) fn is_durable(&self, text: &str) -> bool {
-        self.durable.as_ref().is_some_and(|all| memchr::memmem::rfind(all, text.as_bytes()).is_some())
+        self.durable
+            .as_ref()
+            .is_some_and(|all| memchr::memmem::rfind(all, text.as_bytes()).is_some())
     }
 
     /// Notes that `peer` is using a session, or has had a message from it.
     pub(crate) fn claim(&mut self, session: usize, peer: usize) {
-        assert_eq!(*self.sessions[session].owner.get_or_insert(peer), peer, "two peers are in one session");
+        assert_eq!(
+            *self.sessions[session].owner.get_or_insert(peer),
+            peer,
+            "two peers are in one session"
+        );
     }
 }

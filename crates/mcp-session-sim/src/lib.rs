@@ -65,7 +65,9 @@ fn shrink(mut schedule: Schedule, fails: impl Fn(&Schedule) -> bool) -> Schedule
         for width in [16, 4, 2, 1] {
             for start in (0..schedule.ops.len()).rev() {
                 let mut shorter = schedule.clone();
-                shorter.ops.drain(start.min(shorter.ops.len())..(start + width).min(shorter.ops.len()));
+                shorter
+                    .ops
+                    .drain(start.min(shorter.ops.len())..(start + width).min(shorter.ops.len()));
                 if fails(&shorter) {
                     schedule = shorter;
                 }

@@ -59,7 +59,10 @@ pub(crate) fn label(call: usize, size: u32) -> String {
 }
 
 pub(crate) fn call_in(label: &str) -> usize {
-    label.split_once(' ').and_then(|(call, _)| call.parse().ok()).expect("the text names its call")
+    label
+        .split_once(' ')
+        .and_then(|(call, _)| call.parse().ok())
+        .expect("the text names its call")
 }
 
 pub(crate) fn resource(peer: usize) -> String {

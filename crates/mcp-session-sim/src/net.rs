@@ -45,7 +45,8 @@ pub(crate) enum Dial {
 impl Dialer {
     pub(crate) fn connect(&mut self, peer: usize, pace: Pace) -> LinkId {
         self.links += 1;
-        self.requests.push((LinkId(self.links), Dial::Connect { peer, pace }));
+        self.requests
+            .push((LinkId(self.links), Dial::Connect { peer, pace }));
         LinkId(self.links)
     }
 

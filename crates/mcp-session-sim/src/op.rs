@@ -230,8 +230,12 @@ pub enum Restart {
 impl Setup {
     pub(crate) fn config(&self) -> Config {
         let mut config = Config::new("sim", "1");
-        config.capabilities.insert("resources".into(), json!({ "subscribe": true }));
-        config.max_connection_age = self.max_connection_seconds.map(std::time::Duration::from_secs);
+        config
+            .capabilities
+            .insert("resources".into(), json!({ "subscribe": true }));
+        config.max_connection_age = self
+            .max_connection_seconds
+            .map(std::time::Duration::from_secs);
         let limits = &mut config.limits;
         for (limit, value) in [
             (&mut limits.stream_window, self.stream_window),
@@ -241,8 +245,14 @@ impl Setup {
             (&mut limits.buffered_bytes, self.buffered_bytes),
             (&mut limits.json_reply_bytes, self.json_reply_bytes),
             (&mut limits.sessions, self.sessions),
-            (&mut limits.calls, self.sessions.map(|sessions| sessions * 3)),
-            (&mut limits.calls_per_session, self.sessions.map(|sessions| sessions + 2)),
+            (
+                &mut limits.calls,
+                self.sessions.map(|sessions| sessions * 3),
+            ),
+            (
+                &mut limits.calls_per_session,
+                self.sessions.map(|sessions| sessions + 2),
+            ),
             (&mut limits.listeners_per_session, self.sessions),
         ] {
             *limit = value.unwrap_or(*limit);
@@ -254,9 +264,14 @@ impl Setup {
 impl fmt::Display for Schedule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut setup = json!(self.setup);
-        setup.as_object_mut().into_iter().for_each(|setup| setup.retain(|_, value| !value.is_null()));
+        setup
+            .as_object_mut()
+            .into_iter()
+            .for_each(|setup| setup.retain(|_, value| !value.is_null()));
         writeln!(f, "{setup}")?;
-        self.ops.iter().try_for_each(|op| writeln!(f, "{}", json!(op)))
+        self.ops
+            .iter()
+            .try_for_each(|op| writeln!(f, "{}", json!(op)))
     }
 }
 
@@ -264,9 +279,15 @@ impl FromStr for Schedule {
     type Err = serde_json::Error;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let mut lines = text.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#'));
+        let mut lines = text
+            .lines()
+            .map(str::trim)
+            .filter(|line| !line.is_empty() && !line.starts_with('#'));
         let setup = serde_json::from_str(lines.next().unwrap_or_default())?;
-        Ok(Self { setup, ops: lines.map(serde_json::from_str).collect::<Result<_, _>>()? })
+        Ok(Self {
+            setup,
+            ops: lines.map(serde_json::from_str).collect::<Result<_, _>>()?,
+        })
     }
 }
 

@@ -22,19 +22,35 @@ impl Peer {
     }
 
     pub(crate) fn raw(&self) -> Option<&Raw> {
-        if let Self::Raw(raw) = self { Some(raw) } else { None }
+        if let Self::Raw(raw) = self {
+            Some(raw)
+        } else {
+            None
+        }
     }
 
     pub(crate) fn raw_mut(&mut self) -> Option<&mut Raw> {
-        if let Self::Raw(raw) = self { Some(raw) } else { None }
+        if let Self::Raw(raw) = self {
+            Some(raw)
+        } else {
+            None
+        }
     }
 
     pub(crate) fn real(&self) -> Option<&Real> {
-        if let Self::Real(real) = self { Some(real) } else { None }
+        if let Self::Real(real) = self {
+            Some(real)
+        } else {
+            None
+        }
     }
 
     pub(crate) fn real_mut(&mut self) -> Option<&mut Real> {
-        if let Self::Real(real) = self { Some(real) } else { None }
+        if let Self::Real(real) = self {
+            Some(real)
+        } else {
+            None
+        }
     }
 
     pub(crate) fn apply(&mut self, op: Op, ledger: &mut Ledger, dialer: &mut Dialer) -> Option<()> {
@@ -44,7 +60,12 @@ impl Peer {
         }
     }
 
-    pub(crate) fn cancel(&mut self, call: usize, ledger: &mut Ledger, dialer: &mut Dialer) -> Option<()> {
+    pub(crate) fn cancel(
+        &mut self,
+        call: usize,
+        ledger: &mut Ledger,
+        dialer: &mut Dialer,
+    ) -> Option<()> {
         match self {
             Self::Raw(raw) => raw.cancel(call, ledger, dialer),
             Self::Real(real) => real.cancel(call, ledger),

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use mcp_session_core::client::{
-    CallId, Client, Config, ConnectionId, Error, Event, Io, Notification, Output, Reply, Request, RequestId,
-    Revision, Subscription,
+    CallId, Client, Config, ConnectionId, Error, Event, Io, Notification, Output, Reply, Request,
+    RequestId, Revision, Subscription,
 };
 use mcp_session_core::server::Limits;
 use mcp_session_core::{Dialect, Json, RpcError, Time};
@@ -56,11 +56,18 @@ impl Real {
             _ => Revision::PreferSession,
         };
         let principal = ledger.principals[index].iter();
-        config.headers.extend(principal.map(|name| ("authorization".into(), format!("Bearer {name}"))));
+        config
+            .headers
+            .extend(principal.map(|name| ("authorization".into(), format!("Bearer {name}"))));
         Self {
             index,
-            client: Client::new("http://localhost/mcp", config.clone(), [index as u8; 32], ledger.now)
-                .unwrap(),
+            client: Client::new(
+                "http://localhost/mcp",
+                config.clone(),
+                [index as u8; 32],
+                ledger.now,
+            )
+            .unwrap(),
             config,
             opened_at: ledger.now,
             links: BTreeMap::new(),
@@ -82,20 +89,42 @@ impl Real {
                 let index = (shape != Shape::Subscribe).then(|| ledger.new_call(self.index));
                 let uris = vec![resource(self.index)];
                 let call = match index {
-                    Some(call) => {
-                        self.client.call(Request::tool("t", json!({ "call": call })).with_progress(), now)
-                    }
-                    None => self.client.subscribe(Subscription { uris, ..Subscription::default() }, now),
+                    Some(call) => self.client.call(
+                        Request::tool("t", json!({ "call": call })).with_progress(),
+                        now,
+                    ),
+                    None => self.client.subscribe(
+                        Subscription {
+                            uris,
+                            ..Subscription::default()
+                        },
+                        now,
+                    ),
                 };
-                (self.pace, self.asked_to_subscribe) = (pace, self.asked_to_subscribe || index.is_none());
-                self.calls.insert(call, Pending { index, started: now, progress: 0, is_resumable: false });
+                (self.pace, self.asked_to_subscribe) =
+                    (pace, self.asked_to_subscribe || index.is_none());
+                self.calls.insert(
+                    call,
+                    Pending {
+                        index,
+                        started: now,
+                        progress: 0,
+                        is_resumable: false,
+                    },
+                );
             }
             Op::Answer { refuse, .. } => {
                 let (request, number) = self.questions.pop_front()?;
                 let answer = json!({ "number": number }).to_string();
-                let answer =
-                    if refuse { Err(RpcError::new(1, "no")) } else { Ok(Json::new(&answer).unwrap()) };
-                assert!(self.client.respond(request, answer, now), "a request was withdrawn in silence");
+                let answer = if refuse {
+                    Err(RpcError::new(1, "no"))
+                } else {
+                    Ok(Json::new(&answer).unwrap())
+                };
+                assert!(
+                    self.client.respond(request, answer, now),
+                    "a request was withdrawn in silence"
+                );
             }
             Op::Delete { .. } => self.close(ledger),
             Op::RestartClient { .. } => {
@@ -103,8 +132,10 @@ impl Real {
                 std::mem::take(&mut self.links)
                     .into_keys()
                     .for_each(|link| dialer.request(link, Dial::Close));
-                let (client, calls) = Client::restore(&saved, self.config.clone(), [9; 32], now).unwrap();
-                self.calls.retain(|call, pending| pending.index.is_some() || calls.contains(call));
+                let (client, calls) =
+                    Client::restore(&saved, self.config.clone(), [9; 32], now).unwrap();
+                self.calls
+                    .retain(|call, pending| pending.index.is_some() || calls.contains(call));
                 assert!(
                     self.calls.keys().all(|call| calls.contains(call)),
                     "a restored client forgot a call"
@@ -120,7 +151,8 @@ impl Real {
     pub(crate) fn close(&mut self, ledger: &mut Ledger) {
         self.is_closed = true;
         self.client.close(ledger.now);
-        self.own_calls(ledger).for_each(|call| ledger.calls[call].cancelled_by_client = true);
+        self.own_calls(ledger)
+            .for_each(|call| ledger.calls[call].cancelled_by_client = true);
     }
 
     fn own_calls(&self, ledger: &Ledger) -> impl Iterator<Item = usize> + use<> {
@@ -129,7 +161,10 @@ impl Real {
     }
 
     pub(crate) fn cancel(&mut self, index: usize, ledger: &mut Ledger) -> Option<()> {
-        let (&call, _) = self.calls.iter().find(|(_, pending)| pending.index == Some(index))?;
+        let (&call, _) = self
+            .calls
+            .iter()
+            .find(|(_, pending)| pending.index == Some(index))?;
         ledger.calls[index].cancelled_by_client = true;
         self.client.cancel(call, ledger.now);
         Some(())
@@ -163,34 +198,51 @@ impl Real {
     /// Its session, if it is in one that has never ended.
     pub(crate) fn listening_in(&self, ledger: &Ledger) -> Option<usize> {
         let session = mcp_session_core::server::SessionId::parse(self.client.session_id()?)?;
-        Some(ledger.by_id[&session]).filter(|&session| !self.is_closed && !ledger.sessions[session].has_ended)
+        Some(ledger.by_id[&session])
+            .filter(|&session| !self.is_closed && !ledger.sessions[session].has_ended)
     }
 
     pub(crate) fn run(&mut self, ledger: &mut Ledger, dialer: &mut Dialer) {
-        if self.deadline().is_some_and(|deadline| deadline <= ledger.now) {
+        if self
+            .deadline()
+            .is_some_and(|deadline| deadline <= ledger.now)
+        {
             self.client.handle_timeout(ledger.now);
         }
         while let Some(io) = self.client.poll_io() {
-            let link_of =
-                |connection| self.links.iter().find(|(_, it)| **it == connection).map(|(link, _)| *link);
+            let link_of = |connection| {
+                self.links
+                    .iter()
+                    .find(|(_, it)| **it == connection)
+                    .map(|(link, _)| *link)
+            };
             match io {
                 Io::Connect(connection) => {
                     ledger.count_message(1000);
-                    self.links.insert(dialer.connect(self.index, Pace::Free), connection);
+                    self.links
+                        .insert(dialer.connect(self.index, Pace::Free), connection);
                     self.client.handle_connected(connection, ledger.now);
                 }
                 Io::Send(connection, bytes) => {
-                    let Some(link) = link_of(connection) else { continue };
+                    let Some(link) = link_of(connection) else {
+                        continue;
+                    };
                     ledger.count_message(1000);
                     let pace = std::mem::replace(&mut self.pace, Pace::Free);
                     dialer.request(
                         link,
-                        Dial::SetPace(if ledger.now < ledger.healed_at { pace } else { Pace::Free }),
+                        Dial::SetPace(if ledger.now < ledger.healed_at {
+                            pace
+                        } else {
+                            Pace::Free
+                        }),
                     );
                     dialer.request(link, Dial::Send(bytes));
                 }
                 Io::Close(connection) => {
-                    let Some(link) = link_of(connection) else { continue };
+                    let Some(link) = link_of(connection) else {
+                        continue;
+                    };
                     self.links.remove(&link);
                     dialer.request(link, Dial::Close);
                 }
@@ -205,8 +257,15 @@ impl Real {
         ledger.tally.messages += 1;
         match output {
             Output::Progress(call, progress) => {
-                let call = self.calls.get_mut(&call).expect("progress after an outcome");
-                assert_eq!(progress.message().as_deref().map(call_in), call.index, "another call's progress");
+                let call = self
+                    .calls
+                    .get_mut(&call)
+                    .expect("progress after an outcome");
+                assert_eq!(
+                    progress.message().as_deref().map(call_in),
+                    call.index,
+                    "another call's progress"
+                );
                 let (previous, number) = (call.progress, progress.progress() as u64);
                 assert!(number > previous, "progress {number} came after {previous}");
                 assert!(
@@ -214,19 +273,29 @@ impl Real {
                     "progress {number} follows a silent loss"
                 );
                 call.progress = number;
-                call.is_resumable = self.client.server().is_some_and(|it| it.dialect() != Dialect::Stateless);
+                call.is_resumable = self
+                    .client
+                    .server()
+                    .is_some_and(|it| it.dialect() != Dialect::Stateless);
             }
             Output::Finished(call, outcome) => {
                 let call = self.calls.remove(&call).expect("a call had two outcomes");
-                call.index.into_iter().for_each(|index| self.check_outcome(index, &call, &outcome, ledger));
+                call.index
+                    .into_iter()
+                    .for_each(|index| self.check_outcome(index, &call, &outcome, ledger));
             }
             Output::Request(id, request) => {
                 let params: Params<'_> = request.params().parse().unwrap();
                 assert!(
-                    params.call.is_none_or(|call| ledger.calls[call].peer == self.index),
+                    params
+                        .call
+                        .is_none_or(|call| ledger.calls[call].peer == self.index),
                     "another's request"
                 );
-                params.session.into_iter().for_each(|session| ledger.claim(session, self.index));
+                params
+                    .session
+                    .into_iter()
+                    .for_each(|session| ledger.claim(session, self.index));
                 self.questions.push_back((id, params.number.unwrap()));
             }
             Output::RequestWithdrawn(id) => self.questions.retain(|(open, _)| *open != id),
@@ -234,7 +303,10 @@ impl Real {
                 self.check_notification(&notification, ledger)
             }
             Output::Event(Event::Missed { count, .. }) => {
-                assert!(count.is_none() || ledger.may_have_trimmed(), "messages were lost within the limits");
+                assert!(
+                    count.is_none() || ledger.may_have_trimmed(),
+                    "messages were lost within the limits"
+                );
                 self.told_of_gap = true;
             }
             Output::Event(Event::SessionRenewed) => {
@@ -252,16 +324,25 @@ impl Real {
                 let (session, number) = (params.session.unwrap(), params.number.unwrap());
                 ledger.claim(session, self.index);
                 let facts = &mut ledger.sessions[session];
-                let earlier = self.last_note.replace((session, number)).filter(|note| note.0 == session);
+                let earlier = self
+                    .last_note
+                    .replace((session, number))
+                    .filter(|note| note.0 == session);
                 let from = earlier.map_or(0, |(_, earlier)| earlier + 1);
                 // What a session sent as it ended has no IDs, and comes again if a crash brings it back.
                 if !facts.has_ended {
                     assert!(from <= number, "note {number} is out of order");
-                    let is_whole = facts.notes[from..number].iter().all(|fate| *fate != Fate::Sent);
+                    let is_whole = facts.notes[from..number]
+                        .iter()
+                        .all(|fate| *fate != Fate::Sent);
                     // With no cursor, the server is in doubt only once it sees the earlier connection break.
-                    let is_reported =
-                        self.told_of_gap || facts.in_doubt || earlier.is_none() && self.was_restored;
-                    assert!(is_whole || is_reported, "note {number} follows a silent loss");
+                    let is_reported = self.told_of_gap
+                        || facts.in_doubt
+                        || earlier.is_none() && self.was_restored;
+                    assert!(
+                        is_whole || is_reported,
+                        "note {number} follows a silent loss"
+                    );
                 }
                 facts.notes[number] = Fate::Received(None);
             }
@@ -294,8 +375,14 @@ impl Real {
             Err(error) => return self.check_failure(index, call, error, ledger),
         };
         let facts = &ledger.calls[index];
-        assert!(call_in(&label) == index && facts.answered, "another call's outcome");
-        assert!(call.progress == facts.emitted || self.told_of_gap, "call {index} lost progress in silence");
+        assert!(
+            call_in(&label) == index && facts.answered,
+            "another call's outcome"
+        );
+        assert!(
+            call.progress == facts.emitted || self.told_of_gap,
+            "call {index} lost progress in silence"
+        );
     }
 
     fn check_failure(&self, index: usize, call: &Pending, error: &Error, ledger: &mut Ledger) {
@@ -305,11 +392,17 @@ impl Real {
             false => ledger.cuts > 0 || self.has_waited(ledger),
         };
         let facts = &mut ledger.calls[index];
-        let is_explained =
-            !is_calm || met_trouble || self.is_closed || facts.cancelled_by_client || facts.has_asked;
+        let is_explained = !is_calm
+            || met_trouble
+            || self.is_closed
+            || facts.cancelled_by_client
+            || facts.has_asked;
         assert!(is_explained, "nothing explains call {index}'s {error:?}");
         if !error.may_have_run() && error.rpc().is_none() && !facts.has_asked {
-            assert_eq!(facts.runs, 0, "call {index} ran, though its error is {error:?}");
+            assert_eq!(
+                facts.runs, 0,
+                "call {index} ran, though its error is {error:?}"
+            );
             facts.refused = true;
         }
         // The client tells the server when it gives up.

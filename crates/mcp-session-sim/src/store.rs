@@ -20,10 +20,13 @@ pub(crate) struct Store {
 impl Store {
     /// Makes the oldest waiting batch durable. Says whether there was one.
     pub(crate) fn write(&mut self, ledger: &mut Ledger) -> bool {
-        let Some(batch) = self.waiting.pop_front() else { return false };
+        let Some(batch) = self.waiting.pop_front() else {
+            return false;
+        };
         self.unacknowledged = Some(batch.id);
         for write in batch.writes {
-            self.expiries.insert(write.session, ledger.now + write.keep_for);
+            self.expiries
+                .insert(write.session, ledger.now + write.keep_for);
             self.apply(write.session, write.edit, ledger);
         }
         true
@@ -31,13 +34,20 @@ impl Store {
 
     pub(crate) fn apply(&mut self, id: SessionId, edit: Edit, ledger: &mut Ledger) {
         if let Edit::Replace(bytes) | Edit::Append(bytes) = &edit {
-            ledger.durable.iter_mut().for_each(|all| all.extend_from_slice(bytes));
+            ledger
+                .durable
+                .iter_mut()
+                .for_each(|all| all.extend_from_slice(bytes));
             ledger.sessions[ledger.by_id[&id]].stored = true;
         }
         match edit {
             Edit::Keep => {}
             Edit::Replace(bytes) => _ = self.sessions.insert(id, bytes),
-            Edit::Append(bytes) => self.sessions.get_mut(&id).expect("appended to nothing").extend(bytes),
+            Edit::Append(bytes) => self
+                .sessions
+                .get_mut(&id)
+                .expect("appended to nothing")
+                .extend(bytes),
             Edit::Delete => _ = self.sessions.remove(&id),
         }
     }

@@ -31,7 +31,10 @@ impl World {
         }
         self.finish_handlers();
         self.reconnect();
-        self.peers.iter().filter_map(Peer::raw).for_each(|peer| peer.check_finished(&self.ledger));
+        self.peers
+            .iter()
+            .filter_map(Peer::raw)
+            .for_each(|peer| peer.check_finished(&self.ledger));
         self.check_scripted_listeners();
         self.check_real_clients();
         self.check_freed();
@@ -40,10 +43,16 @@ impl World {
     fn finish_handlers(&mut self) {
         while !self.host.handlers.is_empty() || self.peers.iter().any(|peer| peer.owes_answers()) {
             while !self.host.handlers.is_empty() {
-                self.host.finish(0, Ending::Result { size: 0 }, &mut self.ledger);
+                self.host
+                    .finish(0, Ending::Result { size: 0 }, &mut self.ledger);
             }
             self.settle();
-            (0..self.peers.len()).for_each(|peer| self.step(Op::Answer { peer: peer as u8, refuse: false }));
+            (0..self.peers.len()).for_each(|peer| {
+                self.step(Op::Answer {
+                    peer: peer as u8,
+                    refuse: false,
+                })
+            });
         }
     }
 
@@ -74,27 +83,45 @@ impl World {
     fn check_scripted_listeners(&mut self) {
         self.ledger.is_last_word = true;
         for peer in 0..self.peers.len() {
-            let Some(raw) = self.peers[peer].raw() else { continue };
-            let Some(session) = raw.listening_in(&self.ledger) else { continue };
+            let Some(raw) = self.peers[peer].raw() else {
+                continue;
+            };
+            let Some(session) = raw.listening_in(&self.ledger) else {
+                continue;
+            };
             let (before, is_subscribed) = (raw.updates(), raw.is_subscribed());
-            assert!(!self.ledger.sessions[session].blocked, "session {session}'s sender still waits");
+            assert!(
+                !self.ledger.sessions[session].blocked,
+                "session {session}'s sender still waits"
+            );
             self.host.announce(peer, &mut self.ledger);
             self.settle();
-            let heard = self.peers[peer].raw().map_or(0, |raw| raw.updates() - before);
-            assert!(heard == 1 || heard == 0 && !is_subscribed, "a subscriber heard {heard} updates");
+            let heard = self.peers[peer]
+                .raw()
+                .map_or(0, |raw| raw.updates() - before);
+            assert!(
+                heard == 1 || heard == 0 && !is_subscribed,
+                "a subscriber heard {heard} updates"
+            );
             self.host.notify(session, 0, &mut self.ledger);
             self.settle();
-            assert!(self.has_caught_up(peer, session), "session {session} is not live again");
+            assert!(
+                self.has_caught_up(peer, session),
+                "session {session} is not live again"
+            );
         }
     }
 
     /// Real clients come back in their own time.
     fn check_real_clients(&mut self) {
         let give_up = self.ledger.now + REAL_CLIENTS_TIME;
-        let listening = |world: &Self, peer: usize| world.peers[peer].real()?.listening_in(&world.ledger);
+        let listening =
+            |world: &Self, peer: usize| world.peers[peer].real()?.listening_in(&world.ledger);
         for peer in 0..self.peers.len() {
             let session = listening(self, peer);
-            session.into_iter().for_each(|session| self.host.notify(session, 0, &mut self.ledger));
+            session
+                .into_iter()
+                .for_each(|session| self.host.notify(session, 0, &mut self.ledger));
             self.settle();
             while self.peers[peer].real().is_some_and(Real::is_busy)
                 || session.is_some_and(|session| {
@@ -103,7 +130,8 @@ impl World {
             {
                 let next = self.deadline().filter(|&deadline| deadline <= give_up);
                 self.advance(
-                    next.unwrap_or_else(|| panic!("client {peer} never finishes")) - self.ledger.now,
+                    next.unwrap_or_else(|| panic!("client {peer} never finishes"))
+                        - self.ledger.now,
                 );
                 self.finish_handlers();
             }
@@ -114,17 +142,27 @@ impl World {
     /// told that they may not have.
     fn has_caught_up(&self, peer: usize, session: usize) -> bool {
         let facts = &self.ledger.sessions[session];
-        let lost = facts.notes.iter().filter(|fate| **fate == Fate::Sent).count() as u64;
+        let lost = facts
+            .notes
+            .iter()
+            .filter(|fate| **fate == Fate::Sent)
+            .count() as u64;
         let is_accounted_for = facts.in_doubt || lost <= facts.missed;
         let has_last = matches!(facts.notes.last(), Some(Fate::Received(_)));
-        assert!(is_accounted_for || !has_last, "session {session} lost {lost} notes in silence");
+        assert!(
+            is_accounted_for || !has_last,
+            "session {session} lost {lost} notes in silence"
+        );
         // A real client may have had no listener when it was sent.
         has_last || is_accounted_for && self.peers[peer].real().is_some()
     }
 
     fn check_freed(&mut self) {
         self.trace(format_args!("Everyone leaves."));
-        self.peers.iter_mut().filter_map(Peer::real_mut).for_each(|real| real.close(&mut self.ledger));
+        self.peers
+            .iter_mut()
+            .filter_map(Peer::real_mut)
+            .for_each(|real| real.close(&mut self.ledger));
         self.settle();
         for link in 0..self.links.len() {
             self.close_server_end(link);
@@ -132,16 +170,31 @@ impl World {
         }
         self.settle();
         let limits = self.ledger.limits.clone();
-        for span in [limits.input_timeout, limits.replay_time, limits.idle_session_timeout * 2] {
+        for span in [
+            limits.input_timeout,
+            limits.replay_time,
+            limits.idle_session_timeout * 2,
+        ] {
             self.finish_handlers();
             self.advance(span + Duration::from_secs(1));
         }
         let stats = self.host.server.endpoint().stats();
-        assert_eq!((stats.usage, stats.streams, stats.exchanges), (Usage::default(), 0, 0), "not freed");
+        assert_eq!(
+            (stats.usage, stats.streams, stats.exchanges),
+            (Usage::default(), 0, 0),
+            "not freed"
+        );
         assert_eq!(self.deadline(), None);
-        assert!(self.host.asks.is_empty(), "a request to a client had no outcome");
         assert!(
-            self.host.store.expiries.values().all(|&expiry| expiry <= self.ledger.now),
+            self.host.asks.is_empty(),
+            "a request to a client had no outcome"
+        );
+        assert!(
+            self.host
+                .store
+                .expiries
+                .values()
+                .all(|&expiry| expiry <= self.ledger.now),
             "an ended session is still in the store"
         );
         self.ledger.tally.resumes += stats.resumes;

@@ -60,7 +60,9 @@ impl Reader {
                 (used, body)
             }
             State::Sized(len) => {
-                emit(Piece::End(str::from_utf8(input.get(..len)?).expect("the body is not UTF-8")));
+                emit(Piece::End(
+                    str::from_utf8(input.get(..len)?).expect("the body is not UTF-8"),
+                ));
                 (len, State::Head)
             }
             State::ChunkSize => match httparse::parse_chunk_size(input).expect("a broken chunk") {
@@ -96,7 +98,9 @@ impl Reader {
         self.events.extend_from_slice(bytes);
         for end in memchr::memchr_iter(b'\n', bytes).map(|at| old + at) {
             if self.events[start..end].ends_with(b"\n") {
-                event(&self.events[start..end]).into_iter().for_each(&mut *emit);
+                event(&self.events[start..end])
+                    .into_iter()
+                    .for_each(&mut *emit);
                 start = end + 1;
             }
         }
@@ -108,12 +112,23 @@ impl Reader {
 fn head(input: &[u8]) -> Option<(usize, Head, State)> {
     let mut headers = [httparse::EMPTY_HEADER; 16];
     let mut response = httparse::Response::new(&mut headers);
-    let httparse::Status::Complete(used) = response.parse(input).expect("a broken head") else { return None };
-    let (mut head, mut body) = (Head { status: response.code?, ..Head::default() }, None);
+    let httparse::Status::Complete(used) = response.parse(input).expect("a broken head") else {
+        return None;
+    };
+    let (mut head, mut body) = (
+        Head {
+            status: response.code?,
+            ..Head::default()
+        },
+        None,
+    );
     for header in response.headers {
         let value = || str::from_utf8(header.value).unwrap();
         match header.name {
-            "content-length" => assert!(body.replace(State::Sized(value().parse().unwrap())).is_none()),
+            "content-length" => assert!(
+                body.replace(State::Sized(value().parse().unwrap()))
+                    .is_none()
+            ),
             "transfer-encoding" => assert!(body.replace(State::ChunkSize).is_none()),
             "content-type" => head.is_stream = header.value == b"text/event-stream",
             "mcp-session-id" | "x-connection-id" => head.session = Some(value().into()),
@@ -122,16 +137,27 @@ fn head(input: &[u8]) -> Option<(usize, Head, State)> {
             _ => {}
         }
     }
-    let unframed = if head.is_stream { State::UntilClose } else { State::Sized(0) };
+    let unframed = if head.is_stream {
+        State::UntilClose
+    } else {
+        State::Sized(0)
+    };
     Some((used, head, body.unwrap_or(unframed)))
 }
 
 /// The server writes each field at most once, and no others.
 fn event(block: &[u8]) -> Option<Piece<'_>> {
-    assert_eq!(memchr::memchr(b'\r', block), None, "a carriage return ends a line for SSE");
+    assert_eq!(
+        memchr::memchr(b'\r', block),
+        None,
+        "a carriage return ends a line for SSE"
+    );
     let [mut id, mut name, mut data, mut retry] = [None; 4];
     let text = str::from_utf8(block).expect("an event is not UTF-8");
-    for line in text.split_terminator('\n').filter(|line| !line.starts_with(':')) {
+    for line in text
+        .split_terminator('\n')
+        .filter(|line| !line.starts_with(':'))
+    {
         let (field, value) = line.split_once(':').expect("a line is not a field");
         let slot = match field {
             "id" => &mut id,
@@ -140,7 +166,15 @@ fn event(block: &[u8]) -> Option<Piece<'_>> {
             "retry" => &mut retry,
             _ => panic!("an event has the field {field:?}"),
         };
-        assert_eq!(slot.replace(value.strip_prefix(' ').unwrap_or(value)), None, "{field} stands twice");
+        assert_eq!(
+            slot.replace(value.strip_prefix(' ').unwrap_or(value)),
+            None,
+            "{field} stands twice"
+        );
     }
-    Some(Piece::Event { id, name, data: data? })
+    Some(Piece::Event {
+        id,
+        name,
+        data: data?,
+    })
 }

@@ -70,8 +70,11 @@ impl World {
         let peers = 0..self.peers.len();
         match op {
             Op::Open { kind, principal } if peers.len() < MAX_PEERS => {
-                ledger.principals.push((principal > 0).then(|| format!("user{principal}")));
-                self.peers.push(Peer::open(peers.len(), kind, ledger, dialer));
+                ledger
+                    .principals
+                    .push((principal > 0).then(|| format!("user{principal}")));
+                self.peers
+                    .push(Peer::open(peers.len(), kind, ledger, dialer));
             }
             Op::Open { .. } => {}
             Op::Call { peer, .. }
@@ -79,19 +82,29 @@ impl World {
             | Op::Answer { peer, .. }
             | Op::Delete { peer }
             | Op::RestartClient { peer }
-            | Op::Impersonate { peer, .. } => self.peers[pick(peers, peer)?].apply(op, ledger, dialer)?,
+            | Op::Impersonate { peer, .. } => {
+                self.peers[pick(peers, peer)?].apply(op, ledger, dialer)?
+            }
             Op::Cancel { call } => {
                 let call = pick(0..ledger.calls.len(), call)?;
                 self.peers[ledger.calls[call].peer].cancel(call, ledger, dialer)?;
             }
-            Op::Resume { stream, cursor, pace } => {
-                let resumable = |peer: usize| self.peers[peer].raw().into_iter().flat_map(Raw::resumable);
+            Op::Resume {
+                stream,
+                cursor,
+                pace,
+            } => {
+                let resumable =
+                    |peer: usize| self.peers[peer].raw().into_iter().flat_map(Raw::resumable);
                 let streams = |peer: usize| resumable(peer).map(move |stream| (peer, stream));
                 let (peer, stream) = pick(peers.clone().flat_map(streams), stream)?;
                 let mut others = peers.filter(|&other| other != peer);
-                let foreign =
-                    others.find_map(|other| self.peers[other].raw()?.any_cursor()).map(String::from);
-                self.peers[peer].raw_mut()?.resume(stream, cursor, foreign, pace, ledger, dialer)?;
+                let foreign = others
+                    .find_map(|other| self.peers[other].raw()?.any_cursor())
+                    .map(String::from);
+                self.peers[peer]
+                    .raw_mut()?
+                    .resume(stream, cursor, foreign, pace, ledger, dialer)?;
             }
             Op::SetPace { link, pace } => self.links[pick(links, link)?].pace = pace,
             Op::Deliver { link, bytes } => {
@@ -115,7 +128,9 @@ impl World {
     pub(crate) fn advance(&mut self, span: Duration) {
         let end = self.ledger.now + span;
         for _ in 0..DEADLINES_PER_STEP {
-            let Some(deadline) = self.deadline().filter(|&deadline| deadline < end) else { break };
+            let Some(deadline) = self.deadline().filter(|&deadline| deadline < end) else {
+                break;
+            };
             self.ledger.now = deadline;
             self.settle();
         }
@@ -139,9 +154,15 @@ impl World {
             Restart::Snapshot => self.host.snapshot_all(&mut self.ledger),
             Restart::Graceful => {
                 self.ledger.has_drained = true;
-                self.ledger.calls.iter_mut().for_each(|call| call.disturbed = true);
+                self.ledger
+                    .calls
+                    .iter_mut()
+                    .for_each(|call| call.disturbed = true);
                 let stored = self.ledger.durable.is_some();
-                self.ledger.sessions.iter_mut().for_each(|session| session.has_ended |= !stored);
+                self.ledger
+                    .sessions
+                    .iter_mut()
+                    .for_each(|session| session.has_ended |= !stored);
                 self.host.is_closing = true;
                 self.host.server.endpoint().close(self.ledger.now);
                 self.run_server();
@@ -157,7 +178,10 @@ impl World {
     /// Moves everything that is free to move, then checks what must hold whenever the server is at rest.
     pub(crate) fn settle(&mut self) {
         for round in 0.. {
-            assert!(round < 100_000, "the peers and the server never come to rest");
+            assert!(
+                round < 100_000,
+                "the peers and the server never come to rest"
+            );
             for real in self.peers.iter_mut().filter_map(Peer::real_mut) {
                 real.run(&mut self.ledger, &mut self.dialer);
             }
@@ -175,16 +199,29 @@ impl World {
                 break;
             }
         }
-        for link in self.links.extract_if(.., |link| link.peer.is_none() && link.server.is_none()) {
+        for link in self
+            .links
+            .extract_if(.., |link| link.peer.is_none() && link.server.is_none())
+        {
             let [up, down] = link.digests.map(|digest| u64::from(digest.finalize()));
             self.ledger.tally.digest = self.ledger.tally.digest.wrapping_add(up << 32 | down);
         }
-        assert!(self.deadline().is_none_or(|deadline| deadline > self.ledger.now), "a deadline has passed");
+        assert!(
+            self.deadline()
+                .is_none_or(|deadline| deadline > self.ledger.now),
+            "a deadline has passed"
+        );
         let (stats, limits) = (self.host.server.endpoint().stats(), &self.ledger.limits);
-        assert!(stats.usage.sessions <= limits.sessions && stats.usage.calls <= limits.calls, "{stats:?}");
+        assert!(
+            stats.usage.sessions <= limits.sessions && stats.usage.calls <= limits.calls,
+            "{stats:?}"
+        );
         // Each reader may be inside a segment, which cannot be trimmed yet.
         let in_use = self.ledger.largest_message.max(limits.replay_bytes / 32) + 1000;
-        assert!(stats.usage.replay_bytes <= limits.replay_bytes + stats.streams * in_use, "{stats:?}");
+        assert!(
+            stats.usage.replay_bytes <= limits.replay_bytes + stats.streams * in_use,
+            "{stats:?}"
+        );
     }
 
     fn dial(&mut self) -> bool {
@@ -223,8 +260,12 @@ impl World {
             let mut links = self.links.iter_mut();
             let mut link = |id| links.find(|link| link.server == Some(id));
             match action {
-                Action::Write(id) => link(id).expect("a write to a closed connection").writing = true,
-                Action::CloseWrite(id) => link(id).expect("a closed connection was shut").is_shut = true,
+                Action::Write(id) => {
+                    link(id).expect("a write to a closed connection").writing = true
+                }
+                Action::CloseWrite(id) => {
+                    link(id).expect("a closed connection was shut").is_shut = true
+                }
                 Action::Close(id) => link(id).expect("a connection closed twice").server = None,
                 Action::Authenticate(id, head) => {
                     let caller = head.bearer_token().map(Caller::new).unwrap_or_default();
@@ -242,7 +283,14 @@ impl World {
 
     /// From the peer's end to the server.
     fn upload(&mut self, link: usize, limit: usize) -> bool {
-        let Link { id, server: Some(server), ref mut up, ref mut digests, .. } = self.links[link] else {
+        let Link {
+            id,
+            server: Some(server),
+            ref mut up,
+            ref mut digests,
+            ..
+        } = self.links[link]
+        else {
             return false;
         };
         if up.is_empty() {
@@ -252,7 +300,9 @@ impl World {
         digests[0].update(&bytes);
         self.trace(format_args!("  {} > {:?}", id.0, Lossy(&bytes)));
         for piece in bytes.chunks(self.split) {
-            self.host.server.handle_input(self.ledger.now, server, piece);
+            self.host
+                .server
+                .handle_input(self.ledger.now, server, piece);
             self.run_server();
         }
         true
@@ -261,14 +311,18 @@ impl World {
     /// From the server into the socket.
     fn write(&mut self, link: usize) -> bool {
         let link = &mut self.links[link];
-        let Some(server) = link.server.filter(|_| link.writing) else { return false };
+        let Some(server) = link.server.filter(|_| link.writing) else {
+            return false;
+        };
         let output = self.host.server.output(server);
         let len = output.len().min(self.socket_bytes - link.down.len());
         link.down.extend_from_slice(&output[..len]);
         link.digests[1].update(&output[..len]);
         link.writing = len < output.len();
         for start in (0..len).step_by(self.split) {
-            self.host.server.handle_written(self.ledger.now, server, self.split.min(len - start));
+            self.host
+                .server
+                .handle_written(self.ledger.now, server, self.split.min(len - start));
             self.run_server();
         }
         len > 0
@@ -276,11 +330,21 @@ impl World {
 
     /// From the socket to the peer.
     fn download(&mut self, link: usize, limit: usize) -> bool {
-        let Link { id, peer: Some(peer), server, is_shut, ref mut down, .. } = self.links[link] else {
+        let Link {
+            id,
+            peer: Some(peer),
+            server,
+            is_shut,
+            ref mut down,
+            ..
+        } = self.links[link]
+        else {
             return false;
         };
         if down.is_empty() {
-            return (server.is_none() || is_shut).then(|| self.close_peer_end(link, None)).is_some();
+            return (server.is_none() || is_shut)
+                .then(|| self.close_peer_end(link, None))
+                .is_some();
         }
         let bytes: Vec<_> = down.drain(..limit.min(down.len())).collect();
         self.trace(format_args!("  {} < {:?}", id.0, Lossy(&bytes)));
@@ -310,6 +374,8 @@ struct Lossy<'a>(&'a [u8]);
 
 impl std::fmt::Debug for Lossy<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        String::from_utf8_lossy(self.0).lines().try_for_each(|line| write!(f, "{line}|"))
+        String::from_utf8_lossy(self.0)
+            .lines()
+            .try_for_each(|line| write!(f, "{line}|"))
     }
 }

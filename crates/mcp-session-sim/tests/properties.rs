@@ -12,8 +12,12 @@ use serde_json::{Value, json};
 const FUZZ: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../fuzz");
 
 fn holds<S: Strategy>(cases: u32, inputs: S, property: impl Fn(S::Value)) {
-    let config =
-        Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() };
+    let config = Config {
+        cases,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Config::default()
+    };
     let test = |input| {
         property(input);
         Ok(())
@@ -24,9 +28,12 @@ fn holds<S: Strategy>(cases: u32, inputs: S, property: impl Fn(S::Value)) {
 fn dictionary() -> Vec<Vec<u8>> {
     let text = fs::read_to_string(Path::new(FUZZ).join("mcp.dict")).unwrap();
     // With `\x` as `\u00`, an entry is a JSON string whose characters are its bytes.
-    let entries =
-        text.lines().filter_map(|line| serde_json::from_str::<String>(&line.replace(r"\x", r"\u00")).ok());
-    entries.map(|entry| entry.chars().map(|byte| byte as u8).collect()).collect()
+    let entries = text
+        .lines()
+        .filter_map(|line| serde_json::from_str::<String>(&line.replace(r"\x", r"\u00")).ok());
+    entries
+        .map(|entry| entry.chars().map(|byte| byte as u8).collect())
+        .collect()
 }
 
 /// Tries each file of a target's corpus as it is, then with a few parts replaced.
@@ -38,7 +45,10 @@ fn holds_near_corpus(target: &str, cases: u32, property: fn(&[u8])) {
     paths.sort();
     let corpus: Vec<_> = paths.iter().map(|path| fs::read(path).unwrap()).collect();
     corpus.iter().for_each(|input| property(input));
-    let insert = prop_oneof![select(dictionary()), prop::collection::vec(any::<u8>(), 0..2)];
+    let insert = prop_oneof![
+        select(dictionary()),
+        prop::collection::vec(any::<u8>(), 0..2)
+    ];
     let edits = prop::collection::vec((any::<Index>(), 0..4_usize, insert), 1..4);
     holds(cases, (select(corpus), edits), |(mut input, edits)| {
         for (at, len, insert) in edits {
@@ -61,17 +71,28 @@ fn the_envelope_agrees_with_serde_json_on_damaged_text() {
 
 #[test]
 fn the_envelope_agrees_with_serde_json_on_any_mix_of_members() {
-    let leaf =
-        prop_oneof![Just(Value::Null), any::<i64>().prop_map(Value::from), texts().prop_map(Value::from)];
+    let leaf = prop_oneof![
+        Just(Value::Null),
+        any::<i64>().prop_map(Value::from),
+        texts().prop_map(Value::from)
+    ];
     let value = leaf.prop_recursive(3, 8, 3, |inner| {
-        let key = prop_oneof![select(vec!["_meta", "name", "arguments"]).prop_map(String::from), texts()];
+        let key = prop_oneof![
+            select(vec!["_meta", "name", "arguments"]).prop_map(String::from),
+            texts()
+        ];
         prop_oneof![
             prop::collection::vec(inner.clone(), 0..3).prop_map(Value::from),
             prop::collection::vec((key, inner), 0..3).prop_map(Value::from_iter),
         ]
     });
-    let members =
-        prop::collection::vec((select(vec!["id", "method", "params", "result", "error"]), value), 0..4);
+    let members = prop::collection::vec(
+        (
+            select(vec!["id", "method", "params", "result", "error"]),
+            value,
+        ),
+        0..4,
+    );
     holds(2000, members, |members| {
         let message = Value::from_iter(members.into_iter().chain([("jsonrpc", json!("2.0"))]));
         properties::envelope(message.to_string().as_bytes());
@@ -115,13 +136,28 @@ fn the_schedules_in_the_corpus_keep_every_promise() {
 }
 
 fn texts() -> impl Strategy<Value = String> {
-    let breakers = ["\n", "\r", "\r\n\r\n", "\n\ndata: x", "\nid: 1", "\"", "\\", "\0", "\u{85}", "\u{2028}"];
-    let part =
-        prop_oneof![select(breakers.to_vec()).prop_map(String::from), any::<char>().prop_map(String::from)];
+    let breakers = [
+        "\n",
+        "\r",
+        "\r\n\r\n",
+        "\n\ndata: x",
+        "\nid: 1",
+        "\"",
+        "\\",
+        "\0",
+        "\u{85}",
+        "\u{2028}",
+    ];
+    let part = prop_oneof![
+        select(breakers.to_vec()).prop_map(String::from),
+        any::<char>().prop_map(String::from)
+    ];
     prop::collection::vec(part, 0..12).prop_map(|parts| parts.concat())
 }
 
 #[test]
 fn no_text_breaks_out_of_a_header_or_an_event() {
-    holds(300, texts(), |text| properties::text_stays_text(&format!("<{text}>")));
+    holds(300, texts(), |text| {
+        properties::text_stays_text(&format!("<{text}>"))
+    });
 }

@@ -8,18 +8,36 @@ use proptest::test_runner::{Config, RngSeed};
 
 /// `SIM_SEEDS=0..1000000` runs others.
 fn seeds() -> Range<u64> {
-    let Ok(seeds) = std::env::var("SIM_SEEDS") else { return 0..2000 };
+    let Ok(seeds) = std::env::var("SIM_SEEDS") else {
+        return 0..2000;
+    };
     let (start, end) = seeds.split_once("..").expect("SIM_SEEDS is START..END");
     start.parse().unwrap()..end.parse().unwrap()
 }
 
 #[test]
 fn random_schedules_keep_every_promise() {
-    let total = seeds().map(|seed| check(&Schedule::from_seed(seed))).fold(Tally::default(), |a, b| a + b);
+    let total = seeds()
+        .map(|seed| check(&Schedule::from_seed(seed)))
+        .fold(Tally::default(), |a, b| a + b);
     println!("{} schedules: {total:?}", seeds().count());
-    let Tally { calls, messages, resumes, gaps, blocked_sends, restores, .. } = total;
-    let least = [calls, messages, resumes, gaps, blocked_sends, restores].into_iter().min().unwrap();
-    assert!(least >= seeds().count() as u64 / 20, "the schedules have stopped reaching something");
+    let Tally {
+        calls,
+        messages,
+        resumes,
+        gaps,
+        blocked_sends,
+        restores,
+        ..
+    } = total;
+    let least = [calls, messages, resumes, gaps, blocked_sends, restores]
+        .into_iter()
+        .min()
+        .unwrap();
+    assert!(
+        least >= seeds().count() as u64 / 20,
+        "the schedules have stopped reaching something"
+    );
 }
 
 #[test]
@@ -33,7 +51,8 @@ fn every_past_finding_stays_fixed() {
 
 fn schedules() -> impl Strategy<Value = Schedule> {
     let ops = prop::collection::vec(any::<[u8; 4]>().prop_map(Op::from_bytes), 0..150);
-    (any::<[u8; 12]>().prop_map(Setup::from_bytes), ops).prop_map(|(setup, ops)| Schedule { setup, ops })
+    (any::<[u8; 12]>().prop_map(Setup::from_bytes), ops)
+        .prop_map(|(setup, ops)| Schedule { setup, ops })
 }
 
 proptest! {

@@ -15,8 +15,10 @@ async fn greet(call: Call, Greet { name }: Greet) -> Result<Reply, RpcError> {
 }
 
 fn main() -> std::io::Result<()> {
-    let schema =
-        json!({ "type": "object", "properties": { "name": { "type": "string" } }, "required": ["name"] });
+    let schema = json!({ "type": "object", "properties": { "name": { "type": "string" } }, "required": ["name"] });
     let tools = Router::new().tool(Tool::new("greet", "Greets someone", schema), greet);
-    smol::block_on(serve(bind("127.0.0.1:8808")?, Server::new(Config::new("hello", "1.0.0"), tools)))
+    smol::block_on(serve(
+        bind("127.0.0.1:8808")?,
+        Server::new(Config::new("hello", "1.0.0"), tools),
+    ))
 }

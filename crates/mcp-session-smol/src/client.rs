@@ -25,5 +25,10 @@ pub async fn connect_pipe(
     stream: impl smol::io::AsyncRead + smol::io::AsyncWrite + Send + 'static,
     options: Options,
 ) -> Result<Client, Error> {
-    Client::connect_pipe_on(crate::Smol::default(), crate::pipe::Stream(Box::pin(stream)), options).await
+    Client::connect_pipe_on(
+        crate::Smol::default(),
+        crate::pipe::Stream(Box::pin(stream)),
+        options,
+    )
+    .await
 }

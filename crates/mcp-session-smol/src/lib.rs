@@ -44,7 +44,9 @@ pub async fn serve(listener: TcpListener, server: Server) -> io::Result<()> {
 impl Smol {
     /// Like [`serve`], on this executor.
     pub async fn serve(self, listener: TcpListener, server: Server) -> io::Result<()> {
-        server.serve_on(self, runtime::Listener(smol::Async::new(listener)?)).await;
+        server
+            .serve_on(self, runtime::Listener(smol::Async::new(listener)?))
+            .await;
         Ok(())
     }
 }

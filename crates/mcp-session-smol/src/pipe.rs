@@ -35,7 +35,9 @@ pub async fn serve_pipe(
 impl Smol {
     /// Like [`serve_stdio`], on this executor.
     pub async fn serve_stdio(self, server: Server) -> io::Result<()> {
-        server.serve_pipe_on(self, Blocking::stdio()?, Caller::default()).await
+        server
+            .serve_pipe_on(self, Blocking::stdio()?, Caller::default())
+            .await
     }
 
     /// Like [`serve_pipe`], on this executor.
@@ -45,7 +47,9 @@ impl Smol {
         server: Server,
         caller: Caller,
     ) -> io::Result<()> {
-        server.serve_pipe_on(self, Stream(Box::pin(stream)), caller).await
+        server
+            .serve_pipe_on(self, Stream(Box::pin(stream)), caller)
+            .await
     }
 }
 

@@ -62,7 +62,10 @@ enum Input {
 impl Socket {
     fn new(stream: Arc<Async<TcpStream>>) -> io::Result<Self> {
         stream.get_ref().set_nodelay(true)?;
-        Ok(Self { stream, input: Input::WorthTrying })
+        Ok(Self {
+            stream,
+            input: Input::WorthTrying,
+        })
     }
 }
 
@@ -78,16 +81,26 @@ impl runtime::Socket for Socket {
         self.poll_read_now(cx, buffer)
     }
 
-    fn poll_read_now(&mut self, cx: &mut Context<'_>, buffer: &mut [u8]) -> Poll<io::Result<usize>> {
+    fn poll_read_now(
+        &mut self,
+        cx: &mut Context<'_>,
+        buffer: &mut [u8],
+    ) -> Poll<io::Result<usize>> {
         loop {
             if self.input != Input::WorthTrying {
                 ready!(self.stream.poll_readable(cx))?;
             }
             match self.stream.get_ref().read(buffer) {
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => self.input = Input::Empty,
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                    self.input = Input::Empty
+                }
                 read => {
                     let filled = matches!(read, Ok(len) if len == buffer.len());
-                    self.input = if filled { Input::WorthTrying } else { Input::JustDrained };
+                    self.input = if filled {
+                        Input::WorthTrying
+                    } else {
+                        Input::JustDrained
+                    };
                     return Poll::Ready(read);
                 }
             }
@@ -112,7 +125,9 @@ impl runtime::Listener for Listener {
     fn poll_accept(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<(Socket, SocketAddr)>> {
         loop {
             match self.0.get_ref().accept() {
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => ready!(self.0.poll_readable(cx))?,
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                    ready!(self.0.poll_readable(cx))?
+                }
                 accepted => {
                     let (stream, peer) = accepted?;
                     return Poll::Ready(Ok((Socket::new(Arc::new(Async::new(stream)?))?, peer)));

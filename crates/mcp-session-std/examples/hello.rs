@@ -1,6 +1,8 @@
 //! A server with one tool, at `http://127.0.0.1:8808/mcp`.
 
-use mcp_session_std::{Call, Config, Progress, Reply, Router, RpcError, Server, Tool, bind, json, serve};
+use mcp_session_std::{
+    Call, Config, Progress, Reply, Router, RpcError, Server, Tool, bind, json, serve,
+};
 
 #[derive(serde::Deserialize)]
 struct Greet {
@@ -13,8 +15,10 @@ fn greet(call: Call, Greet { name }: Greet) -> Result<Reply, RpcError> {
 }
 
 fn main() -> std::io::Result<()> {
-    let schema =
-        json!({ "type": "object", "properties": { "name": { "type": "string" } }, "required": ["name"] });
+    let schema = json!({ "type": "object", "properties": { "name": { "type": "string" } }, "required": ["name"] });
     let tools = Router::new().tool(Tool::new("greet", "Greets someone", schema), greet);
-    serve(bind("127.0.0.1:8808")?, Server::new(Config::new("hello", "1.0.0"), tools))
+    serve(
+        bind("127.0.0.1:8808")?,
+        Server::new(Config::new("hello", "1.0.0"), tools),
+    )
 }

@@ -29,7 +29,11 @@ impl Router {
         run: impl Fn(Call, Args) -> Result<Reply, RpcError> + Send + Sync + 'static,
     ) -> Self {
         let run = Arc::new(run);
-        self.map(|router| router.tool(tool, move |call, arguments| ready(run(Call(call), arguments))))
+        self.map(|router| {
+            router.tool(tool, move |call, arguments| {
+                ready(run(Call(call), arguments))
+            })
+        })
     }
 
     /// Serves any other method: see [`driver::Router::method`].
@@ -43,12 +47,18 @@ impl Router {
     }
 
     /// Hears a notification: see [`driver::Router::notification`].
-    pub fn notification(self, method: &str, hear: impl Fn(&Server, Message) + Send + Sync + 'static) -> Self {
+    pub fn notification(
+        self,
+        method: &str,
+        hear: impl Fn(&Server, Message) + Send + Sync + 'static,
+    ) -> Self {
         self.map(|router| router.notification(method, hear))
     }
 
     fn map(self, change: impl FnOnce(driver::Router) -> driver::Router) -> Self {
-        Self(Arc::new(change(Arc::into_inner(self.0).expect("a router is shared only once it is served"))))
+        Self(Arc::new(change(
+            Arc::into_inner(self.0).expect("a router is shared only once it is served"),
+        )))
     }
 }
 
@@ -81,7 +91,11 @@ macro_rules! blocking_sender {
             }
 
             /// Sends the client a request, and waits for its result. This needs a session.
-            pub fn request(&self, method: &str, params: impl Serialize) -> Result<Box<RawValue>, AskError> {
+            pub fn request(
+                &self,
+                method: &str,
+                params: impl Serialize,
+            ) -> Result<Box<RawValue>, AskError> {
                 block_on(self.0.request(method, params))
             }
         }

@@ -36,7 +36,8 @@ pub fn connect_pipe(
     writer: impl Write + Send + 'static,
     options: Options,
 ) -> Result<Client, Error> {
-    let socket = Blocking::new(reader, writer).map_err(|error| Error::Unreachable(error.to_string()))?;
+    let socket =
+        Blocking::new(reader, writer).map_err(|error| Error::Unreachable(error.to_string()))?;
     block_on(driver::Client::connect_pipe_on(Threads, socket, options)).map(Client)
 }
 

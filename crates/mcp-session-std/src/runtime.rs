@@ -59,7 +59,10 @@ impl Socket {
         stream.set_nodelay(true)?;
         stream.set_read_timeout(Some(PATIENCE))?;
         stream.set_write_timeout(Some(PATIENCE))?;
-        Ok(Self { stream: Watched::new(mio::net::TcpStream::from_std(stream)), watch_later: None })
+        Ok(Self {
+            stream: Watched::new(mio::net::TcpStream::from_std(stream)),
+            watch_later: None,
+        })
     }
 
     fn patiently(
@@ -96,19 +99,28 @@ impl runtime::Socket for Socket {
         self.patiently(cx, Interest::READABLE, |stream| stream.read(buffer))
     }
 
-    fn poll_read_now(&mut self, cx: &mut Context<'_>, buffer: &mut [u8]) -> Poll<io::Result<usize>> {
+    fn poll_read_now(
+        &mut self,
+        cx: &mut Context<'_>,
+        buffer: &mut [u8],
+    ) -> Poll<io::Result<usize>> {
         if threads::has_next() && !self.stream.is_watched() {
             let now = Instant::now();
             if self.watch_later.as_ref().is_none_or(|(due, _)| *due <= now) {
-                let (_, sleep) =
-                    self.watch_later.insert((now + WATCH_AFTER, Sleep::until(now + WATCH_AFTER)));
+                let (_, sleep) = self
+                    .watch_later
+                    .insert((now + WATCH_AFTER, Sleep::until(now + WATCH_AFTER)));
                 if Pin::new(sleep).poll(cx).is_ready() {
                     cx.waker().wake_by_ref();
                 }
             }
             return Poll::Pending;
         }
-        if self.stream.watch(cx, Interest::READABLE)? { self.poll_read(cx, buffer) } else { Poll::Pending }
+        if self.stream.watch(cx, Interest::READABLE)? {
+            self.poll_read(cx, buffer)
+        } else {
+            Poll::Pending
+        }
     }
 
     fn poll_write(&mut self, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
@@ -126,7 +138,9 @@ pub(crate) struct Listener(Watched<mio::net::TcpListener>);
 impl Listener {
     pub(crate) fn new(listener: std::net::TcpListener) -> io::Result<Self> {
         listener.set_nonblocking(true)?;
-        Ok(Self(Watched::new(mio::net::TcpListener::from_std(listener))))
+        Ok(Self(Watched::new(mio::net::TcpListener::from_std(
+            listener,
+        ))))
     }
 }
 
@@ -137,9 +151,9 @@ impl runtime::Listener for Listener {
         self.0.watch(cx, Interest::READABLE)?;
         match self.0.source.accept() {
             Err(error) if error.kind() == ErrorKind::WouldBlock => Poll::Pending,
-            accepted => {
-                Poll::Ready(accepted.and_then(|(stream, peer)| Ok((Socket::new(stream.into())?, peer))))
-            }
+            accepted => Poll::Ready(
+                accepted.and_then(|(stream, peer)| Ok((Socket::new(stream.into())?, peer))),
+            ),
         }
     }
 }

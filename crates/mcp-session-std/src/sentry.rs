@@ -35,8 +35,14 @@ fn start() -> io::Result<Sentry> {
     let poll = mio::Poll::new()?;
     let registry = poll.registry().try_clone()?;
     let alarm = mio::Waker::new(&registry, new_token())?;
-    std::thread::Builder::new().name("mcp-sentry".into()).spawn(|| watch(poll))?;
-    Ok(Sentry { registry, alarm, waiting: Mutex::default() })
+    std::thread::Builder::new()
+        .name("mcp-sentry".into())
+        .spawn(|| watch(poll))?;
+    Ok(Sentry {
+        registry,
+        alarm,
+        waiting: Mutex::default(),
+    })
 }
 
 fn new_token() -> Token {
@@ -45,7 +51,10 @@ fn new_token() -> Token {
 }
 
 fn waiting() -> MutexGuard<'static, Waiting> {
-    SENTRY.waiting.lock().unwrap_or_else(PoisonError::into_inner)
+    SENTRY
+        .waiting
+        .lock()
+        .unwrap_or_else(PoisonError::into_inner)
 }
 
 fn watch(mut poll: mio::Poll) {
@@ -55,14 +64,22 @@ fn watch(mut poll: mio::Poll) {
         let mut waiting = waiting();
         for event in &events {
             if let Some(watcher) = waiting.sockets.get_mut(&event.token()) {
-                watcher.readable |= event.is_readable() || event.is_read_closed() || event.is_error();
+                watcher.readable |=
+                    event.is_readable() || event.is_read_closed() || event.is_error();
                 due.push(watcher.waker.clone());
             }
         }
-        while let Some(timer) = waiting.timers.first_entry().filter(|timer| timer.key().0 <= now) {
+        while let Some(timer) = waiting
+            .timers
+            .first_entry()
+            .filter(|timer| timer.key().0 <= now)
+        {
             due.push(timer.remove());
         }
-        let timeout = waiting.timers.first_key_value().map(|(&(deadline, _), _)| deadline - now);
+        let timeout = waiting
+            .timers
+            .first_key_value()
+            .map(|(&(deadline, _), _)| deadline - now);
         drop(waiting);
         due.drain(..).for_each(Waker::wake);
         // A signal interrupts the wait, with no events.
@@ -115,7 +132,11 @@ pub(crate) struct Watched<S: Source> {
 
 impl<S: Source> Watched<S> {
     pub(crate) fn new(source: S) -> Self {
-        Self { source, token: new_token(), interest: None }
+        Self {
+            source,
+            token: new_token(),
+            interest: None,
+        }
     }
 
     pub(crate) fn is_watched(&self) -> bool {
@@ -126,14 +147,23 @@ impl<S: Source> Watched<S> {
     pub(crate) fn watch(&mut self, cx: &Context<'_>, interest: Interest) -> io::Result<bool> {
         let mut waiting = waiting();
         let watcher = waiting.sockets.entry(self.token);
-        let watcher = watcher.or_insert_with(|| Watcher { waker: cx.waker().clone(), readable: false });
+        let watcher = watcher.or_insert_with(|| Watcher {
+            waker: cx.waker().clone(),
+            readable: false,
+        });
         watcher.waker.clone_from(cx.waker());
         let readable = watcher.readable;
         drop(waiting);
         let wanted = self.interest.map_or(interest, |old| old | interest);
         match self.interest {
-            None => SENTRY.registry.register(&mut self.source, self.token, wanted)?,
-            Some(old) if old != wanted => SENTRY.registry.reregister(&mut self.source, self.token, wanted)?,
+            None => SENTRY
+                .registry
+                .register(&mut self.source, self.token, wanted)?,
+            Some(old) if old != wanted => {
+                SENTRY
+                    .registry
+                    .reregister(&mut self.source, self.token, wanted)?
+            }
             Some(_) => {}
         }
         self.interest = Some(wanted);

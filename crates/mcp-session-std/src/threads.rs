@@ -21,7 +21,10 @@ struct Pool {
     idle_threads: usize,
 }
 
-static POOL: Mutex<Pool> = Mutex::new(Pool { queue: VecDeque::new(), idle_threads: 0 });
+static POOL: Mutex<Pool> = Mutex::new(Pool {
+    queue: VecDeque::new(),
+    idle_threads: 0,
+});
 static QUEUED: Condvar = Condvar::new();
 
 thread_local! {
@@ -36,14 +39,24 @@ thread_local! {
 }
 
 pub(crate) fn spawn(task: impl Future<Output = ()> + Send + 'static) {
-    let (runnable, handle) = async_task::Builder::new().propagate_panic(true).spawn(|()| task, schedule);
+    let (runnable, handle) = async_task::Builder::new()
+        .propagate_panic(true)
+        .spawn(|()| task, schedule);
     handle.detach();
     // A new task may connect or run a callback, and a helper could not get away from either.
-    if HELPING.get() { submit(runnable) } else { runnable.schedule() }
+    if HELPING.get() {
+        submit(runnable)
+    } else {
+        runnable.schedule()
+    }
 }
 
 fn schedule(task: Runnable) {
-    let displaced = if FREE_SOON.get() { NEXT.replace(Some(task)) } else { Some(task) };
+    let displaced = if FREE_SOON.get() {
+        NEXT.replace(Some(task))
+    } else {
+        Some(task)
+    };
     displaced.into_iter().for_each(submit);
 }
 
@@ -54,7 +67,9 @@ fn submit(task: Runnable) {
     drop(pool);
     if needs_thread {
         // If the system has no thread to give, the task stays queued for the next one that comes free.
-        let _ = thread::Builder::new().name("mcp-session".into()).spawn(work);
+        let _ = thread::Builder::new()
+            .name("mcp-session".into())
+            .spawn(work);
     } else {
         QUEUED.notify_one();
     }
@@ -141,7 +156,8 @@ pub(crate) fn block_on_and_help<T>(future: impl Future<Output = T>) -> T {
     let mut future = pin!(future);
     loop {
         UNPARK.with(|unpark| unpark.woken.swap(false, Ordering::Acquire));
-        if let Poll::Ready(output) = WAKER.with(|waker| future.as_mut().poll(&mut Context::from_waker(waker)))
+        if let Poll::Ready(output) =
+            WAKER.with(|waker| future.as_mut().poll(&mut Context::from_waker(waker)))
         {
             return output;
         }

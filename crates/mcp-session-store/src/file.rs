@@ -9,7 +9,9 @@ use std::time::{Duration, SystemTime};
 use mcp_session_driver::StateKey;
 use mcp_session_driver::store::{Claim, Edit, Key, Outcome, Renewal, Store, Verdict, Write};
 use redb::backends::FileBackend;
-use redb::{Database, ReadableDatabase, ReadableTable, ReadableTableMetadata, Table, TableDefinition};
+use redb::{
+    Database, ReadableDatabase, ReadableTable, ReadableTableMetadata, Table, TableDefinition,
+};
 
 use crate::worker::{Worker, random};
 
@@ -61,10 +63,19 @@ impl FileStore {
     /// Like [`Self::open`]. Past `sessions`, those that would expire soonest are removed.
     pub fn with_capacity(path: impl AsRef<Path>, sessions: u64) -> io::Result<Self> {
         let (path, state_key) = (std::path::absolute(path)?, StateKey(random()?));
-        let mut file = File { path, database: None, token: 0, state_key, capacity: sessions };
+        let mut file = File {
+            path,
+            database: None,
+            token: 0,
+            state_key,
+            capacity: sessions,
+        };
         file.with(|_, _| Ok(()))?;
         let state_key = file.state_key.clone();
-        Ok(Self { worker: Worker::start(file)?, state_key })
+        Ok(Self {
+            worker: Worker::start(file)?,
+            state_key,
+        })
     }
 }
 
@@ -76,12 +87,16 @@ impl Store for FileStore {
     fn renew(&self) -> Outcome<Renewal> {
         self.worker.run(|file| {
             file.with(|file, database| sweep(database, file.capacity))?;
-            Ok(Renewal { term: Duration::MAX, lapsed: false })
+            Ok(Renewal {
+                term: Duration::MAX,
+                lapsed: false,
+            })
         })
     }
 
     fn claim(&self, keys: Vec<Key>) -> Outcome<Vec<Claim>> {
-        self.worker.run(move |file| file.with(|file, database| claim(database, file.token, &keys)))
+        self.worker
+            .run(move |file| file.with(|file, database| claim(database, file.token, &keys)))
     }
 
     fn commit(&self, writes: Arc<[Write]>) -> Outcome<Vec<Verdict>> {
@@ -89,8 +104,10 @@ impl Store for FileStore {
             file.with(|_, database| {
                 let (transaction, now) = (database.begin_write()?, now());
                 let mut tables = Tables::open(&transaction)?;
-                let verdicts =
-                    writes.iter().map(|write| tables.write(now, write)).collect::<Result<_, _>>()?;
+                let verdicts = writes
+                    .iter()
+                    .map(|write| tables.write(now, write))
+                    .collect::<Result<_, _>>()?;
                 drop(tables);
                 transaction.commit()?;
                 Ok(verdicts)
@@ -106,18 +123,29 @@ impl std::fmt::Debug for FileStore {
 }
 
 impl File {
-    fn with<T>(&mut self, work: impl FnOnce(&Self, &Database) -> Result<T, redb::Error>) -> io::Result<T> {
-        let outcome = self.database.take().map_or_else(|| self.open(), Ok).and_then(|database| {
-            let outcome = work(self, &database)?;
-            self.database = Some(database);
-            Ok(outcome)
-        });
+    fn with<T>(
+        &mut self,
+        work: impl FnOnce(&Self, &Database) -> Result<T, redb::Error>,
+    ) -> io::Result<T> {
+        let outcome = self
+            .database
+            .take()
+            .map_or_else(|| self.open(), Ok)
+            .and_then(|database| {
+                let outcome = work(self, &database)?;
+                self.database = Some(database);
+                Ok(outcome)
+            });
         outcome.map_err(|error| match (self.path.display(), error) {
             (path, redb::Error::DatabaseAlreadyOpen) => io::Error::new(
                 io::ErrorKind::ResourceBusy,
-                format!("{path} is in use: a file serves one node, and several need Valkey or Redis"),
+                format!(
+                    "{path} is in use: a file serves one node, and several need Valkey or Redis"
+                ),
             ),
-            (path, redb::Error::Io(error)) => io::Error::new(error.kind(), format!("{path}: {error}")),
+            (path, redb::Error::Io(error)) => {
+                io::Error::new(error.kind(), format!("{path}: {error}"))
+            }
             (path, error) => io::Error::other(format!("{path}: {error}")),
         })
     }
@@ -126,9 +154,16 @@ impl File {
         let mut options = OpenOptions::new();
         #[cfg(unix)]
         std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
-        let file = options.read(true).write(true).create(true).truncate(false).open(&self.path)?;
+        let file = options
+            .read(true)
+            .write(true)
+            .create(true)
+            .truncate(false)
+            .open(&self.path)?;
         let backend = FileBackend::new(file.try_clone()?);
-        let database = Database::builder().set_cache_size(CACHE_BYTES).create_with_backend(backend)?;
+        let database = Database::builder()
+            .set_cache_size(CACHE_BYTES)
+            .create_with_backend(backend)?;
         #[cfg(unix)]
         {
             // For a file that was there already, and only now that it is known to be a store.
@@ -138,8 +173,17 @@ impl File {
         }
         let transaction = database.begin_write()?;
         Tables::open(&transaction)?;
-        self.state_key.0 = transaction.open_table(STATE_KEY)?.entry(())?.or_insert(self.state_key.0)?.value();
-        self.token = transaction.open_table(OPENINGS)?.entry(())?.or_insert(0)?.value() + 1;
+        self.state_key.0 = transaction
+            .open_table(STATE_KEY)?
+            .entry(())?
+            .or_insert(self.state_key.0)?
+            .value();
+        self.token = transaction
+            .open_table(OPENINGS)?
+            .entry(())?
+            .or_insert(0)?
+            .value()
+            + 1;
         transaction.open_table(OPENINGS)?.insert((), self.token)?;
         transaction.commit()?;
         Ok(database)
@@ -156,7 +200,10 @@ fn millis(span: Duration) -> u64 {
 
 fn claim(database: &Database, token: u64, keys: &[Key]) -> Result<Vec<Claim>, redb::Error> {
     let (transaction, now) = (database.begin_read()?, now());
-    let (sessions, pieces) = (transaction.open_table(SESSIONS)?, transaction.open_table(PIECES)?);
+    let (sessions, pieces) = (
+        transaction.open_table(SESSIONS)?,
+        transaction.open_table(PIECES)?,
+    );
     let claim = |&Key(key): &Key| {
         let session = sessions.get(key)?.map(|session| session.value());
         let Some((_, _, sequence)) = session.filter(|&(expiry, ..)| expiry > now) else {
@@ -166,7 +213,11 @@ fn claim(database: &Database, token: u64, keys: &[Key]) -> Result<Vec<Claim>, re
         for piece in pieces.range((key, 0)..=(key, u64::MAX))? {
             bytes.extend_from_slice(piece?.1.value());
         }
-        Ok(Claim::Granted { token, sequence, bytes })
+        Ok(Claim::Granted {
+            token,
+            sequence,
+            bytes,
+        })
     };
     keys.iter().map(claim).collect()
 }
@@ -211,10 +262,17 @@ impl<'t> Tables<'t> {
     }
 
     fn write(&mut self, now: u64, write: &Write) -> Result<Verdict, redb::Error> {
-        let Write { key: Key(key), token, sequence, .. } = *write;
+        let Write {
+            key: Key(key),
+            token,
+            sequence,
+            ..
+        } = *write;
         let stored = self.sessions.get(key)?.map(|session| session.value());
         let old_expiry = match stored.filter(|&(expiry, ..)| expiry > now) {
-            Some((_, newest, last)) if token < newest || sequence > last + 1 => return Ok(Verdict::Fenced),
+            Some((_, newest, last)) if token < newest || sequence > last + 1 => {
+                return Ok(Verdict::Fenced);
+            }
             Some((_, _, last)) if sequence <= last => return Ok(Verdict::Stored),
             Some((expiry, ..)) => expiry,
             None if write.edit == Edit::Delete || (token, sequence) == (0, 1) => {
@@ -230,7 +288,9 @@ impl<'t> Tables<'t> {
         if let Edit::Replace(bytes) | Edit::Append(bytes) = &write.edit {
             self.pieces.insert((key, sequence), &bytes[..])?;
         }
-        let expiry = write.keep_for.map_or(old_expiry, |span| now.saturating_add(millis(span)));
+        let expiry = write
+            .keep_for
+            .map_or(old_expiry, |span| now.saturating_add(millis(span)));
         self.by_expiry.remove((old_expiry, key))?;
         self.by_expiry.insert((expiry, key), ())?;
         self.sessions.insert(key, (expiry, token, sequence))?;
@@ -246,7 +306,9 @@ impl<'t> Tables<'t> {
     }
 
     fn remove_pieces(&mut self, key: u128) -> Result<(), redb::Error> {
-        Ok(self.pieces.retain_in((key, 0)..=(key, u64::MAX), |_, _| false)?)
+        Ok(self
+            .pieces
+            .retain_in((key, 0)..=(key, u64::MAX), |_, _| false)?)
     }
 }
 
@@ -258,7 +320,14 @@ mod tests {
 
     fn write(store: &FileStore, token: u64, sequence: u64, bytes: &[u8]) -> Verdict {
         let (edit, keep_for) = (Edit::Append(bytes.into()), Some(Duration::from_secs(3600)));
-        let write = Write { key: Key(1), token, sequence, edit, keep_for, release: false };
+        let write = Write {
+            key: Key(1),
+            token,
+            sequence,
+            edit,
+            keep_for,
+            release: false,
+        };
         block_on(store.commit([write].into())).unwrap()[0]
     }
 
@@ -270,7 +339,9 @@ mod tests {
     }
 
     fn fail(store: &FileStore) {
-        let full = |_: &File, _: &Database| Err::<(), _>(io::Error::from(io::ErrorKind::StorageFull).into());
+        let full = |_: &File, _: &Database| {
+            Err::<(), _>(io::Error::from(io::ErrorKind::StorageFull).into())
+        };
         block_on(store.worker.run(move |file| file.with(full))).unwrap_err();
     }
 

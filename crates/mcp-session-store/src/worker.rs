@@ -22,7 +22,10 @@ impl<S: Send + 'static> Worker<S> {
                 job(&mut state);
             }
         })?;
-        Ok(Self { jobs, thread: Some(thread) })
+        Ok(Self {
+            jobs,
+            thread: Some(thread),
+        })
     }
 
     pub(crate) fn run<T: Send + 'static>(
@@ -31,7 +34,9 @@ impl<S: Send + 'static> Worker<S> {
     ) -> Outcome<T> {
         let (reply, outcome) = async_channel::bounded(1);
         // If the thread is gone, so is `reply`, and the outcome says so.
-        let _ = self.jobs.try_send(Box::new(move |state| _ = reply.try_send(job(state))));
+        let _ = self
+            .jobs
+            .try_send(Box::new(move |state| _ = reply.try_send(job(state))));
         outcome_of(outcome)
     }
 }
@@ -40,18 +45,25 @@ impl<S> Drop for Worker<S> {
     fn drop(&mut self) {
         self.jobs.close();
         // A reply can wake, and so drop, the task that held the last handle.
-        self.thread.take_if(|worker| worker.thread().id() != thread::current().id()).map(JoinHandle::join);
+        self.thread
+            .take_if(|worker| worker.thread().id() != thread::current().id())
+            .map(JoinHandle::join);
     }
 }
 
 pub(crate) fn spawn(work: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
-    thread::Builder::new().name("mcp-session-store".into()).spawn(work)
+    thread::Builder::new()
+        .name("mcp-session-store".into())
+        .spawn(work)
 }
 
 pub(crate) fn outcome_of<T: Send + 'static>(reply: Receiver<io::Result<T>>) -> Outcome<T> {
-    Box::pin(
-        async move { reply.recv().await.map_err(|_| io::Error::other("the store's thread has stopped"))? },
-    )
+    Box::pin(async move {
+        reply
+            .recv()
+            .await
+            .map_err(|_| io::Error::other("the store's thread has stopped"))?
+    })
 }
 
 pub(crate) fn random<const N: usize>() -> io::Result<[u8; N]> {

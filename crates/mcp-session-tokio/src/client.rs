@@ -35,5 +35,10 @@ pub async fn connect_pipe(
     stream: impl tokio::io::AsyncRead + tokio::io::AsyncWrite + Send + 'static,
     options: Options,
 ) -> Result<Client, Error> {
-    Client::connect_pipe_on(Tokio::current(), crate::pipe::Stream(Box::pin(stream)), options).await
+    Client::connect_pipe_on(
+        Tokio::current(),
+        crate::pipe::Stream(Box::pin(stream)),
+        options,
+    )
+    .await
 }

@@ -35,6 +35,8 @@ pub use runtime::{Socket, Tokio};
 /// Serves connections from `listener` on the current runtime, until [`Server::shut_down`] has drained them.
 pub async fn serve(listener: TcpListener, server: Server) -> io::Result<()> {
     listener.set_nonblocking(true)?;
-    server.serve_on(Tokio::current(), runtime::Listener(listener.try_into()?)).await;
+    server
+        .serve_on(Tokio::current(), runtime::Listener(listener.try_into()?))
+        .await;
     Ok(())
 }

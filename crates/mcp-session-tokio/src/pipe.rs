@@ -22,7 +22,9 @@ use crate::Tokio;
 /// }
 /// ```
 pub async fn serve_stdio(server: Server) -> io::Result<()> {
-    server.serve_pipe_on(Tokio::current(), Blocking::stdio()?, Caller::default()).await
+    server
+        .serve_pipe_on(Tokio::current(), Blocking::stdio()?, Caller::default())
+        .await
 }
 
 /// Like [`serve_stdio`], on any byte stream, such as a Unix socket. `tokio::io::join` makes one of two halves.
@@ -31,7 +33,9 @@ pub async fn serve_pipe(
     server: Server,
     caller: Caller,
 ) -> io::Result<()> {
-    server.serve_pipe_on(Tokio::current(), Stream(Box::pin(stream)), caller).await
+    server
+        .serve_pipe_on(Tokio::current(), Stream(Box::pin(stream)), caller)
+        .await
 }
 
 pub(crate) struct Stream<S>(pub(crate) Pin<Box<S>>);
@@ -39,7 +43,10 @@ pub(crate) struct Stream<S>(pub(crate) Pin<Box<S>>);
 impl<S: AsyncRead + AsyncWrite + Send + 'static> Socket for Stream<S> {
     fn poll_read(&mut self, cx: &mut Context<'_>, buffer: &mut [u8]) -> Poll<io::Result<usize>> {
         let mut buffer = ReadBuf::new(buffer);
-        self.0.as_mut().poll_read(cx, &mut buffer).map_ok(|()| buffer.filled().len())
+        self.0
+            .as_mut()
+            .poll_read(cx, &mut buffer)
+            .map_ok(|()| buffer.filled().len())
     }
 
     fn poll_write(&mut self, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {

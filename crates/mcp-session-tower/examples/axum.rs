@@ -19,5 +19,7 @@ async fn main() -> std::io::Result<()> {
         server.shut_down();
         server.drain().await;
     };
-    axum::serve(listener, app).with_graceful_shutdown(stopped).await
+    axum::serve(listener, app)
+        .with_graceful_shutdown(stopped)
+        .await
 }

@@ -64,7 +64,10 @@ impl McpService {
     /// go to [`Builder::other_paths`]. Otherwise every request that reaches the service is for the endpoint.
     #[must_use]
     pub fn with_own_routing(self) -> Self {
-        Self { routed: false, ..self }
+        Self {
+            routed: false,
+            ..self
+        }
     }
 }
 
@@ -83,7 +86,10 @@ where
 
     fn call(&mut self, request: http::Request<B>) -> Self::Future {
         #[cfg(feature = "websocket")]
-        let connection = request.extensions().get::<hyper::upgrade::OnUpgrade>().cloned();
+        let connection = request
+            .extensions()
+            .get::<hyper::upgrade::OnUpgrade>()
+            .cloned();
         let (request, mut body) = request::split(request, self.routed);
         let server = self.server.clone();
         #[cfg(feature = "websocket")]

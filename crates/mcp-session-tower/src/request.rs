@@ -20,11 +20,18 @@ pub(crate) struct Incoming<B> {
     arriving: bool,
 }
 
-pub(crate) fn split<B: http_body::Body>(request: http::Request<B>, routed: bool) -> (Request, Incoming<B>) {
+pub(crate) fn split<B: http_body::Body>(
+    request: http::Request<B>,
+    routed: bool,
+) -> (Request, Incoming<B>) {
     let (parts, body) = request.into_parts();
     let arriving = !body.is_end_stream() && !parts.headers.contains_key(EXPECT);
     let mut request = Request::new(head_of(&parts));
-    let named = parts.extensions.get::<Caller>().cloned().unwrap_or_default();
+    let named = parts
+        .extensions
+        .get::<Caller>()
+        .cloned()
+        .unwrap_or_default();
     let mut seen = Caller::default();
     seen.peer = peer_of(&parts);
     (request.caller, request.routed) = (named.or(seen.with(parts)), routed);
@@ -34,9 +41,16 @@ pub(crate) fn split<B: http_body::Body>(request: http::Request<B>, routed: bool)
 fn head_of(parts: &Parts) -> RequestHead {
     let uri = original_uri(parts);
     // HTTP/2 has an authority in place of `Host`, and it comes first in HTTP/1.1 too.
-    let authority = uri.authority().map(|authority| ("host", authority.as_str().as_bytes()));
-    let headers = parts.headers.iter().filter(|(name, _)| authority.is_none() || *name != HOST);
-    let headers = headers.map(|(name, value)| (name.as_str(), value.as_bytes())).chain(authority);
+    let authority = uri
+        .authority()
+        .map(|authority| ("host", authority.as_str().as_bytes()));
+    let headers = parts
+        .headers
+        .iter()
+        .filter(|(name, _)| authority.is_none() || *name != HOST);
+    let headers = headers
+        .map(|(name, value)| (name.as_str(), value.as_bytes()))
+        .chain(authority);
     RequestHead::new(
         parts.method.as_str(),
         uri.path_and_query().map_or("/", |target| target.as_str()),
@@ -62,13 +76,22 @@ fn peer_of(parts: &Parts) -> Option<SocketAddr> {
 
 impl<B: http_body::Body<Error: Display> + Unpin> RequestBody for Incoming<B> {
     fn declared_len(&self) -> Option<usize> {
-        self.body.size_hint().exact().map(|len| len.try_into().unwrap_or(usize::MAX))
+        self.body
+            .size_hint()
+            .exact()
+            .map(|len| len.try_into().unwrap_or(usize::MAX))
     }
 
-    fn poll_append(&mut self, cx: &mut Context<'_>, buffer: &mut Vec<u8>) -> Poll<io::Result<bool>> {
+    fn poll_append(
+        &mut self,
+        cx: &mut Context<'_>,
+        buffer: &mut Vec<u8>,
+    ) -> Poll<io::Result<bool>> {
         let frame = ready!(Pin::new(&mut self.body).poll_frame(cx));
         self.arriving = matches!(frame, Some(Ok(_))) && !self.body.is_end_stream();
-        let frame = frame.transpose().map_err(|error| io::Error::other(error.to_string()))?;
+        let frame = frame
+            .transpose()
+            .map_err(|error| io::Error::other(error.to_string()))?;
         if let Some(data) = frame.and_then(|frame| frame.into_data().ok()) {
             buffer.put(data);
         }

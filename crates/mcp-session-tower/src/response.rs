@@ -17,7 +17,14 @@ pub struct Body {
 }
 
 pub(crate) fn join((head, chunks): (ResponseHead, ResponseBody)) -> http::Response<Body> {
-    build(head.status(), head.headers(), Body { chunks, remaining: head.content_length() })
+    build(
+        head.status(),
+        head.headers(),
+        Body {
+            chunks,
+            remaining: head.content_length(),
+        },
+    )
 }
 
 pub(crate) fn build<'h>(
@@ -26,7 +33,8 @@ pub(crate) fn build<'h>(
     body: Body,
 ) -> http::Response<Body> {
     let mut response = http::Response::new(body);
-    *response.status_mut() = StatusCode::from_u16(status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+    *response.status_mut() =
+        StatusCode::from_u16(status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
     // The driver gives only names and values that are valid.
     for (name, value) in headers {
         if let (Ok(name), Ok(value)) = (HeaderName::try_from(name), HeaderValue::try_from(value)) {
@@ -44,8 +52,12 @@ impl http_body::Body for Body {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
-        let Some(chunk) = ready!(self.chunks.poll_chunk(cx)) else { return Poll::Ready(None) };
-        self.remaining = self.remaining.map(|remaining| remaining.saturating_sub(chunk.len()));
+        let Some(chunk) = ready!(self.chunks.poll_chunk(cx)) else {
+            return Poll::Ready(None);
+        };
+        self.remaining = self
+            .remaining
+            .map(|remaining| remaining.saturating_sub(chunk.len()));
         Poll::Ready(Some(Ok(Frame::data(chunk.into()))))
     }
 
@@ -54,6 +66,8 @@ impl http_body::Body for Body {
     }
 
     fn size_hint(&self) -> SizeHint {
-        self.remaining.map_or_else(SizeHint::new, |remaining| SizeHint::with_exact(remaining as u64))
+        self.remaining.map_or_else(SizeHint::new, |remaining| {
+            SizeHint::with_exact(remaining as u64)
+        })
     }
 }

@@ -37,11 +37,14 @@ impl Upgrades {
         request: Request,
         connection: OnUpgrade,
     ) -> Result<http::Response<Body>, Infallible> {
-        Ok(server.handle_upgrade(request).await.map_or_else(response::join, |upgrade| {
-            let response = response::build(101, upgrade.headers(), Body::default());
-            self.0(upgrade, connection);
-            response
-        }))
+        Ok(server
+            .handle_upgrade(request)
+            .await
+            .map_or_else(response::join, |upgrade| {
+                let response = response::build(101, upgrade.headers(), Body::default());
+                self.0(upgrade, connection);
+                response
+            }))
     }
 }
 
@@ -56,7 +59,9 @@ struct Connection(Upgraded);
 impl Socket for Connection {
     fn poll_read(&mut self, cx: &mut Context<'_>, buffer: &mut [u8]) -> Poll<io::Result<usize>> {
         let mut buffer = ReadBuf::new(buffer);
-        Pin::new(&mut self.0).poll_read(cx, buffer.unfilled()).map_ok(|()| buffer.filled().len())
+        Pin::new(&mut self.0)
+            .poll_read(cx, buffer.unfilled())
+            .map_ok(|()| buffer.filled().len())
     }
 
     fn poll_write(&mut self, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {

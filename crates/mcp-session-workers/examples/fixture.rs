@@ -7,8 +7,8 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use mcp_session_workers::{
-    Call, Change, Config, Fallback, Identity, Input, LogLevel, Progress, Reply, Response, Router, RpcError,
-    Server, Session, Tool, Value, json,
+    Call, Change, Config, Fallback, Identity, Input, LogLevel, Progress, Reply, Response, Router,
+    RpcError, Server, Session, Tool, Value, json,
 };
 use worker::{Context, Env, Request, event};
 
@@ -26,16 +26,26 @@ struct Args {
 }
 
 fn session(call: &Call) -> Result<Session, RpcError> {
-    call.session().ok_or_else(|| RpcError::invalid_params("this tool needs a session"))
+    call.session()
+        .ok_or_else(|| RpcError::invalid_params("this tool needs a session"))
 }
 
-async fn count(call: Call, Args { n, interval_ms, pad, .. }: Args) -> Outcome {
+async fn count(
+    call: Call,
+    Args {
+        n,
+        interval_ms,
+        pad,
+        ..
+    }: Args,
+) -> Outcome {
     let message = "x".repeat(pad);
     for step in 1..=n {
         if interval_ms > 0 {
             call.sleep(Duration::from_millis(interval_ms)).await?;
         }
-        call.progress(Progress::new(step).of(n).message(&message)).await?;
+        call.progress(Progress::new(step).of(n).message(&message))
+            .await?;
     }
     Ok(Reply::text(format!("counted {n}")))
 }
@@ -66,9 +76,12 @@ async fn hang(call: Call, _: Args) -> Outcome {
 }
 
 async fn confirm(call: Call, _: Args) -> Outcome {
-    let form = json!({ "message": "Sure?", "requestedSchema": { "type": "object", "properties": {} } });
+    let form =
+        json!({ "message": "Sure?", "requestedSchema": { "type": "object", "properties": {} } });
     Ok(match call.input("sure") {
-        Some(answer) => Reply::text(json!([call.state(), answer.parse::<Value>().ok()]).to_string()),
+        Some(answer) => {
+            Reply::text(json!([call.state(), answer.parse::<Value>().ok()]).to_string())
+        }
         None => Input::new().elicit("sure", form).state("asked").into(),
     })
 }
@@ -91,7 +104,9 @@ fn tools() -> Router {
         async move { Ok(Reply::text(info.to_string())) }
     };
     Router::new()
-        .tool(tool("echo"), async |_, Args { text, .. }| Ok(Reply::text(text)))
+        .tool(tool("echo"), async |_, Args { text, .. }| {
+            Ok(Reply::text(text))
+        })
         .tool(tool("count"), count)
         .tool(tool("notify"), notify)
         .tool(tool("swap"), swap)
@@ -99,7 +114,9 @@ fn tools() -> Router {
         .tool(tool("confirm"), confirm)
         .tool(tool("info"), info)
         .tool(tool("ping"), async |call: Call, _: Args| {
-            Ok(Reply::text(call.request("ping", json!({})).await?.to_string()))
+            Ok(Reply::text(
+                call.request("ping", json!({})).await?.to_string(),
+            ))
         })
         .tool(tool("announce"), async |call: Call, _: Args| {
             call.announce_in_object(&Change::Tools)?;
@@ -108,10 +125,20 @@ fn tools() -> Router {
 }
 
 fn server(env: &Env) -> worker::Result<Server> {
-    let millis = |name| env.var(name).ok()?.to_string().parse().ok().map(Duration::from_millis);
+    let millis = |name| {
+        env.var(name)
+            .ok()?
+            .to_string()
+            .parse()
+            .ok()
+            .map(Duration::from_millis)
+    };
     let by_principal = env.var("BY_PRINCIPAL").is_ok();
-    let mut config =
-        Config::new("fixture", &env.var("VERSION").map_or("1".into(), |version| version.to_string()));
+    let mut config = Config::new(
+        "fixture",
+        &env.var("VERSION")
+            .map_or("1".into(), |version| version.to_string()),
+    );
     config.max_connection_age = millis("MAX_CONNECTION_AGE_MS");
     // The runtime finds that a client has left when it next writes.
     config.limits.keep_alive = Duration::from_millis(250);
@@ -122,14 +149,19 @@ fn server(env: &Env) -> worker::Result<Server> {
     if by_principal {
         config.fallbacks.push(Fallback::Principal);
     }
-    let server = Server::new(env, config, tools())?.authenticate(async |head| match head.bearer_token() {
-        None => Ok(Identity::default()),
-        Some(token) => match token.strip_prefix("token-of-") {
-            Some(name) => Ok(Identity::new(name).with_claims(json!({ "motto": "ça va" }))),
-            None => Err(Response::new(401).header("www-authenticate", "Bearer")),
-        },
-    });
-    Ok(if by_principal { server.by_principal() } else { server })
+    let server =
+        Server::new(env, config, tools())?.authenticate(async |head| match head.bearer_token() {
+            None => Ok(Identity::default()),
+            Some(token) => match token.strip_prefix("token-of-") {
+                Some(name) => Ok(Identity::new(name).with_claims(json!({ "motto": "ça va" }))),
+                None => Err(Response::new(401).header("www-authenticate", "Bearer")),
+            },
+        });
+    Ok(if by_principal {
+        server.by_principal()
+    } else {
+        server
+    })
 }
 
 mcp_session_workers::session_object!(McpSession, server);

@@ -10,8 +10,8 @@ use std::time::Duration;
 
 use futures_util::future::{Either, select};
 use mcp_session_core::server::{
-    self as core, AskError, AskId, Change, EndReason, Notification, Progress, SendError, Sender, SessionId,
-    SessionInfo,
+    self as core, AskError, AskId, Change, EndReason, Notification, Progress, SendError, Sender,
+    SessionId, SessionInfo,
 };
 use mcp_session_core::{LogLevel, RpcError};
 use serde::Serialize;
@@ -48,12 +48,16 @@ impl Call {
 
     /// What authentication gave to [`Identity::with_claims`](crate::Identity::with_claims); else null.
     pub fn claims(&self) -> &Value {
-        self.extension().map_or(&Value::Null, |Claims(claims)| claims)
+        self.extension()
+            .map_or(&Value::Null, |Claims(claims)| claims)
     }
 
     /// The call's session, for messages that outlast the call.
     pub fn session(&self) -> Option<Session> {
-        self.session_id().map(|id| Session { host: self.host.clone(), id })
+        self.session_id().map(|id| Session {
+            host: self.host.clone(),
+            id,
+        })
     }
 
     /// Reports progress, if the client asked for it.
@@ -66,17 +70,31 @@ impl Call {
 
     /// Sends a log message, if the client wants this level.
     pub async fn log(&self, level: LogLevel, data: impl Serialize) -> Result<(), SendError> {
-        self.host.send(self.sender(), Notification::log(&mut Vec::new(), level, None, &data)?).await
+        self.host
+            .send(
+                self.sender(),
+                Notification::log(&mut Vec::new(), level, None, &data)?,
+            )
+            .await
     }
 
     /// Sends any other notification that belongs to this call.
     pub async fn notify(&self, method: &str, params: impl Serialize) -> Result<(), SendError> {
-        self.host.send(self.sender(), Notification::new(&mut Vec::new(), method, &params)?).await
+        self.host
+            .send(
+                self.sender(),
+                Notification::new(&mut Vec::new(), method, &params)?,
+            )
+            .await
     }
 
     /// Sends the client a request, and gives its result. This needs a session; returning
     /// [`Input`](core::Input) works in every revision.
-    pub async fn request(&self, method: &str, params: impl Serialize) -> Result<Box<RawValue>, AskError> {
+    pub async fn request(
+        &self,
+        method: &str,
+        params: impl Serialize,
+    ) -> Result<Box<RawValue>, AskError> {
         self.host.ask(self.sender(), method, params).await
     }
 
@@ -113,7 +131,8 @@ impl Call {
     /// Closes the call's connection and lets the client poll for the rest. It does nothing for a client
     /// that would not come back.
     pub fn close_connection(&self) -> Result<(), SendError> {
-        self.host.with(|endpoint, now| endpoint.close_connection(now, self.id()))
+        self.host
+            .with(|endpoint, now| endpoint.close_connection(now, self.id()))
     }
 
     /// Runs `task` beyond the call, as the platform's `waitUntil` does.
@@ -129,11 +148,18 @@ impl Call {
     ///
     /// If the call runs in the Worker, where it would reach nobody.
     pub fn announce_in_object(&self, change: &Change) -> Result<(), RpcError> {
-        let nobody = || RpcError::internal("a call with no session has nobody to announce a change to");
+        let nobody =
+            || RpcError::internal("a call with no session has nobody to announce a change to");
         let durable = self.host.durable().ok_or_else(nobody)?;
-        self.host.with(|endpoint, now| endpoint.announce(now, change));
-        let noted = durable.journal.borrow_mut().note_announcement(&self.host.endpoint.borrow());
-        noted.map_err(|error| RpcError::internal(format!("the announcement was not stored: {error}")))
+        self.host
+            .with(|endpoint, now| endpoint.announce(now, change));
+        let noted = durable
+            .journal
+            .borrow_mut()
+            .note_announcement(&self.host.endpoint.borrow());
+        noted.map_err(|error| {
+            RpcError::internal(format!("the announcement was not stored: {error}"))
+        })
     }
 }
 
@@ -173,32 +199,53 @@ impl Session {
 
     /// Sends a log message, if the client wants this level.
     pub async fn log(&self, level: LogLevel, data: impl Serialize) -> Result<(), SendError> {
-        self.host.send(self.id.into(), Notification::log(&mut Vec::new(), level, None, &data)?).await
+        self.host
+            .send(
+                self.id.into(),
+                Notification::log(&mut Vec::new(), level, None, &data)?,
+            )
+            .await
     }
 
     /// Sends any other notification.
     pub async fn notify(&self, method: &str, params: impl Serialize) -> Result<(), SendError> {
-        self.host.send(self.id.into(), Notification::new(&mut Vec::new(), method, &params)?).await
+        self.host
+            .send(
+                self.id.into(),
+                Notification::new(&mut Vec::new(), method, &params)?,
+            )
+            .await
     }
 
     /// Sends the client a request, and gives its result.
-    pub async fn request(&self, method: &str, params: impl Serialize) -> Result<Box<RawValue>, AskError> {
+    pub async fn request(
+        &self,
+        method: &str,
+        params: impl Serialize,
+    ) -> Result<Box<RawValue>, AskError> {
         self.host.ask(self.id.into(), method, params).await
     }
 
     /// The value that was attached with [`Self::set_value`]; empty if there is none.
     pub fn value(&self) -> Vec<u8> {
-        self.host.endpoint.borrow().session_value(self.id).unwrap_or_default().to_vec()
+        self.host
+            .endpoint
+            .borrow()
+            .session_value(self.id)
+            .unwrap_or_default()
+            .to_vec()
     }
 
     /// Attaches a small value, which is stored with the session and ends with it.
     pub fn set_value(&self, value: &[u8]) -> Result<(), SendError> {
-        self.host.with(|endpoint, now| endpoint.set_session_value(now, self.id, value))
+        self.host
+            .with(|endpoint, now| endpoint.set_session_value(now, self.id, value))
     }
 
     /// Ends the session. Its running calls are cancelled, and its client gets 404 from now on.
     pub fn close(&self) {
-        self.host.with(|endpoint, now| endpoint.end_session(now, self.id, EndReason::Closed));
+        self.host
+            .with(|endpoint, now| endpoint.end_session(now, self.id, EndReason::Closed));
     }
 }
 
@@ -209,24 +256,34 @@ impl std::fmt::Debug for Session {
 }
 
 impl Host {
-    async fn send(self: &Rc<Self>, sender: Sender, notification: Notification<'_>) -> Result<(), SendError> {
-        poll_fn(|cx| match self.with(|endpoint, now| endpoint.send(now, sender, &notification)) {
-            Err(SendError::Blocked) => {
-                self.wait(Wait::Sender(sender), cx.waker());
-                Poll::Pending
-            }
-            sent => Poll::Ready(sent),
-        })
+    async fn send(
+        self: &Rc<Self>,
+        sender: Sender,
+        notification: Notification<'_>,
+    ) -> Result<(), SendError> {
+        poll_fn(
+            |cx| match self.with(|endpoint, now| endpoint.send(now, sender, &notification)) {
+                Err(SendError::Blocked) => {
+                    self.wait(Wait::Sender(sender), cx.waker());
+                    Poll::Pending
+                }
+                sent => Poll::Ready(sent),
+            },
+        )
         .await
     }
 
     async fn ask(self: &Rc<Self>, sender: Sender, method: &str, params: impl Serialize) -> Answer {
-        let params = serde_json::value::to_raw_value(&params).map_err(|_| SendError::Unserialisable)?;
+        let params =
+            serde_json::value::to_raw_value(&params).map_err(|_| SendError::Unserialisable)?;
         let id = self.with(|endpoint, now| endpoint.ask(now, sender, method, (&*params).into()))?;
         let _asked = Asked(self, id);
         poll_fn(|cx| {
             self.wait(Wait::Answer(id), cx.waker());
-            self.answers.borrow_mut().remove(&id).map_or(Poll::Pending, Poll::Ready)
+            self.answers
+                .borrow_mut()
+                .remove(&id)
+                .map_or(Poll::Pending, Poll::Ready)
         })
         .await
     }

@@ -27,11 +27,14 @@ impl Host {
         request: &Request,
         mut admitted: Admitted,
     ) -> Result<Response> {
-        let exchange = match self.with(|endpoint, now| endpoint.handle_request(now, &mut admitted)) {
+        let exchange = match self.with(|endpoint, now| endpoint.handle_request(now, &mut admitted))
+        {
             Ok(id) => Exchange::new(self.clone(), id, request.inner().signal()),
             Err(refusal) => return platform::refuse(&self.gate, admitted.parts().0, &refusal),
         };
-        let head = poll_fn(|cx| exchange.poll_head(cx)).await.ok_or("the client has left")?;
+        let head = poll_fn(|cx| exchange.poll_head(cx))
+            .await
+            .ok_or("the client has left")?;
         let body = stream::poll_fn(move |cx| exchange.poll_chunk(cx));
         match head.content_length() {
             Some(_) => platform::whole_response(&head, body.concat().await),
@@ -48,16 +51,23 @@ impl Host {
 impl Exchange {
     fn new(host: Rc<Host>, id: ExchangeId, signal: web_sys::AbortSignal) -> Self {
         let aborted = host.clone();
-        let on_abort =
-            Closure::wrap_assert_unwind_safe(Box::new(move || aborted.disconnect(id)) as Box<dyn FnMut()>);
+        let on_abort = Closure::wrap_assert_unwind_safe(
+            Box::new(move || aborted.disconnect(id)) as Box<dyn FnMut()>
+        );
         signal.set_onabort(Some(on_abort.as_ref().unchecked_ref()));
-        Self { host, id, signal, _on_abort: on_abort }
+        Self {
+            host,
+            id,
+            signal,
+            _on_abort: on_abort,
+        }
     }
 
     fn poll(&self, cx: &Context<'_>, out: &mut Vec<u8>) -> Output {
         // First, because a poll can signal its own exchange.
         self.host.wait(Wait::Output(self.id), cx.waker());
-        self.host.with(|endpoint, now| endpoint.poll_output(now, self.id, out))
+        self.host
+            .with(|endpoint, now| endpoint.poll_output(now, self.id, out))
     }
 
     fn poll_head(&self, cx: &Context<'_>) -> Poll<Option<ResponseHead>> {

@@ -61,7 +61,11 @@ impl Router {
     /// # Panics
     ///
     /// If the name is taken, or the schema has an invalid `x-mcp-header`.
-    pub fn tool<Args, F>(mut self, tool: Tool, run: impl FnOnce(Call, Args) -> F + Clone + 'static) -> Self
+    pub fn tool<Args, F>(
+        mut self,
+        tool: Tool,
+        run: impl FnOnce(Call, Args) -> F + Clone + 'static,
+    ) -> Self
     where
         Args: DeserializeOwned,
         F: Future<Output = Result<Reply, RpcError>> + 'static,
@@ -79,7 +83,8 @@ impl Router {
     where
         F: Future<Output = Result<Reply, RpcError>> + 'static,
     {
-        self.0.add_method(method, Box::new(move |call| Box::pin(run.clone()(call))));
+        self.0
+            .add_method(method, Box::new(move |call| Box::pin(run.clone()(call))));
         self
     }
 }

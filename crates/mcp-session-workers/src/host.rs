@@ -8,7 +8,9 @@ use std::sync::Arc;
 use std::task::Waker;
 
 use mcp_session_core::Time;
-use mcp_session_core::server::{self as core, AskError, AskId, Endpoint, Event, ExchangeId, Gate, Sender};
+use mcp_session_core::server::{
+    self as core, AskError, AskId, Endpoint, Event, ExchangeId, Gate, Sender,
+};
 use serde_json::value::RawValue;
 use worker::{Context, console_warn};
 
@@ -78,7 +80,10 @@ impl Host {
         result
     }
 
-    pub(crate) fn without_upkeep<T>(self: &Rc<Self>, work: impl FnOnce(&mut Endpoint, Time) -> T) -> T {
+    pub(crate) fn without_upkeep<T>(
+        self: &Rc<Self>,
+        work: impl FnOnce(&mut Endpoint, Time) -> T,
+    ) -> T {
         let result = work(&mut self.endpoint.borrow_mut(), now());
         let next = || self.endpoint.borrow_mut().poll_event();
         std::iter::from_fn(next).for_each(|event| self.act_on(event));
@@ -97,11 +102,21 @@ impl Host {
                 self.answers.borrow_mut().insert(ask, answer);
                 self.wake(Wait::Answer(ask));
             }
-            Event::Gap(core::Gap { session, missed: Some(missed), .. }) => {
+            Event::Gap(core::Gap {
+                session,
+                missed: Some(missed),
+                ..
+            }) => {
                 console_warn!("session {session:?} missed {missed} messages");
             }
-            Event::Gap(core::Gap { session, missed: None, .. }) => {
-                console_warn!("session {session:?} came back without a cursor, and may have missed messages");
+            Event::Gap(core::Gap {
+                session,
+                missed: None,
+                ..
+            }) => {
+                console_warn!(
+                    "session {session:?} came back without a cursor, and may have missed messages"
+                );
             }
             _ => {}
         }
@@ -138,7 +153,12 @@ impl Host {
     fn start_call(self: &Rc<Self>, call: core::Call) {
         let host = self.clone();
         self.spawn(async move {
-            let returned = host.server.handler.clone().call(Call::new(host.clone(), call.clone())).await;
+            let returned = host
+                .server
+                .handler
+                .clone()
+                .call(Call::new(host.clone(), call.clone()))
+                .await;
             let mut buffer = Vec::new();
             let outcome = host.gate.encode(now(), &call, returned, &mut buffer);
             // An error means that the call was cancelled, and that has been dealt with.

@@ -47,19 +47,39 @@ fn millis(time: Time) -> f64 {
 impl Journal {
     pub(crate) fn open(storage: Storage, version: String) -> Result<Self> {
         let sql = storage.sql();
-        let has_tables =
-            sql.exec("SELECT 1 FROM sqlite_master WHERE name = 'sessions'", None)?.raw().next().is_some();
+        let has_tables = sql
+            .exec("SELECT 1 FROM sqlite_master WHERE name = 'sessions'", None)?
+            .raw()
+            .next()
+            .is_some();
         let mut entries = BTreeMap::new();
         if has_tables {
-            for row in sql.exec("SELECT key, expires, knows FROM sessions", None)?.raw() {
+            for row in sql
+                .exec("SELECT key, expires, knows FROM sessions", None)?
+                .raw()
+            {
                 if let [Sql::String(key), Sql::Integer(expires), knows] = &row?[..] {
-                    let expires = Time::EPOCH + std::time::Duration::from_millis(expires.unsigned_abs());
+                    let expires =
+                        Time::EPOCH + std::time::Duration::from_millis(expires.unsigned_abs());
                     let is_current = matches!(knows, Sql::String(known) if *known == version);
-                    entries.insert(key.clone(), Entry { expires, is_current, id: None });
+                    entries.insert(
+                        key.clone(),
+                        Entry {
+                            expires,
+                            is_current,
+                            id: None,
+                        },
+                    );
                 }
             }
         }
-        Ok(Self { storage, has_tables, version, entries, alarm: None })
+        Ok(Self {
+            storage,
+            has_tables,
+            version,
+            entries,
+            alarm: None,
+        })
     }
 
     pub(crate) fn expiry(&self, id: SessionId) -> Option<Time> {
@@ -70,14 +90,22 @@ impl Journal {
         &'j mut self,
         endpoint: &'j Endpoint,
     ) -> impl Iterator<Item = (&'j String, &'j mut Entry)> {
-        self.entries.iter_mut().filter(|(_, entry)| entry.id.and_then(|id| endpoint.session(id)).is_none())
+        self.entries
+            .iter_mut()
+            .filter(|(_, entry)| entry.id.and_then(|id| endpoint.session(id)).is_none())
     }
 
     /// Notes that the sessions which `endpoint` lacks have missed an announcement.
     pub(crate) fn note_announcement(&mut self, endpoint: &Endpoint) -> Result<()> {
         let sql = self.storage.sql();
-        for (key, entry) in self.sleeping(endpoint).filter(|(_, entry)| entry.is_current) {
-            sql.exec("UPDATE sessions SET knows = NULL WHERE key = ?", vec![key.clone().into()])?;
+        for (key, entry) in self
+            .sleeping(endpoint)
+            .filter(|(_, entry)| entry.is_current)
+        {
+            sql.exec(
+                "UPDATE sessions SET knows = NULL WHERE key = ?",
+                vec![key.clone().into()],
+            )?;
             entry.is_current = false;
         }
         Ok(())
@@ -94,7 +122,12 @@ impl Journal {
     pub(crate) fn read(&self, id: SessionId) -> Result<Vec<u8>> {
         let mut stored = Vec::new();
         let query = "SELECT bytes FROM journal WHERE session = ? ORDER BY rowid";
-        for row in self.storage.sql().exec(query, vec![key_of(id).into()])?.raw() {
+        for row in self
+            .storage
+            .sql()
+            .exec(query, vec![key_of(id).into()])?
+            .raw()
+        {
             if let [Sql::Blob(bytes)] = &row?[..] {
                 stored.extend_from_slice(bytes);
             }
@@ -117,12 +150,29 @@ impl Journal {
             sql.exec("DELETE FROM journal WHERE session = ?", vec![key()])?;
         }
         for part in bytes.chunks(ROW_BYTES) {
-            sql.exec("INSERT INTO journal VALUES (?, ?)", vec![key(), part.to_vec().into()])?;
+            sql.exec(
+                "INSERT INTO journal VALUES (?, ?)",
+                vec![key(), part.to_vec().into()],
+            )?;
         }
         let is_current = self.entries.get(&name).is_none_or(|entry| entry.is_current);
-        let knows = if is_current { self.version.clone().into() } else { Sql::Null };
-        sql.exec("REPLACE INTO sessions VALUES (?, ?, ?)", vec![key(), millis(expires).into(), knows])?;
-        self.entries.insert(name, Entry { expires, is_current, id: Some(id) });
+        let knows = if is_current {
+            self.version.clone().into()
+        } else {
+            Sql::Null
+        };
+        sql.exec(
+            "REPLACE INTO sessions VALUES (?, ?, ?)",
+            vec![key(), millis(expires).into(), knows],
+        )?;
+        self.entries.insert(
+            name,
+            Entry {
+                expires,
+                is_current,
+                id: Some(id),
+            },
+        );
         Ok(())
     }
 
@@ -132,7 +182,10 @@ impl Journal {
 
     fn delete_key(&mut self, key: &str) -> Result<()> {
         if self.entries.remove(key).is_some() {
-            for query in ["DELETE FROM journal WHERE session = ?", "DELETE FROM sessions WHERE key = ?"] {
+            for query in [
+                "DELETE FROM journal WHERE session = ?",
+                "DELETE FROM sessions WHERE key = ?",
+            ] {
                 self.storage.sql().exec(query, vec![key.into()])?;
             }
         }
@@ -142,7 +195,9 @@ impl Journal {
     /// Deletes the expired sessions that `endpoint` lacks. It ends the others itself.
     pub(crate) fn handle_alarm(&mut self, now: Time, endpoint: &Endpoint) -> Result<()> {
         self.alarm = None;
-        let expired = self.sleeping(endpoint).filter(|(_, entry)| entry.expires <= now);
+        let expired = self
+            .sleeping(endpoint)
+            .filter(|(_, entry)| entry.expires <= now);
         let keys: Vec<_> = expired.map(|(key, _)| key.clone()).collect();
         keys.iter().try_for_each(|key| self.delete_key(key))
     }
@@ -155,11 +210,17 @@ impl Journal {
         let storage = self.storage.as_raw();
         match self.entries.values().map(|entry| entry.expires).min() {
             Some(first) if self.alarm.is_none_or(|alarm| first < alarm) => {
-                drop(storage.set_alarm(js_sys::Date::new(&millis(first).into()), JsValue::NULL.into())?);
+                drop(storage.set_alarm(
+                    js_sys::Date::new(&millis(first).into()),
+                    JsValue::NULL.into(),
+                )?);
                 self.alarm = Some(first);
             }
             None if self.has_tables => {
-                drop((storage.delete_alarm(JsValue::NULL.into())?, storage.delete_all()?));
+                drop((
+                    storage.delete_alarm(JsValue::NULL.into())?,
+                    storage.delete_all()?,
+                ));
                 (self.has_tables, self.alarm) = (false, None);
             }
             _ => {}

@@ -48,8 +48,8 @@ mod upkeep;
 pub use call::{Call, Session};
 pub use handler::{Handler, LocalFuture, Router};
 pub use mcp_session_core::server::{
-    AskError, CancelReason, Carrier, Change, Config, Fallback, Input, Limits, Message, Progress, Reply,
-    RequestHead, Response, SendError, SessionId, SessionInfo, StateKey, Tool,
+    AskError, CancelReason, Carrier, Change, Config, Fallback, Input, Limits, Message, Progress,
+    Reply, RequestHead, Response, SendError, SessionId, SessionInfo, StateKey, Tool,
 };
 pub use mcp_session_core::{Dialect, Json, LogLevel, RpcError, Version};
 pub use object::SessionObject;

@@ -4,7 +4,9 @@ use std::cell::RefCell;
 use std::rc::Rc;
 
 use mcp_session_core::server::{Gate, Refusal, RestoreError, SessionId};
-use worker::{Error, Request, Response, Result, State, WebSocket, WebSocketIncomingMessage, console_error};
+use worker::{
+    Error, Request, Response, Result, State, WebSocket, WebSocketIncomingMessage, console_error,
+};
 
 use crate::Server;
 use crate::host::{Host, Place};
@@ -31,15 +33,22 @@ macro_rules! session_object {
 
             impl ::worker::DurableObject for $class {
                 fn new(state: ::worker::State, env: ::worker::Env) -> Self {
-                    Self { object: $crate::SessionObject::new(state, $server(&env)) }
+                    Self {
+                        object: $crate::SessionObject::new(state, $server(&env)),
+                    }
                 }
 
-                async fn fetch(&self, request: ::worker::Request) -> ::worker::Result<::worker::Response> {
+                async fn fetch(
+                    &self,
+                    request: ::worker::Request,
+                ) -> ::worker::Result<::worker::Response> {
                     self.object.fetch(request).await
                 }
 
                 async fn alarm(&self) -> ::worker::Result<::worker::Response> {
-                    self.object.alarm().and_then(|()| ::worker::Response::empty())
+                    self.object
+                        .alarm()
+                        .and_then(|()| ::worker::Response::empty())
                 }
 
                 async fn websocket_message(
@@ -87,7 +96,10 @@ impl Durable {
     /// After a failed write, memory is ahead of storage. An error here makes the runtime drop the instance.
     pub(crate) async fn reset(&self, cause: Error) {
         console_error!("restarting a session's object: {cause}");
-        let _ = self.state.block_concurrency_while(async { Err::<(), _>(cause) }).await;
+        let _ = self
+            .state
+            .block_concurrency_while(async { Err::<(), _>(cause) })
+            .await;
     }
 }
 
@@ -99,10 +111,15 @@ impl SessionObject {
             let journal = RefCell::new(Journal::open(state.storage(), version)?);
             let (gate, durable) = (
                 Gate::new(server.config.clone(), random()),
-                Durable { state, journal, sockets: RefCell::default() },
+                Durable {
+                    state,
+                    journal,
+                    sockets: RefCell::default(),
+                },
             );
             let host = Host::new(server, gate.into(), Place::Object(durable));
-            host.durable().map_or(Ok(()), |durable| host.restore_sockets(durable))?;
+            host.durable()
+                .map_or(Ok(()), |durable| host.restore_sockets(durable))?;
             Ok(host)
         }))
     }
@@ -126,7 +143,9 @@ impl SessionObject {
         });
         let refuse = |refusal: Refusal| platform::refuse(gate, &head, &refusal);
         if head.wants_websocket() {
-            return host.accept_socket(durable, &head, identity)?.or_else(refuse);
+            return host
+                .accept_socket(durable, &head, identity)?
+                .or_else(refuse);
         }
         let admitted = match gate.admit(now(), head.clone(), &body, identity.caller(&head)) {
             Ok(admitted) => admitted,
@@ -144,13 +163,24 @@ impl SessionObject {
     /// Deletes the sessions that have expired.
     pub fn alarm(&self) -> Result<()> {
         let (host, durable) = self.catch_up()?;
-        durable.journal.borrow_mut().handle_alarm(now(), &host.endpoint.borrow())?;
-        durable.sockets.borrow_mut().iter_mut().for_each(Socket::renew);
+        durable
+            .journal
+            .borrow_mut()
+            .handle_alarm(now(), &host.endpoint.borrow())?;
+        durable
+            .sockets
+            .borrow_mut()
+            .iter_mut()
+            .for_each(Socket::renew);
         Ok(())
     }
 
     /// Serves a message from a WebSocket.
-    pub fn websocket_message(&self, socket: &WebSocket, message: &WebSocketIncomingMessage) -> Result<()> {
+    pub fn websocket_message(
+        &self,
+        socket: &WebSocket,
+        message: &WebSocketIncomingMessage,
+    ) -> Result<()> {
         let (host, durable) = self.catch_up()?;
         let message = match message {
             WebSocketIncomingMessage::String(text) => text.as_bytes(),
@@ -162,16 +192,24 @@ impl SessionObject {
 
     /// Ends the session of a WebSocket that has closed or failed.
     pub fn websocket_close(&self, socket: &WebSocket) -> Result<()> {
-        self.catch_up().map(|(host, durable)| host.drop_socket(durable, socket))
+        self.catch_up()
+            .map(|(host, durable)| host.drop_socket(durable, socket))
     }
 }
 
 impl Host {
     /// Brings a session into memory, if it is stored and not there yet. A copy that has expired or is
     /// damaged is deleted. One that cannot be restored for now is kept, and is the inner error.
-    fn restore(self: &Rc<Self>, durable: &Durable, id: SessionId) -> Result<Result<(), RestoreError>> {
+    fn restore(
+        self: &Rc<Self>,
+        durable: &Durable,
+        id: SessionId,
+    ) -> Result<Result<(), RestoreError>> {
         let is_missing = self.endpoint.borrow().session(id).is_none();
-        let Some(expires) = is_missing.then(|| durable.journal.borrow().expiry(id)).flatten() else {
+        let Some(expires) = is_missing
+            .then(|| durable.journal.borrow().expiry(id))
+            .flatten()
+        else {
             return Ok(Ok(()));
         };
         if expires <= now() {

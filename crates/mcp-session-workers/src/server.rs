@@ -6,7 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use mcp_session_core::server::{
-    self as core, Caller, Config, Gate, Limits, Reason, Refusal, RequestHead, Screened, SessionId, StateKey,
+    self as core, Caller, Config, Gate, Limits, Reason, Refusal, RequestHead, Screened, SessionId,
+    StateKey,
 };
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -37,7 +38,10 @@ impl Identity {
     /// An authenticated user or service. A session belongs to the principal that opened it, so this must
     /// outlast a refreshed token.
     pub fn new(principal: impl Into<String>) -> Self {
-        Self { principal: Some(principal.into()), claims: Value::Null }
+        Self {
+            principal: Some(principal.into()),
+            claims: Value::Null,
+        }
     }
 
     /// Adds a value for [`Call::claims`](crate::Call::claims). It is JSON because it has to travel from
@@ -50,8 +54,9 @@ impl Identity {
     pub(crate) fn caller(&self, head: &RequestHead) -> Caller {
         let mut caller = Caller::default().with(Claims(self.claims.clone()));
         caller.principal = self.principal.as_deref().map(Arc::from);
-        caller.peer =
-            head.header("cf-connecting-ip").and_then(|ip| Some(SocketAddr::new(ip.parse().ok()?, 0)));
+        caller.peer = head
+            .header("cf-connecting-ip")
+            .and_then(|ip| Some(SocketAddr::new(ip.parse().ok()?, 0)));
         caller
     }
 }
@@ -84,8 +89,13 @@ impl Ticket {
     pub(crate) const HEADER: &str = "x-mcp-session-ticket";
 
     pub(crate) fn of(request: &Request) -> Result<Self> {
-        let header = request.headers().get(Self::HEADER)?.ok_or("the request is not from `Server::fetch`")?;
-        Ok(serde_json::from_str(&String::from(decode_uri_component(&header)?))?)
+        let header = request
+            .headers()
+            .get(Self::HEADER)?
+            .ok_or("the request is not from `Server::fetch`")?;
+        Ok(serde_json::from_str(&String::from(decode_uri_component(
+            &header,
+        )?))?)
     }
 }
 
@@ -111,7 +121,10 @@ impl Server {
     /// of one call reach different isolates, which have to share the key.
     pub fn new(env: &Env, mut config: Config, handler: impl Handler) -> Result<Self> {
         if config.state_key.is_none() {
-            let key = env.secret(STATE_KEY_SECRET).ok().and_then(|secret| parse_key(&secret.to_string()));
+            let key = env
+                .secret(STATE_KEY_SECRET)
+                .ok()
+                .and_then(|secret| parse_key(&secret.to_string()));
             let advice = || format!("set the secret {STATE_KEY_SECRET} to 64 random hex digits");
             config.state_key = Some(key.ok_or_else(advice)?);
         }
@@ -144,19 +157,30 @@ impl Server {
     /// and [`Call::announce_in_object`](crate::Call::announce_in_object) reaches them. An anonymous caller
     /// still gets an object for each session.
     pub fn by_principal(self) -> Self {
-        Self { by_principal: true, ..self }
+        Self {
+            by_principal: true,
+            ..self
+        }
     }
 
     /// Names the objects' binding, if that is not `MCP_SESSIONS`.
     pub fn binding(self, name: &str) -> Self {
-        Self { binding: name.into(), ..self }
+        Self {
+            binding: name.into(),
+            ..self
+        }
     }
 
     /// Serves a request to one of [`Config::paths`]. Any other gets 404, so answer those first.
     pub async fn fetch(self, mut request: Request, context: Context) -> Result<Response> {
-        let (gate, head) = (self.front_gate(), platform::head_of(&request, Ticket::HEADER));
+        let (gate, head) = (
+            self.front_gate(),
+            platform::head_of(&request, Ticket::HEADER),
+        );
         let refuse = |refusal: Refusal| platform::refuse(&gate, &head, &refusal);
-        let declared = head.header("content-length").map(|len| len.parse().unwrap_or(usize::MAX));
+        let declared = head
+            .header("content-length")
+            .map(|len| len.parse().unwrap_or(usize::MAX));
         match gate.screen(&head, declared) {
             Ok(Screened::Endpoint) => {}
             Ok(Screened::Preflight(response)) => return platform::reply(&gate, &head, response),
@@ -171,19 +195,32 @@ impl Server {
             },
         };
         if head.wants_websocket() {
-            return self.forward(&request, &[], identity, None).await?.or_else(refuse);
+            return self
+                .forward(&request, &[], identity, None)
+                .await?
+                .or_else(refuse);
         }
         let body = platform::read_body(&mut request, &gate).await;
-        let admitted =
-            match body.and_then(|body| gate.admit(now(), head.clone(), &body, identity.caller(&head))) {
-                Ok(admitted) => admitted,
-                Err(refusal) => return refuse(refusal),
-            };
+        let admitted = match body
+            .and_then(|body| gate.admit(now(), head.clone(), &body, identity.caller(&head)))
+        {
+            Ok(admitted) => admitted,
+            Err(refusal) => return refuse(refusal),
+        };
         if !admitted.involves_session(&gate) {
-            return Host::new(self, gate.clone(), Place::Worker(context)).serve(&request, admitted).await;
+            return Host::new(self, gate.clone(), Place::Worker(context))
+                .serve(&request, admitted)
+                .await;
         }
-        let forwarded = self.forward(&request, admitted.parts().1, identity, admitted.resolution().session());
-        forwarded.await?.or_else(|refusal| refuse(refusal.answering_to(&admitted)))
+        let forwarded = self.forward(
+            &request,
+            admitted.parts().1,
+            identity,
+            admitted.resolution().session(),
+        );
+        forwarded
+            .await?
+            .or_else(|refusal| refuse(refusal.answering_to(&admitted)))
     }
 
     /// No announcement reaches a request that runs in the Worker, so its client is promised none.
@@ -208,22 +245,30 @@ impl Server {
         named: Option<SessionId>,
     ) -> Result<Result<Response, Refusal>> {
         let send = async |object: String, holds: Holds| {
-            let ticket = serde_json::to_string(&Ticket { identity: identity.clone(), holds })?;
+            let ticket = serde_json::to_string(&Ticket {
+                identity: identity.clone(),
+                holds,
+            })?;
             let headers = request.headers().clone();
             headers.set(Ticket::HEADER, &String::from(encode_uri_component(&ticket)))?;
             let mut init = RequestInit::new();
             init.with_method(request.method()).with_headers(headers);
             init.with_body((!body.is_empty()).then(|| Uint8Array::from(body).into()));
-            let stub = self.env.durable_object(&self.binding)?.get_by_name(&object)?;
-            let response =
-                stub.fetch_with_request(Request::new_with_init(&request.inner().url(), &init)?).await;
+            let stub = self
+                .env
+                .durable_object(&self.binding)?
+                .get_by_name(&object)?;
+            let response = stub
+                .fetch_with_request(Request::new_with_init(&request.inner().url(), &init)?)
+                .await;
             Ok(response.map_err(|error| {
                 console_error!("a session's object failed: {error}");
                 if body.is_empty() {
                     return Refusal::store_unavailable();
                 }
-                Reason::OutcomeUnknown
-                    .because("the session's object failed: the request may or may not have taken effect")
+                Reason::OutcomeUnknown.because(
+                    "the session's object failed: the request may or may not have taken effect",
+                )
             }))
         };
         let object_of = |session| format!("session {}", key_of(session));
@@ -244,14 +289,22 @@ impl Server {
 
 impl std::fmt::Debug for Server {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Server").field("config", &self.config).finish_non_exhaustive()
+        f.debug_struct("Server")
+            .field("config", &self.config)
+            .finish_non_exhaustive()
     }
 }
 
 fn parse_key(hex: &str) -> Option<StateKey> {
-    let digits: Vec<_> = hex.trim().chars().map(|digit| digit.to_digit(16)).collect::<Option<_>>()?;
+    let digits: Vec<_> = hex
+        .trim()
+        .chars()
+        .map(|digit| digit.to_digit(16))
+        .collect::<Option<_>>()?;
     let digits: [u32; 64] = digits.try_into().ok()?;
-    Some(StateKey(std::array::from_fn(|at| (digits[2 * at] << 4 | digits[2 * at + 1]) as u8)))
+    Some(StateKey(std::array::from_fn(|at| {
+        (digits[2 * at] << 4 | digits[2 * at + 1]) as u8
+    })))
 }
 
 /// An isolate has 128 MB for all of its requests and objects.
@@ -259,9 +312,17 @@ fn fit_isolate(limits: &mut Limits) {
     let native = Limits::default();
     for (limit, default, fitting) in [
         (&mut limits.message_bytes, native.message_bytes, 4 * MIB),
-        (&mut limits.session_replay_bytes, native.session_replay_bytes, 4 * MIB),
+        (
+            &mut limits.session_replay_bytes,
+            native.session_replay_bytes,
+            4 * MIB,
+        ),
         (&mut limits.replay_bytes, native.replay_bytes, 8 * MIB),
-        (&mut limits.total_session_state_bytes, native.total_session_state_bytes, 8 * MIB),
+        (
+            &mut limits.total_session_state_bytes,
+            native.total_session_state_bytes,
+            8 * MIB,
+        ),
         (&mut limits.buffered_bytes, native.buffered_bytes, 32 * MIB),
     ] {
         if *limit == default {

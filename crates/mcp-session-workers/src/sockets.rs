@@ -41,7 +41,12 @@ impl Socket {
 }
 
 fn pipe_of(durable: &Durable, socket: &WebSocket) -> Option<Pipe> {
-    durable.sockets.borrow().iter().find(|known| known.socket == *socket).map(|known| known.pipe.clone())
+    durable
+        .sockets
+        .borrow()
+        .iter()
+        .find(|known| known.socket == *socket)
+        .map(|known| known.pipe.clone())
 }
 
 /// Closing fails only if the socket is closed already.
@@ -58,18 +63,30 @@ impl Host {
     ) -> Result<Result<Response, Refusal>> {
         let mut response = Response::builder().with_status(101);
         if let Some(offered) = head.header("sec-websocket-protocol") {
-            if !offered.split(',').any(|name| name.trim_ascii() == SUBPROTOCOL) {
-                return Ok(Err(Reason::Framing.because("a WebSocket upgrade needs the subprotocol `mcp`")));
+            if !offered
+                .split(',')
+                .any(|name| name.trim_ascii() == SUBPROTOCOL)
+            {
+                return Ok(Err(
+                    Reason::Framing.because("a WebSocket upgrade needs the subprotocol `mcp`")
+                ));
             }
             response = response.with_header("sec-websocket-protocol", SUBPROTOCOL)?;
         }
-        let WebSocketPair { client, server: socket } = WebSocketPair::new()?;
-        let pipe =
-            match self.with(|endpoint, now| endpoint.open_pipe(now, head.clone(), identity.caller(head))) {
-                Ok(pipe) => pipe,
-                Err(refusal) => return Ok(Err(refusal)),
-            };
-        let headers = head.headers().map(|(name, value)| (name.into(), value.into())).collect();
+        let WebSocketPair {
+            client,
+            server: socket,
+        } = WebSocketPair::new()?;
+        let pipe = match self
+            .with(|endpoint, now| endpoint.open_pipe(now, head.clone(), identity.caller(head)))
+        {
+            Ok(pipe) => pipe,
+            Err(refusal) => return Ok(Err(refusal)),
+        };
+        let headers = head
+            .headers()
+            .map(|(name, value)| (name.into(), value.into()))
+            .collect();
         let attachment = Attachment {
             session: pipe.session().to_string(),
             identity,
@@ -78,11 +95,16 @@ impl Host {
         };
         if let Err(error) = socket.serialize_attachment(serde_json::to_string(&attachment)?) {
             self.with(|endpoint, now| endpoint.handle_disconnect(now, pipe.exchange()));
-            let cause = format!("the headers and claims do not fit a WebSocket's attachment: {error}");
+            let cause =
+                format!("the headers and claims do not fit a WebSocket's attachment: {error}");
             return Ok(Err(Reason::HeadTooLarge.because(cause)));
         }
         durable.state.accept_web_socket(&socket);
-        durable.sockets.borrow_mut().push(Socket { socket, pipe, saved: Vec::new() });
+        durable.sockets.borrow_mut().push(Socket {
+            socket,
+            pipe,
+            saved: Vec::new(),
+        });
         Ok(Ok(response.with_websocket(client).empty()))
     }
 
@@ -90,31 +112,59 @@ impl Host {
     pub(crate) fn restore_sockets(self: &Rc<Self>, durable: &Durable) -> Result<()> {
         for socket in durable.state.get_websockets() {
             match self.restore_pipe(durable, &socket)? {
-                Some(pipe) => durable.sockets.borrow_mut().push(Socket { socket, pipe, saved: Vec::new() }),
+                Some(pipe) => durable.sockets.borrow_mut().push(Socket {
+                    socket,
+                    pipe,
+                    saved: Vec::new(),
+                }),
                 None => close(&socket, INTERNAL_ERROR, "the session could not be restored"),
             }
         }
         Ok(())
     }
 
-    fn restore_pipe(self: &Rc<Self>, durable: &Durable, socket: &WebSocket) -> Result<Option<Pipe>> {
+    fn restore_pipe(
+        self: &Rc<Self>,
+        durable: &Durable,
+        socket: &WebSocket,
+    ) -> Result<Option<Pipe>> {
         let attached: String = socket.deserialize_attachment()?.unwrap_or_default();
-        let Ok(Attachment { session, identity, target, headers }) = serde_json::from_str(&attached) else {
+        let Ok(Attachment {
+            session,
+            identity,
+            target,
+            headers,
+        }) = serde_json::from_str(&attached)
+        else {
             return Ok(None);
         };
-        let Some(id) = SessionId::parse(&session).filter(|&id| durable.journal.borrow().expiry(id).is_some())
+        let Some(id) =
+            SessionId::parse(&session).filter(|&id| durable.journal.borrow().expiry(id).is_some())
         else {
             return Ok(None);
         };
         // The expiry is only for a socket that vanished without an event, as in a deploy.
         let restored = self.restore_now(durable, id)?;
         let head = platform::head_from("GET", &target, &headers);
-        Ok(restored.ok().and_then(|()| self.endpoint.borrow().pipe(id, head.clone(), identity.caller(&head))))
+        Ok(restored.ok().and_then(|()| {
+            self.endpoint
+                .borrow()
+                .pipe(id, head.clone(), identity.caller(&head))
+        }))
     }
 
-    pub(crate) fn hear_socket(self: &Rc<Self>, durable: &Durable, socket: &WebSocket, message: &[u8]) {
-        let Some(pipe) = pipe_of(durable, socket) else { return };
-        let message = self.gate.admit_message(now(), &pipe, Incoming::Message(message));
+    pub(crate) fn hear_socket(
+        self: &Rc<Self>,
+        durable: &Durable,
+        socket: &WebSocket,
+        message: &[u8],
+    ) {
+        let Some(pipe) = pipe_of(durable, socket) else {
+            return;
+        };
+        let message = self
+            .gate
+            .admit_message(now(), &pipe, Incoming::Message(message));
         // The client is told of a refusal.
         let _ = self.with(|endpoint, now| endpoint.handle_message(now, &pipe, message));
     }
@@ -132,17 +182,23 @@ impl Host {
         for mut open in durable.sockets.take() {
             let id = open.pipe.session();
             lines.clear();
-            let output = self.without_upkeep(|endpoint, now| endpoint.poll_pipe(now, &open.pipe, &mut lines));
+            let output = self
+                .without_upkeep(|endpoint, now| endpoint.poll_pipe(now, &open.pipe, &mut lines));
             flooding |= output == Output::More || lines.len() >= limits.stream_window;
             // Ahead of the output, which the runtime then holds until the write is durable.
             let snapshot = self.endpoint.borrow().snapshot(id);
             if let Some(snapshot) = snapshot.filter(|snapshot| *snapshot != open.saved) {
                 let expires = now() + limits.idle_session_timeout;
-                durable.journal.borrow_mut().write(id, &Edit::Replace(snapshot.clone()), expires)?;
+                durable.journal.borrow_mut().write(
+                    id,
+                    &Edit::Replace(snapshot.clone()),
+                    expires,
+                )?;
                 open.saved = snapshot;
             }
-            let sent =
-                String::from_utf8_lossy(&lines).lines().try_for_each(|line| open.socket.send_with_str(line));
+            let sent = String::from_utf8_lossy(&lines)
+                .lines()
+                .try_for_each(|line| open.socket.send_with_str(line));
             if output == Output::End || sent.is_err() {
                 self.with(|endpoint, now| endpoint.handle_disconnect(now, open.pipe.exchange()));
                 durable.journal.borrow_mut().delete(id)?;

@@ -49,7 +49,11 @@ impl Host {
         let flooding = self.send_to_sockets(durable)?;
         let batch = self.without_upkeep(|endpoint, now| endpoint.poll_journal(now));
         for write in batch.iter().flat_map(|batch| &batch.writes) {
-            durable.journal.borrow_mut().write(write.session, &write.edit, now() + write.keep_for)?;
+            durable.journal.borrow_mut().write(
+                write.session,
+                &write.edit,
+                now() + write.keep_for,
+            )?;
         }
         durable.journal.borrow_mut().tidy()?;
         self.set_timer(durable.sockets.borrow().len());
@@ -70,13 +74,19 @@ impl Host {
     /// endpoint catches up at its next event, and the alarm sees to what is stored.
     fn set_timer(self: &Rc<Self>, sockets: usize) {
         let endpoint = self.endpoint.borrow();
-        let busy = self.tasks.get() > 0 || endpoint.stats().exchanges > sockets || endpoint.awaits_answers();
+        let busy = self.tasks.get() > 0
+            || endpoint.stats().exchanges > sockets
+            || endpoint.awaits_answers();
         let deadline = endpoint.deadline().filter(|_| busy);
         let mut timer = self.upkeep.timer.borrow_mut();
-        if let Some((_, stale)) = timer.take_if(|(set_for, _)| deadline.is_none_or(|due| due < *set_for)) {
+        if let Some((_, stale)) =
+            timer.take_if(|(set_for, _)| deadline.is_none_or(|due| due < *set_for))
+        {
             stale.abort();
         }
-        let Some(deadline) = deadline.filter(|_| timer.is_none()) else { return };
+        let Some(deadline) = deadline.filter(|_| timer.is_none()) else {
+            return;
+        };
         let (delay, handle) = abortable(Delay::from((deadline - now()).clamp(TICK, LONGEST_TIMER)));
         *timer = Some((deadline, handle));
         let host = self.clone();

@@ -15,8 +15,12 @@ pub struct Request {
 
 impl Request {
     pub fn new(method: &str) -> Self {
-        let request =
-            Self { method: method.into(), target: "/mcp".into(), headers: Vec::new(), body: Vec::new() };
+        let request = Self {
+            method: method.into(),
+            target: "/mcp".into(),
+            headers: Vec::new(),
+            body: Vec::new(),
+        };
         request.header("Host", "localhost")
     }
 
@@ -29,7 +33,10 @@ impl Request {
     }
 
     pub fn post_bytes(body: impl Into<Vec<u8>>) -> Self {
-        let request = Self { body: body.into(), ..Self::new("POST") };
+        let request = Self {
+            body: body.into(),
+            ..Self::new("POST")
+        };
         request
             .header("Content-Type", "application/json")
             .header("Accept", "application/json, text/event-stream")
@@ -41,19 +48,27 @@ impl Request {
         let meta = &mut message["params"]["_meta"];
         meta["io.modelcontextprotocol/protocolVersion"] = STATELESS.into();
         if meta["io.modelcontextprotocol/clientCapabilities"].is_null() {
-            meta["io.modelcontextprotocol/clientCapabilities"] = json!({ "sampling": {}, "roots": {} });
+            meta["io.modelcontextprotocol/clientCapabilities"] =
+                json!({ "sampling": {}, "roots": {} });
         }
         let method = message["method"].as_str().unwrap_or_default();
-        let request =
-            Self::post(&message).header("MCP-Protocol-Version", STATELESS).header("Mcp-Method", method);
-        match message["params"]["name"].as_str().or(message["params"]["uri"].as_str()) {
+        let request = Self::post(&message)
+            .header("MCP-Protocol-Version", STATELESS)
+            .header("Mcp-Method", method);
+        match message["params"]["name"]
+            .as_str()
+            .or(message["params"]["uri"].as_str())
+        {
             Some(name) => request.header("Mcp-Name", name),
             None => request,
         }
     }
 
     pub fn to(self, target: &str) -> Self {
-        Self { target: target.into(), ..self }
+        Self {
+            target: target.into(),
+            ..self
+        }
     }
 
     /// Sets a header, in place of any of that name.
@@ -68,7 +83,8 @@ impl Request {
     }
 
     pub fn without(mut self, name: &str) -> Self {
-        self.headers.retain(|(other, _)| !other.eq_ignore_ascii_case(name));
+        self.headers
+            .retain(|(other, _)| !other.eq_ignore_ascii_case(name));
         self
     }
 
@@ -86,17 +102,23 @@ impl Request {
 
     /// The head, with the body's length unless it has framing headers of its own.
     pub fn head(&self) -> String {
-        let framed = self
-            .headers
-            .iter()
-            .any(|(name, _)| ["content-length", "transfer-encoding"].contains(&&*name.to_lowercase()));
+        let framed = self.headers.iter().any(|(name, _)| {
+            ["content-length", "transfer-encoding"].contains(&&*name.to_lowercase())
+        });
         let length = if framed || self.method != "POST" {
             String::new()
         } else {
             format!("Content-Length: {}\r\n", self.body.len())
         };
-        let lines: String = self.headers.iter().map(|(name, value)| format!("{name}: {value}\r\n")).collect();
-        format!("{} {} HTTP/1.1\r\n{lines}{length}\r\n", self.method, self.target)
+        let lines: String = self
+            .headers
+            .iter()
+            .map(|(name, value)| format!("{name}: {value}\r\n"))
+            .collect();
+        format!(
+            "{} {} HTTP/1.1\r\n{lines}{length}\r\n",
+            self.method, self.target
+        )
     }
 
     pub fn bytes(&self) -> Vec<u8> {
@@ -105,8 +127,20 @@ impl Request {
 
     /// The same request in chunks of `size`, with an extension and a trailer.
     pub fn chunked(self, size: usize) -> Self {
-        let chunk = |data: &[u8]| [format!("{:X};x=y\r\n", data.len()).as_bytes(), data, b"\r\n"].concat();
-        let body = self.body.chunks(size).flat_map(chunk).chain(*b"0\r\nX-Trailer: 1\r\n\r\n").collect();
+        let chunk = |data: &[u8]| {
+            [
+                format!("{:X};x=y\r\n", data.len()).as_bytes(),
+                data,
+                b"\r\n",
+            ]
+            .concat()
+        };
+        let body = self
+            .body
+            .chunks(size)
+            .flat_map(chunk)
+            .chain(*b"0\r\nX-Trailer: 1\r\n\r\n")
+            .collect();
         Self { body, ..self }.header("Transfer-Encoding", "chunked")
     }
 }

@@ -32,23 +32,45 @@ impl Response {
         };
         let (status, rest) = (head.code?, &bytes[head_len..]);
         if status == 100 {
-            return Self::parse(rest).map(|next| Self { len: head_len + next.len, ..next });
+            return Self::parse(rest).map(|next| Self {
+                len: head_len + next.len,
+                ..next
+            });
         }
         let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
-        let headers =
-            head.headers.iter().map(|header| (header.name.to_lowercase(), text(header.value))).collect();
-        let response = Self { status, headers, body: String::new(), complete: false, len: 0 };
-        let declared = response.header("content-length").map(|len| len.parse().expect("a number"));
+        let headers = head
+            .headers
+            .iter()
+            .map(|header| (header.name.to_lowercase(), text(header.value)))
+            .collect();
+        let response = Self {
+            status,
+            headers,
+            body: String::new(),
+            complete: false,
+            len: 0,
+        };
+        let declared = response
+            .header("content-length")
+            .map(|len| len.parse().expect("a number"));
         let (body, used, complete) = match declared.or((status == 204).then_some(0)) {
             Some(len) => (rest[..rest.len().min(len)].to_vec(), len, rest.len() >= len),
             None if response.header("transfer-encoding") == Some("chunked") => unchunk(rest),
             None => (rest.to_vec(), rest.len(), false),
         };
-        Some(Self { body: text(&body), complete, len: head_len + used, ..response })
+        Some(Self {
+            body: text(&body),
+            complete,
+            len: head_len + used,
+            ..response
+        })
     }
 
     pub fn header(&self, name: &str) -> Option<&str> {
-        self.headers.iter().find(|(other, _)| other == name).map(|(_, value)| value.as_str())
+        self.headers
+            .iter()
+            .find(|(other, _)| other == name)
+            .map(|(_, value)| value.as_str())
     }
 
     pub fn is_stream(&self) -> bool {
@@ -65,12 +87,23 @@ impl Response {
         let whole = self.body.rsplit_once("\n\n").map(|(whole, _)| whole);
         let event = |block: &str| {
             let field = |name: &str| {
-                let value = block.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))?;
+                let value = block
+                    .lines()
+                    .find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))?;
                 Some(value.strip_prefix(' ').unwrap_or(value).to_owned())
             };
-            SseEvent { id: field("id"), name: field("event"), data: field("data"), retry: field("retry") }
+            SseEvent {
+                id: field("id"),
+                name: field("event"),
+                data: field("data"),
+                retry: field("retry"),
+            }
         };
-        whole.into_iter().flat_map(|whole| whole.split("\n\n")).map(event).collect()
+        whole
+            .into_iter()
+            .flat_map(|whole| whole.split("\n\n"))
+            .map(event)
+            .collect()
     }
 
     /// The JSON-RPC messages, from a body in either form.
@@ -81,14 +114,22 @@ impl Response {
                 one => vec![one],
             };
         }
-        let events = self.events().into_iter().filter(|event| event.name.as_deref() != Some("endpoint"));
-        let data = events.filter_map(|event| event.data).filter(|data| !data.is_empty());
-        data.map(|data| serde_json::from_str(&data).expect("JSON in an event")).collect()
+        let events = self
+            .events()
+            .into_iter()
+            .filter(|event| event.name.as_deref() != Some("endpoint"));
+        let data = events
+            .filter_map(|event| event.data)
+            .filter(|data| !data.is_empty());
+        data.map(|data| serde_json::from_str(&data).expect("JSON in an event"))
+            .collect()
     }
 
     #[track_caller]
     pub fn last(&self) -> Value {
-        self.messages().pop().unwrap_or_else(|| panic!("no message in {self:?}"))
+        self.messages()
+            .pop()
+            .unwrap_or_else(|| panic!("no message in {self:?}"))
     }
 
     /// What each progress notification counted, or each log message held.
@@ -109,7 +150,10 @@ impl Response {
 
     /// Where an HTTP+SSE stream says to POST.
     pub fn endpoint(&self) -> Option<String> {
-        self.events().into_iter().find(|event| event.name.as_deref() == Some("endpoint"))?.data
+        self.events()
+            .into_iter()
+            .find(|event| event.name.as_deref() == Some("endpoint"))?
+            .data
     }
 
     /// Checks the status of a refusal, and that its message names the cause.
@@ -118,7 +162,10 @@ impl Response {
         assert_eq!(self.status, status, "{self:?}");
         let error = &self.json()["error"];
         assert!(
-            error["code"].is_i64() && error["message"].as_str().is_some_and(|text| text.contains(cause)),
+            error["code"].is_i64()
+                && error["message"]
+                    .as_str()
+                    .is_some_and(|text| text.contains(cause)),
             "{error}"
         );
         assert_eq!(self.header("mcp-session-id"), None);
@@ -132,7 +179,9 @@ fn unchunk(bytes: &[u8]) -> (Vec<u8>, usize, bool) {
     {
         let (start, end) = (at + line, at + line + size as usize);
         body.extend_from_slice(&bytes[start..end.min(bytes.len())]);
-        let Some(after) = bytes.get(end..end + 2) else { break };
+        let Some(after) = bytes.get(end..end + 2) else {
+            break;
+        };
         assert_eq!(after, b"\r\n");
         at = end + 2;
         if size == 0 {

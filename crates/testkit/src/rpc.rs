@@ -19,8 +19,10 @@ pub fn result(id: &Value, result: Value) -> Value {
 
 /// From a client that can do sampling and give roots, but cannot elicit.
 pub fn initialize(version: &str) -> Value {
-    let (capabilities, info) =
-        (json!({ "sampling": {}, "roots": {} }), json!({ "name": "test", "version": "1" }));
+    let (capabilities, info) = (
+        json!({ "sampling": {}, "roots": {} }),
+        json!({ "name": "test", "version": "1" }),
+    );
     request(
         0,
         "initialize",
@@ -52,5 +54,7 @@ pub fn cancel(id: impl Into<Value>) -> Value {
 /// The text of a tool's result.
 #[track_caller]
 pub fn text_of(response: &Value) -> &str {
-    response["result"]["content"][0]["text"].as_str().unwrap_or_else(|| panic!("no text in {response}"))
+    response["result"]["content"][0]["text"]
+        .as_str()
+        .unwrap_or_else(|| panic!("no text in {response}"))
 }

@@ -17,7 +17,10 @@ pub struct Valkey {
 }
 
 fn free_port() -> u16 {
-    TcpListener::bind("127.0.0.1:0").and_then(|free| free.local_addr()).unwrap().port()
+    TcpListener::bind("127.0.0.1:0")
+        .and_then(|free| free.local_addr())
+        .unwrap()
+        .port()
 }
 
 impl Valkey {
@@ -27,8 +30,13 @@ impl Valkey {
 
     /// A cluster of one, which has every slot.
     pub fn start_as_cluster() -> Self {
-        let flags =
-            ["--cluster-enabled", "yes", "--cluster-port", &free_port().to_string()].map(String::from);
+        let flags = [
+            "--cluster-enabled",
+            "yes",
+            "--cluster-port",
+            &free_port().to_string(),
+        ]
+        .map(String::from);
         let valkey = Self::start_with(flags.into());
         valkey.command("CLUSTER ADDSLOTSRANGE 0 16383");
         eventually(|| valkey.command("CLUSTER INFO").contains("cluster_state:ok"));
@@ -36,7 +44,12 @@ impl Valkey {
     }
 
     fn start_with(flags: Vec<String>) -> Self {
-        let mut valkey = Self { child: None, port: free_port(), flags, folder: tempfile::tempdir().unwrap() };
+        let mut valkey = Self {
+            child: None,
+            port: free_port(),
+            flags,
+            folder: tempfile::tempdir().unwrap(),
+        };
         valkey.restart();
         valkey
     }
@@ -62,9 +75,21 @@ impl Valkey {
     pub fn restart(&mut self) {
         self.kill();
         let mut command = Command::new("valkey-server");
-        command.args(["--bind", "127.0.0.1", "--port", &self.port.to_string(), "--save", ""]);
-        command.args(["--appendonly", "yes", "--appendfsync", "always"]).args(&self.flags);
-        let child = command.current_dir(&self.folder).stdout(Stdio::null()).spawn();
+        command.args([
+            "--bind",
+            "127.0.0.1",
+            "--port",
+            &self.port.to_string(),
+            "--save",
+            "",
+        ]);
+        command
+            .args(["--appendonly", "yes", "--appendfsync", "always"])
+            .args(&self.flags);
+        let child = command
+            .current_dir(&self.folder)
+            .stdout(Stdio::null())
+            .spawn();
         self.child = Some(child.expect("valkey-server is on the path"));
         eventually(|| self.command("PING").starts_with("+PONG"));
     }
@@ -73,7 +98,8 @@ impl Valkey {
     pub fn command(&self, line: &str) -> String {
         let mut reply = Vec::new();
         if let Ok(mut socket) = TcpStream::connect(("127.0.0.1", self.port)) {
-            let _ = write!(socket, "{line}\r\nQUIT\r\n").and_then(|()| socket.read_to_end(&mut reply));
+            let _ =
+                write!(socket, "{line}\r\nQUIT\r\n").and_then(|()| socket.read_to_end(&mut reply));
         }
         String::from_utf8_lossy(&reply).into()
     }

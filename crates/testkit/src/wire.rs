@@ -33,7 +33,10 @@ impl Site {
             .and(socket.set_read_timeout(Some(PATIENCE)))
             .and(socket.set_write_timeout(Some(PATIENCE)))
             .unwrap();
-        Wire { socket, received: Vec::new() }
+        Wire {
+            socket,
+            received: Vec::new(),
+        }
     }
 
     pub fn start(self, request: Request) -> Wire {
@@ -56,9 +59,15 @@ impl Site {
     #[track_caller]
     pub fn open(self) -> String {
         let opened = self.fetch(Request::post(&rpc::initialize(rpc::LATEST)));
-        let session = opened.header("mcp-session-id").unwrap_or_else(|| panic!("no session in {opened:?}"));
+        let session = opened
+            .header("mcp-session-id")
+            .unwrap_or_else(|| panic!("no session in {opened:?}"));
         assert_eq!(
-            self.post(session, &rpc::notification("notifications/initialized", json!({}))).status,
+            self.post(
+                session,
+                &rpc::notification("notifications/initialized", json!({}))
+            )
+            .status,
             202
         );
         session.into()
@@ -68,8 +77,15 @@ impl Site {
     #[track_caller]
     pub fn open_http_sse(self) -> (Wire, String) {
         let mut stream = self.start(Request::get());
-        let endpoint = stream.until(|seen| seen.endpoint().is_some()).endpoint().unwrap();
-        assert_eq!(self.fetch(Request::post(&rpc::initialize("2024-11-05")).to(&endpoint)).status, 202);
+        let endpoint = stream
+            .until(|seen| seen.endpoint().is_some())
+            .endpoint()
+            .unwrap();
+        assert_eq!(
+            self.fetch(Request::post(&rpc::initialize("2024-11-05")).to(&endpoint))
+                .status,
+            202
+        );
         stream.until(|seen| !seen.messages().is_empty());
         (stream, endpoint)
     }
@@ -126,7 +142,10 @@ impl Wire {
     pub fn read_more(&mut self) -> bool {
         // Reads grow with the response, so that parsing it again after each stays cheap.
         let mut buffer = vec![0; 65_536 + self.received.len()];
-        let len = self.socket.read(&mut buffer).expect("the server sends or closes");
+        let len = self
+            .socket
+            .read(&mut buffer)
+            .expect("the server sends or closes");
         self.received.extend_from_slice(&buffer[..len]);
         len > 0
     }

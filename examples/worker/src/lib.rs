@@ -28,7 +28,9 @@ struct Note {
 /// The notes are stored with the session, so they outlast a deploy.
 async fn note(call: Call, Note { text }: Note) -> Result<Reply, RpcError> {
     let Some(session) = call.session() else {
-        return Ok(Reply::tool_error("notes need a session, which this client's revision does not have"));
+        return Ok(Reply::tool_error(
+            "notes need a session, which this client's revision does not have",
+        ));
     };
     let notes = format!("{}{text}\n", String::from_utf8_lossy(&session.value()));
     session.set_value(notes.as_bytes())?;
@@ -36,13 +38,25 @@ async fn note(call: Call, Note { text }: Note) -> Result<Reply, RpcError> {
 }
 
 fn server(env: &Env) -> worker::Result<Server> {
-    let takes =
-        |name: &str, schema| json!({ "type": "object", "properties": { name: schema }, "required": [name] });
-    let seconds = takes("seconds", json!({ "type": "integer", "minimum": 0, "maximum": 255 }));
+    let takes = |name: &str, schema| json!({ "type": "object", "properties": { name: schema }, "required": [name] });
+    let seconds = takes(
+        "seconds",
+        json!({ "type": "integer", "minimum": 0, "maximum": 255 }),
+    );
     let text = takes("text", json!({ "type": "string" }));
     let tools = Router::new()
-        .tool(Tool::new("countdown", "Counts down, and reports progress", seconds), countdown)
-        .tool(Tool::new("note", "Adds a note, and gives all of this session's notes", text), note);
+        .tool(
+            Tool::new("countdown", "Counts down, and reports progress", seconds),
+            countdown,
+        )
+        .tool(
+            Tool::new(
+                "note",
+                "Adds a note, and gives all of this session's notes",
+                text,
+            ),
+            note,
+        );
 
     let mut config = Config::new("mcp-worker", env!("CARGO_PKG_VERSION"));
     // Cloudflare sends a Worker only the requests for its own host names.

@@ -33,7 +33,11 @@ impl Counter {
         }
         format!(
             "{n} for {}",
-            context.extensions.get::<Call>().and_then(|call| call.principal()).unwrap_or("nobody")
+            context
+                .extensions
+                .get::<Call>()
+                .and_then(|call| call.principal())
+                .unwrap_or("nobody")
         )
     }
 }
@@ -42,7 +46,11 @@ impl Counter {
 impl ServerHandler for Counter {}
 
 async fn authenticate(mut request: Request) -> Result<Request, StatusCode> {
-    if request.headers().get("authorization").is_none_or(|value| value != "Bearer secret") {
+    if request
+        .headers()
+        .get("authorization")
+        .is_none_or(|value| value != "Bearer secret")
+    {
         return Err(StatusCode::UNAUTHORIZED);
     }
     request.extensions_mut().insert(Caller::new("alice"));
@@ -53,7 +61,9 @@ async fn authenticate(mut request: Request) -> Result<Request, StatusCode> {
 async fn main() -> std::io::Result<()> {
     let handler = Rmcp::new(|| Ok(Counter));
     let service = McpService::new(Server::new(handler.config()?, handler));
-    let app = axum::Router::new().nest_service("/api/mcp", service).layer(map_request(authenticate));
+    let app = axum::Router::new()
+        .nest_service("/api/mcp", service)
+        .layer(map_request(authenticate));
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await?;
     println!("listening on http://{}/api/mcp", listener.local_addr()?);
     axum::serve(listener, app).await

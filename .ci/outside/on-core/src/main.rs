@@ -4,7 +4,9 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::time::{Duration, Instant};
 
-use mcp_session_core::server::{Action, Call, Caller, Config, Event, Progress, Reply, Response, Server};
+use mcp_session_core::server::{
+    Action, Call, Caller, Config, Event, Progress, Reply, Response, Server,
+};
 use mcp_session_core::{RpcError, Time, json};
 
 fn main() -> io::Result<()> {
@@ -43,7 +45,11 @@ fn main() -> io::Result<()> {
                 Action::Close(id) => _ = sockets.remove(&id),
                 Action::Authenticate(id, head) => match head.bearer_token() {
                     Some("secret") => server.identify(now, id, Caller::new("alice")),
-                    _ => server.answer(now, id, Response::new(401).header("www-authenticate", "Bearer")),
+                    _ => server.answer(
+                        now,
+                        id,
+                        Response::new(401).header("www-authenticate", "Bearer"),
+                    ),
                 },
                 Action::OtherPath(id, ..) => server.answer(now, id, Response::new(404)),
                 Action::Event(Event::Call(call)) => {
@@ -70,5 +76,8 @@ fn count(server: &mut Server, now: Time, call: &Call) -> Result<Reply, RpcError>
     for step in 1..=n {
         server.progress(now, call, Progress::new(step).of(n))?;
     }
-    Ok(Reply::text(format!("{n} for {}", call.principal().unwrap_or("nobody"))))
+    Ok(Reply::text(format!(
+        "{n} for {}",
+        call.principal().unwrap_or("nobody")
+    )))
 }

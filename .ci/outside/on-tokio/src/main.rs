@@ -4,7 +4,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use mcp_session_tokio::{
-    Call, Caller, Config, Progress, Reply, Response, Router, RpcError, Server, Tool, bind, json, serve,
+    Call, Caller, Config, Progress, Reply, Response, Router, RpcError, Server, Tool, bind, json,
+    serve,
 };
 
 #[derive(serde::Deserialize)]
@@ -14,9 +15,13 @@ struct Count {
 
 async fn count(call: Call, Count { n }: Count) -> Result<Reply, RpcError> {
     for step in 1..=n {
-        call.progress(Progress::new(step).of(n).message(&format!("step {step}"))).await?;
+        call.progress(Progress::new(step).of(n).message(&format!("step {step}")))
+            .await?;
     }
-    Ok(Reply::text(format!("{n} for {}", call.principal().unwrap_or("nobody"))))
+    Ok(Reply::text(format!(
+        "{n} for {}",
+        call.principal().unwrap_or("nobody")
+    )))
 }
 
 #[tokio::main]
@@ -25,9 +30,11 @@ async fn main() -> std::io::Result<()> {
     let tools = Router::new().tool(Tool::new("count", "Counts to n", schema), count);
     let tokens = Arc::new(HashMap::from([("secret".to_owned(), "alice")]));
     let server = Server::builder(Config::new("counter", "1.0.0"), tools)
-        .authenticate(async move |head| match head.bearer_token().and_then(|token| tokens.get(token)) {
-            Some(&name) => Ok(Caller::new(name)),
-            None => Err(Response::new(401).header("www-authenticate", "Bearer")),
+        .authenticate(async move |head| {
+            match head.bearer_token().and_then(|token| tokens.get(token)) {
+                Some(&name) => Ok(Caller::new(name)),
+                None => Err(Response::new(401).header("www-authenticate", "Bearer")),
+            }
         })
         .store(mcp_session_store::FileStore::open("sessions.redb")?)
         .build();

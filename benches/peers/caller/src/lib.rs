@@ -82,8 +82,15 @@ impl Job {
     }
 
     pub fn check(&self, steps: &Steps, is_error: bool, text: &str) -> Result<()> {
-        ensure!(!steps.any_wrong, "an event is out of order or has another total");
-        ensure!(steps.seen == self.count.unwrap_or(0), "{} events arrived", steps.seen);
+        ensure!(
+            !steps.any_wrong,
+            "an event is out of order or has another total"
+        );
+        ensure!(
+            steps.seen == self.count.unwrap_or(0),
+            "{} events arrived",
+            steps.seen
+        );
         ensure!(!is_error && text == self.text, "wrong result: {text:.300}");
         Ok(())
     }
@@ -110,13 +117,19 @@ impl Job {
     }
 
     /// Connects and measures on a single-threaded tokio, with a task for each caller.
-    pub fn measure_on_tokio(&'static self, connect: impl Future<Output = Result<impl Caller>>) -> Result<()> {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    pub fn measure_on_tokio(
+        &'static self,
+        connect: impl Future<Output = Result<impl Caller>>,
+    ) -> Result<()> {
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()?;
         let _context = runtime.enter();
         let caller = Arc::new(runtime.block_on(connect)?);
         self.measure(|deadline| {
-            let tasks: JoinSet<_> =
-                (0..self.callers).map(|_| self.repeat(caller.clone(), deadline)).collect();
+            let tasks: JoinSet<_> = (0..self.callers)
+                .map(|_| self.repeat(caller.clone(), deadline))
+                .collect();
             runtime.block_on(tasks.join_all()).into_iter().sum()
         })
     }

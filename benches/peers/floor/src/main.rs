@@ -26,7 +26,11 @@ static LISTENERS: tokio::sync::Mutex<Vec<TcpStream>> = tokio::sync::Mutex::const
 
 fn main() -> io::Result<()> {
     let options = launch::Options::from_args();
-    let tools = options.tools()?.unwrap_or_else(|| "[]".into()).leak().as_bytes();
+    let tools = options
+        .tools()?
+        .unwrap_or_else(|| "[]".into())
+        .leak()
+        .as_bytes();
     options.serve(move |socket| answer(socket, tools))
 }
 
@@ -57,8 +61,17 @@ async fn answer(mut socket: TcpStream, tools: &[u8]) -> io::Result<()> {
             stream.lock().await.write_all(&output).await?;
         } else {
             put(&mut output, reply_head);
-            put(&mut output, &[b"content-length: ", digits.format(body.len()).as_bytes(), b"\r\n\r\n"]);
-            socket.write_all_buf(&mut bytes::Buf::chain(&output[..], &body[..])).await?;
+            put(
+                &mut output,
+                &[
+                    b"content-length: ",
+                    digits.format(body.len()).as_bytes(),
+                    b"\r\n\r\n",
+                ],
+            );
+            socket
+                .write_all_buf(&mut bytes::Buf::chain(&output[..], &body[..]))
+                .await?;
         }
     }
     Ok(())
@@ -69,7 +82,11 @@ async fn open_legacy_stream(socket: TcpStream) -> io::Result<()> {
     let mut event = Vec::new();
     {
         let mut streams = STREAMS.lock().expect("no holder panics");
-        write!(event, "event: endpoint\ndata: /mcp?sessionId={}\n\n", streams.len())?;
+        write!(
+            event,
+            "event: endpoint\ndata: /mcp?sessionId={}\n\n",
+            streams.len()
+        )?;
         streams.push(stream.clone());
     }
     stream.lock().await.write_all(&event).await
@@ -90,7 +107,9 @@ async fn read_request(socket: &mut TcpStream, input: &mut Vec<u8>) -> io::Result
 
 /// Writes the body that answers `request`, if any, and returns the start of its head.
 async fn reply(request: &[u8], tools: &[u8], body: &mut Vec<u8>) -> &'static [&'static [u8]] {
-    let Some(at) = rfind(request, br#""id":"#) else { return &[] };
+    let Some(at) = rfind(request, br#""id":"#) else {
+        return &[];
+    };
     let id = &request[at + 5..request.len() - 1];
     let respond = |body: &mut Vec<u8>, result: &[&[u8]]| {
         put(body, &[br#"{"jsonrpc":"2.0","id":"#, id, br#","result":"#]);
@@ -99,7 +118,10 @@ async fn reply(request: &[u8], tools: &[u8], body: &mut Vec<u8>) -> &'static [&'
     };
     let (text_start, text_end) = (br#"{"content":[{"type":"text","text":"#, b"}]}");
     if request.starts_with(br#"{"method":"initialize""#) {
-        respond(body, &[br#"{"protocolVersion":"2025-11-25","capabilities":{"tools":{}}}"#]);
+        respond(
+            body,
+            &[br#"{"protocolVersion":"2025-11-25","capabilities":{"tools":{}}}"#],
+        );
         return &[JSON, SESSION];
     }
     if request.starts_with(br#"{"method":"tools/list""#) {
@@ -108,11 +130,17 @@ async fn reply(request: &[u8], tools: &[u8], body: &mut Vec<u8>) -> &'static [&'
     }
     let arguments = &request[..rfind(request, br#"},"_meta""#).unwrap_or(0)];
     if arguments.starts_with(br#"{"method":"tools/call","params":{"name":"echo""#) {
-        respond(body, &[text_start, after(arguments, br#""text":"#), text_end]);
+        respond(
+            body,
+            &[text_start, after(arguments, br#""text":"#), text_end],
+        );
         return &[JSON];
     }
-    if arguments.starts_with(br#"{"method":"tools/call","params":{"name":"test_trigger_tool_change""#) {
-        let event = b"data: {\"jsonrpc\":\"2.0\",\"method\":\"notifications/tools/list_changed\"}\n\n";
+    if arguments
+        .starts_with(br#"{"method":"tools/call","params":{"name":"test_trigger_tool_change""#)
+    {
+        let event =
+            b"data: {\"jsonrpc\":\"2.0\",\"method\":\"notifications/tools/list_changed\"}\n\n";
         for listener in LISTENERS.lock().await.iter_mut() {
             // The harness notices a stream that it is not told on.
             let _ = listener.write_all(event).await;
@@ -120,7 +148,10 @@ async fn reply(request: &[u8], tools: &[u8], body: &mut Vec<u8>) -> &'static [&'
         respond(body, &[text_start, b"\"announced\"", text_end]);
         return &[JSON];
     }
-    let (n, interval) = (number(after(arguments, br#""n":"#)), number(after(arguments, br#"_ms":"#)));
+    let (n, interval) = (
+        number(after(arguments, br#""n":"#)),
+        number(after(arguments, br#"_ms":"#)),
+    );
     let (mut step_digits, mut total_digits) = (itoa::Buffer::new(), itoa::Buffer::new());
     let total = total_digits.format(n).as_bytes();
     for step in 1..=n {
@@ -129,7 +160,18 @@ async fn reply(request: &[u8], tools: &[u8], body: &mut Vec<u8>) -> &'static [&'
         }
         let start = br#"data: {"jsonrpc":"2.0","method":"notifications/progress","params":{"progressToken":"#;
         let step = step_digits.format(step).as_bytes();
-        put(body, &[start, id, br#","progress":"#, step, br#","total":"#, total, b"}}\n\n"]);
+        put(
+            body,
+            &[
+                start,
+                id,
+                br#","progress":"#,
+                step,
+                br#","total":"#,
+                total,
+                b"}}\n\n",
+            ],
+        );
     }
     put(body, &[b"data: "]);
     respond(body, &[text_start, b"\"counted ", total, b"\"", text_end]);

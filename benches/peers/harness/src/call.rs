@@ -32,7 +32,13 @@ impl Call {
         let params = format!(
             r#""protocolVersion":"{SESSION_VERSION}","capabilities":{CAPABILITIES},"clientInfo":{CLIENT_INFO},"#
         );
-        Self { method: "initialize", tool: None, params, events: 0, result: Expected::Handshake }
+        Self {
+            method: "initialize",
+            tool: None,
+            params,
+            events: 0,
+            result: Expected::Handshake,
+        }
     }
 
     pub fn list(tools: usize) -> Self {
@@ -55,7 +61,12 @@ impl Call {
     }
 
     pub fn count(n: u32, interval_ms: u32) -> Self {
-        Self::tool("count", &json!({"n": n, "interval_ms": interval_ms}), n, &format!("counted {n}"))
+        Self::tool(
+            "count",
+            &json!({"n": n, "interval_ms": interval_ms}),
+            n,
+            &format!("counted {n}"),
+        )
     }
 
     pub fn announce() -> Self {
@@ -65,7 +76,13 @@ impl Call {
     fn tool(name: &'static str, arguments: &Value, events: u32, text: &str) -> Self {
         let params = format!(r#""name":"{name}","arguments":{arguments},"#);
         let result = Expected::Text(json!(text).to_string());
-        Self { method: "tools/call", tool: Some(name), params, events, result }
+        Self {
+            method: "tools/call",
+            tool: Some(name),
+            params,
+            events,
+            result,
+        }
     }
 }
 
@@ -113,12 +130,20 @@ struct Content<'a> {
 
 impl<'a> Check<'a> {
     pub fn new(call: &'a Call, id: u64) -> Self {
-        Self { call, id, events: 0, answered: false }
+        Self {
+            call,
+            id,
+            events: 0,
+            answered: false,
+        }
     }
 
     /// For a stream that is resumed with its last `behind` events to come.
     pub fn resumed(call: &'a Call, id: u64, behind: u32) -> Self {
-        Self { events: call.events - behind, ..Self::new(call, id) }
+        Self {
+            events: call.events - behind,
+            ..Self::new(call, id)
+        }
     }
 
     pub fn message(&mut self, json: &[u8]) -> Result<()> {
@@ -131,9 +156,18 @@ impl<'a> Check<'a> {
 
     /// Replaces a long text that came back byte for byte. Parsing it would take longer than a server does.
     fn without_long_text(&self, json: &[u8]) -> Option<Vec<u8>> {
-        let Expected::Text(text) = &self.call.result else { return None };
+        let Expected::Text(text) = &self.call.result else {
+            return None;
+        };
         let (before, rest) = json.split_at(memchr::memmem::find(json, text.as_bytes().get(..64)?)?);
-        Some([before, STAND_IN.as_bytes(), rest.strip_prefix(text.as_bytes())?].concat())
+        Some(
+            [
+                before,
+                STAND_IN.as_bytes(),
+                rest.strip_prefix(text.as_bytes())?,
+            ]
+            .concat(),
+        )
     }
 
     fn judge(&mut self, json: &[u8], expected: &Expected) -> Result<()> {
@@ -143,20 +177,42 @@ impl<'a> Check<'a> {
         if message.method == Some("notifications/progress") {
             self.events += 1;
             let (progress, total) = (self.events.into(), self.call.events.into());
-            let expected = Progress { progress_token: self.id, progress, total };
-            ensure!(message.params == Some(expected), "expected progress {progress} of {total}");
+            let expected = Progress {
+                progress_token: self.id,
+                progress,
+                total,
+            };
+            ensure!(
+                message.params == Some(expected),
+                "expected progress {progress} of {total}"
+            );
             return Ok(());
         }
-        let Some(result) = message.result.filter(|result| !result.is_error) else { bail!("not a success") };
+        let Some(result) = message.result.filter(|result| !result.is_error) else {
+            bail!("not a success")
+        };
         ensure!(message.id == Some(self.id), "expected the ID {}", self.id);
-        ensure!(self.events == self.call.events, "{} of {} events arrived", self.events, self.call.events);
+        ensure!(
+            self.events == self.call.events,
+            "{} of {} events arrived",
+            self.events,
+            self.call.events
+        );
         match expected {
-            Expected::Handshake => ensure!(result.protocol_version == SESSION_VERSION, "another version"),
-            Expected::Tools(count) => ensure!(result.tools.len() == *count, "expected {count} tools"),
+            Expected::Handshake => ensure!(
+                result.protocol_version == SESSION_VERSION,
+                "another version"
+            ),
+            Expected::Tools(count) => {
+                ensure!(result.tools.len() == *count, "expected {count} tools")
+            }
             Expected::Text(expected) => {
                 let [Content { text }] = result.content.context("no content")?;
                 let decode = serde_json::from_str::<String>;
-                ensure!(text.get() == expected || decode(text.get())? == decode(expected)?, "another text");
+                ensure!(
+                    text.get() == expected || decode(text.get())? == decode(expected)?,
+                    "another text"
+                );
             }
         }
         self.answered = true;
@@ -171,14 +227,24 @@ pub fn check_announcement(json: &[u8]) -> Result<()> {
         jsonrpc: &'a str,
         method: &'a str,
     }
-    let expected = Notification { jsonrpc: "2.0", method: "notifications/tools/list_changed" };
-    ensure!(serde_json::from_slice(json).ok() == Some(expected), "wrong notification {}", excerpt(json));
+    let expected = Notification {
+        jsonrpc: "2.0",
+        method: "notifications/tools/list_changed",
+    };
+    ensure!(
+        serde_json::from_slice(json).ok() == Some(expected),
+        "wrong notification {}",
+        excerpt(json)
+    );
     Ok(())
 }
 
 /// The start of a body, for an error message.
 pub fn excerpt(body: &[u8]) -> String {
-    format!("`{}`", String::from_utf8_lossy(&body[..body.len().min(300)]).escape_debug())
+    format!(
+        "`{}`",
+        String::from_utf8_lossy(&body[..body.len().min(300)]).escape_debug()
+    )
 }
 
 #[cfg(test)]
@@ -187,11 +253,16 @@ mod tests {
 
     fn accepts(call: &Call, messages: &[String]) -> bool {
         let mut check = Check::new(call, 7);
-        messages.iter().all(|message| check.message(message.as_bytes()).is_ok()) && check.answered
+        messages
+            .iter()
+            .all(|message| check.message(message.as_bytes()).is_ok())
+            && check.answered
     }
 
     fn result(id: u64, text: &str) -> String {
-        format!(r#"{{"jsonrpc":"2.0","id":{id},"result":{{"content":[{{"type":"text","text":"{text}"}}]}}}}"#)
+        format!(
+            r#"{{"jsonrpc":"2.0","id":{id},"result":{{"content":[{{"type":"text","text":"{text}"}}]}}}}"#
+        )
     }
 
     fn progress(step: u32) -> String {
@@ -207,7 +278,10 @@ mod tests {
         assert!(!accepts(&echo, &[result(7, "a/c")]));
         assert!(!accepts(&echo, &[result(8, "a/b")]));
         assert!(!accepts(&echo, &[result(7, "a/b"), result(7, "a/b")]));
-        assert!(!accepts(&echo, &[r#"{"jsonrpc":"2.0","id":7,"error":{"code":-32603}}"#.into()]));
+        assert!(!accepts(
+            &echo,
+            &[r#"{"jsonrpc":"2.0","id":7,"error":{"code":-32603}}"#.into()]
+        ));
     }
 
     #[test]

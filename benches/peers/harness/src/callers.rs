@@ -24,7 +24,9 @@ pub async fn measure(
     duration: Duration,
 ) -> Result<f64> {
     let mut command = Command::new(client);
-    command.arg(format!("http://{}/mcp", server.address)).args(flags);
+    command
+        .arg(format!("http://{}/mcp", server.address))
+        .args(flags);
     command.arg(format!("--callers={}", workload.connections));
     command.arg(format!("--warm-up={}", duration.as_secs_f64() / 4.0));
     command.arg(format!("--duration={}", duration.as_secs_f64()));
@@ -38,8 +40,15 @@ pub async fn measure(
     }
     text.rewind()?;
     let output = command.stdin(text).kill_on_drop(true).output().await?;
-    ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    let (calls, cpu) = str::from_utf8(&output.stdout)?.trim().split_once(' ').context("no figures")?;
+    ensure!(
+        output.status.success(),
+        "{}",
+        String::from_utf8_lossy(&output.stderr)
+    );
+    let (calls, cpu) = str::from_utf8(&output.stdout)?
+        .trim()
+        .split_once(' ')
+        .context("no figures")?;
     ensure!(calls != "0", "no call fitted into the duration");
     Ok(cpu.parse::<f64>()? / calls.parse::<f64>()?)
 }

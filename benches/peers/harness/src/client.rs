@@ -65,7 +65,11 @@ impl Client {
 
     /// Shakes hands over Streamable HTTP and returns the session's ID.
     pub async fn open_session(&mut self, initialize: &Call) -> Result<String> {
-        let session = self.call(Scope::Opening, initialize).await?.session.context("no session ID")?;
+        let session = self
+            .call(Scope::Opening, initialize)
+            .await?
+            .session
+            .context("no session ID")?;
         self.initialized(Scope::Session(&session)).await?;
         Ok(session)
     }
@@ -75,7 +79,10 @@ impl Client {
         let mut stream = self.listen(Scope::Opening).await?;
         let mut endpoint = Vec::new();
         while endpoint.is_empty() {
-            ensure!(stream.read_body(&mut self.events.input).await?, "no endpoint event");
+            ensure!(
+                stream.read_body(&mut self.events.input).await?,
+                "no endpoint event"
+            );
             self.events.drain(|data| Ok(endpoint.write_all(data)?))?;
         }
         self.path = String::from_utf8(endpoint)?;
@@ -94,10 +101,15 @@ impl Client {
     /// Opens a GET stream on a connection of its own.
     pub async fn listen(&mut self, scope: Scope<'_>) -> Result<Connection> {
         self.start_request("GET", scope);
-        self.request.extend_from_slice(b"Accept: text/event-stream\r\n\r\n");
+        self.request
+            .extend_from_slice(b"Accept: text/event-stream\r\n\r\n");
         let mut stream = Connection::open(self.address).await?;
         let head = stream.request(&self.request).await?;
-        ensure!(head.status == 200 && head.is_event_stream, "GET got status {} and no stream", head.status);
+        ensure!(
+            head.status == 200 && head.is_event_stream,
+            "GET got status {} and no stream",
+            head.status
+        );
         Ok(stream)
     }
 
@@ -105,21 +117,40 @@ impl Client {
     pub async fn hear(&mut self, stream: &mut Connection) -> Result<()> {
         let mut heard = 0;
         while heard == 0 || !self.events.input.is_empty() {
-            ensure!(stream.read_body(&mut self.events.input).await?, "a GET stream ended");
-            self.events.drain(|message| check_announcement(message).map(|()| heard += 1))?;
+            ensure!(
+                stream.read_body(&mut self.events.input).await?,
+                "a GET stream ended"
+            );
+            self.events
+                .drain(|message| check_announcement(message).map(|()| heard += 1))?;
         }
         ensure!(heard == 1, "{heard} notifications for one change");
         Ok(())
     }
 
     /// Makes the call, and returns the place from which its last `behind` events follow.
-    pub async fn call_to_resume(&mut self, session: &str, call: &Call, behind: u32) -> Result<Cursor> {
+    pub async fn call_to_resume(
+        &mut self,
+        session: &str,
+        call: &Call,
+        behind: u32,
+    ) -> Result<Cursor> {
         let call_id = self.next_id;
         self.events.ids = Some(Vec::new());
         self.call(Scope::Session(session), call).await?;
         // The last ID is the result's.
-        let event_id = self.events.ids.take().into_iter().flatten().nth_back(behind as usize + 1);
-        Ok(Cursor { call_id, event_id: event_id.context("too few event IDs")?, behind })
+        let event_id = self
+            .events
+            .ids
+            .take()
+            .into_iter()
+            .flatten()
+            .nth_back(behind as usize + 1);
+        Ok(Cursor {
+            call_id,
+            event_id: event_id.context("too few event IDs")?,
+            behind,
+        })
     }
 
     /// Resumes the call's stream, and checks all that is replayed.
@@ -127,10 +158,18 @@ impl Client {
         self.start_request("GET", Scope::Session(session));
         put(
             &mut self.request,
-            &["Accept: text/event-stream\r\nLast-Event-ID: ", &cursor.event_id, "\r\n\r\n"],
+            &[
+                "Accept: text/event-stream\r\nLast-Event-ID: ",
+                &cursor.event_id,
+                "\r\n\r\n",
+            ],
         );
         let head = self.connection.request(&self.request).await?;
-        ensure!(head.status == 200 && head.is_event_stream, "a resume got status {}", head.status);
+        ensure!(
+            head.status == 200 && head.is_event_stream,
+            "a resume got status {}",
+            head.status
+        );
         let mut check = Check::resumed(call, cursor.call_id, cursor.behind);
         while self.connection.read_body(&mut self.events.input).await? {
             self.events.drain(|message| check.message(message))?;
@@ -142,7 +181,10 @@ impl Client {
     /// Makes the call and checks all that answers it.
     pub async fn call(&mut self, scope: Scope<'_>, call: &Call) -> Result<Head> {
         let mut check = Check::new(call, self.next_id);
-        self.call_with(scope, call, |message| check.message(message).map(|()| check.answered)).await
+        self.call_with(scope, call, |message| {
+            check.message(message).map(|()| check.answered)
+        })
+        .await
     }
 
     /// Makes the call and passes each message to `each`, which says whether that was the response.
@@ -165,7 +207,8 @@ impl Client {
         let shared = self.legacy_stream.is_some();
         let stream = self.legacy_stream.as_mut().unwrap_or(&mut self.connection);
         while !(shared && answered) && stream.read_body(&mut self.events.input).await? {
-            self.events.drain(|message| each(message).map(|last| answered = last))?;
+            self.events
+                .drain(|message| each(message).map(|last| answered = last))?;
         }
         ensure!(answered, "the reply ended without a response");
         Ok(head)
@@ -173,7 +216,8 @@ impl Client {
 
     async fn initialized(&mut self, scope: Scope<'_>) -> Result<()> {
         self.start_request("POST", scope);
-        self.body.extend_from_slice(br#"{"method":"notifications/initialized","jsonrpc":"2.0"}"#);
+        self.body
+            .extend_from_slice(br#"{"method":"notifications/initialized","jsonrpc":"2.0"}"#);
         let head = self.post().await?;
         self.read_plain_body(&head, &[202]).await
     }
@@ -182,7 +226,10 @@ impl Client {
         self.request.clear();
         self.body.clear();
         let version = "MCP-Protocol-Version: ";
-        put(&mut self.request, &[method, " ", &self.path, " HTTP/1.1\r\n", &self.headers]);
+        put(
+            &mut self.request,
+            &[method, " ", &self.path, " HTTP/1.1\r\n", &self.headers],
+        );
         let scoped: &[&str] = match scope {
             Scope::Opening => &[],
             Scope::Stateless => &[version, STATELESS_VERSION, "\r\n"],
@@ -196,7 +243,15 @@ impl Client {
         self.start_request("POST", scope);
         let id = self.next_id;
         self.next_id += 1;
-        put(&mut self.body, &[r#"{"method":""#, call.method, r#"","params":{"#, &call.params]);
+        put(
+            &mut self.body,
+            &[
+                r#"{"method":""#,
+                call.method,
+                r#"","params":{"#,
+                &call.params,
+            ],
+        );
         write!(self.body, r#""_meta":{{"progressToken":{id}"#)?;
         if let Scope::Stateless = scope {
             put(&mut self.request, &["Mcp-Method: ", call.method, "\r\n"]);
@@ -204,16 +259,27 @@ impl Client {
                 put(&mut self.request, &["Mcp-Name: ", tool, "\r\n"]);
             }
             let key = r#","io.modelcontextprotocol/"#;
-            put(&mut self.body, &[key, r#"protocolVersion":""#, STATELESS_VERSION, "\""]);
+            put(
+                &mut self.body,
+                &[key, r#"protocolVersion":""#, STATELESS_VERSION, "\""],
+            );
             put(&mut self.body, &[key, r#"clientInfo":"#, CLIENT_INFO]);
-            put(&mut self.body, &[key, r#"clientCapabilities":"#, CAPABILITIES]);
+            put(
+                &mut self.body,
+                &[key, r#"clientCapabilities":"#, CAPABILITIES],
+            );
         }
         Ok(write!(self.body, r#"}}}},"jsonrpc":"2.0","id":{id}}}"#)?)
     }
 
     async fn post(&mut self) -> Result<Head> {
-        let media = "Accept: application/json, text/event-stream\r\nContent-Type: application/json\r\n";
-        write!(self.request, "{media}Content-Length: {}\r\n\r\n", self.body.len())?;
+        let media =
+            "Accept: application/json, text/event-stream\r\nContent-Type: application/json\r\n";
+        write!(
+            self.request,
+            "{media}Content-Length: {}\r\n\r\n",
+            self.body.len()
+        )?;
         self.request.extend_from_slice(&self.body);
         self.connection.request(&self.request).await
     }
@@ -221,11 +287,18 @@ impl Client {
     async fn read_plain_body(&mut self, head: &Head, statuses: &[u16]) -> Result<()> {
         self.body.clear();
         while self.connection.read_body(&mut self.body).await? {}
-        ensure!(statuses.contains(&head.status), "status {} {}", head.status, excerpt(&self.body));
+        ensure!(
+            statuses.contains(&head.status),
+            "status {} {}",
+            head.status,
+            excerpt(&self.body)
+        );
         Ok(())
     }
 }
 
 fn put(buffer: &mut Vec<u8>, parts: &[&str]) {
-    parts.iter().for_each(|part| buffer.extend_from_slice(part.as_bytes()));
+    parts
+        .iter()
+        .for_each(|part| buffer.extend_from_slice(part.as_bytes()));
 }

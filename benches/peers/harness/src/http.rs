@@ -43,14 +43,22 @@ impl Connection {
         socket.set_nodelay(true)?;
         // Leaves no port in TIME_WAIT, or rounds of 10,000 connections would run out of them.
         socket.set_zero_linger()?;
-        Ok(Self { socket, input: Vec::new(), consumed: 0, framing: Framing::Length(0) })
+        Ok(Self {
+            socket,
+            input: Vec::new(),
+            consumed: 0,
+            framing: Framing::Length(0),
+        })
     }
 
     /// Sends a whole request and reads the head of its response.
     pub async fn request(&mut self, request: &[u8]) -> Result<Head> {
         self.socket.write_all(request).await?;
         loop {
-            ensure!(self.fill().await?, "the server closed the connection without a response");
+            ensure!(
+                self.fill().await?,
+                "the server closed the connection without a response"
+            );
             if let Some(head) = self.parse_head()? {
                 return Ok(head);
             }
@@ -66,7 +74,10 @@ impl Connection {
                 return Ok(body.len() > before);
             }
             if !self.fill().await? {
-                ensure!(matches!(self.framing, Framing::UntilClose), "the body was cut short");
+                ensure!(
+                    matches!(self.framing, Framing::UntilClose),
+                    "the body was cut short"
+                );
                 return Ok(false);
             }
         }
@@ -86,9 +97,18 @@ impl Connection {
     fn parse_head(&mut self) -> Result<Option<Head>> {
         let mut headers = [httparse::EMPTY_HEADER; 32];
         let mut response = httparse::Response::new(&mut headers);
-        let Status::Complete(length) = response.parse(&self.input[self.consumed..])? else { return Ok(None) };
-        let mut head = Head { status: response.code.context("no status")?, ..Head::default() };
-        self.framing = if head.status == 204 { Framing::Length(0) } else { Framing::UntilClose };
+        let Status::Complete(length) = response.parse(&self.input[self.consumed..])? else {
+            return Ok(None);
+        };
+        let mut head = Head {
+            status: response.code.context("no status")?,
+            ..Head::default()
+        };
+        self.framing = if head.status == 204 {
+            Framing::Length(0)
+        } else {
+            Framing::UntilClose
+        };
         for header in response.headers {
             let is = |name: &str| header.name.eq_ignore_ascii_case(name);
             if is("content-length") {
@@ -115,8 +135,13 @@ impl Connection {
         };
         let (used, next) = match self.framing {
             Framing::UntilClose => (take(usize::MAX), Framing::UntilClose),
-            Framing::Length(left) => (take(left), Framing::Length(left.saturating_sub(input.len()))),
-            Framing::Chunk(left) if left > input.len() => (take(left), Framing::Chunk(left - input.len())),
+            Framing::Length(left) => (
+                take(left),
+                Framing::Length(left.saturating_sub(input.len())),
+            ),
+            Framing::Chunk(left) if left > input.len() => {
+                (take(left), Framing::Chunk(left - input.len()))
+            }
             Framing::Chunk(left) => (take(left), Framing::ChunkEnd),
             Framing::ChunkSize => {
                 match httparse::parse_chunk_size(input).map_err(|error| anyhow!("{error}"))? {
@@ -127,13 +152,18 @@ impl Connection {
             }
             Framing::ChunkEnd if input.len() < 2 => return Ok(false),
             Framing::ChunkEnd => {
-                ensure!(input.starts_with(b"\r\n"), "a chunk is longer than it declared");
+                ensure!(
+                    input.starts_with(b"\r\n"),
+                    "a chunk is longer than it declared"
+                );
                 (2, Framing::ChunkSize)
             }
-            Framing::Trailers => match httparse::parse_headers(input, &mut [httparse::EMPTY_HEADER; 8])? {
-                Status::Partial => return Ok(false),
-                Status::Complete((used, _)) => (used, Framing::Length(0)),
-            },
+            Framing::Trailers => {
+                match httparse::parse_headers(input, &mut [httparse::EMPTY_HEADER; 8])? {
+                    Status::Partial => return Ok(false),
+                    Status::Complete((used, _)) => (used, Framing::Length(0)),
+                }
+            }
         };
         self.consumed += used;
         self.framing = next;

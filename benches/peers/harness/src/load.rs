@@ -30,7 +30,9 @@ pub struct Sample {
 impl fmt::Display for Sample {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:10.2}", self.figure)?;
-        self.busy.map_or(Ok(()), |busy| write!(f, "  server {:.0}% busy", busy * 100.0))
+        self.busy.map_or(Ok(()), |busy| {
+            write!(f, "  server {:.0}% busy", busy * 100.0)
+        })
     }
 }
 
@@ -53,10 +55,15 @@ impl Worker {
             let session = self.client.open_session(&initialize).await?;
             match (self.workload.operation, self.workload.metric) {
                 (Operation::Broadcast, _) | (_, Metric::IdleMemory { open_get: true }) => {
-                    self.streams.push(self.client.listen(Scope::Session(&session)).await?);
+                    self.streams
+                        .push(self.client.listen(Scope::Session(&session)).await?);
                 }
                 (Operation::Resume { behind, .. }, _) => {
-                    self.cursors.push(self.client.call_to_resume(&session, &self.call, behind).await?);
+                    self.cursors.push(
+                        self.client
+                            .call_to_resume(&session, &self.call, behind)
+                            .await?,
+                    );
                 }
                 _ => {}
             }
@@ -71,13 +78,18 @@ impl Worker {
             return self.client.end_session(&session).await;
         }
         if let Some(turn) = self.operations.checked_rem(self.cursors.len()) {
-            return self.client.resume(&self.sessions[turn], &self.call, &self.cursors[turn]).await;
+            return self
+                .client
+                .resume(&self.sessions[turn], &self.call, &self.cursors[turn])
+                .await;
         }
         let scope = match self.workload.dialect {
             Dialect::Stateless => Scope::Stateless,
             Dialect::Legacy => Scope::Legacy,
             Dialect::Stdio => unreachable!("stdio has a generator of its own"),
-            Dialect::Sessions(_) => Scope::Session(&self.sessions[self.operations % self.sessions.len()]),
+            Dialect::Sessions(_) => {
+                Scope::Session(&self.sessions[self.operations % self.sessions.len()])
+            }
         };
         self.client.call(scope, &self.call).await?;
         // Only a broadcast has both an operation and open streams.
@@ -105,8 +117,11 @@ async fn on_each<F>(workers: Vec<Worker>, step: impl Fn(usize, Worker) -> F) -> 
 where
     F: Future<Output = Result<Worker>> + Send + 'static,
 {
-    let mut tasks: JoinSet<_> =
-        workers.into_iter().enumerate().map(|(index, worker)| step(index, worker)).collect();
+    let mut tasks: JoinSet<_> = workers
+        .into_iter()
+        .enumerate()
+        .map(|(index, worker)| step(index, worker))
+        .collect();
     let mut workers = Vec::new();
     while let Some(worker) = tasks.join_next().await {
         workers.push(worker??);
@@ -116,7 +131,10 @@ where
 
 async fn open_sessions(workers: Vec<Worker>, total: usize) -> Result<Vec<Worker>> {
     let count = workers.len();
-    on_each(workers, |index, worker| worker.open_sessions((total + index) / count)).await
+    on_each(workers, |index, worker| {
+        worker.open_sessions((total + index) / count)
+    })
+    .await
 }
 
 async fn operate_for(workers: Vec<Worker>, duration: Duration) -> Result<Vec<Worker>> {
@@ -135,15 +153,20 @@ async fn connect(server: &Server, workload: Workload, listed_tools: usize) -> Re
         Operation::Resume { logged, .. } => Call::count(logged, 0),
         Operation::Handshake => Call::initialize(),
     });
-    let headers =
-        if workload.operation == Operation::GatewayEcho { samples::gateway_headers() } else { String::new() };
+    let headers = if workload.operation == Operation::GatewayEcho {
+        samples::gateway_headers()
+    } else {
+        String::new()
+    };
     let mut workers = Vec::new();
     for _ in 0..workload.connections {
-        let mut client = Client::connect(server.owner.as_deref().unwrap_or(server).address, &headers).await?;
+        let mut client =
+            Client::connect(server.owner.as_deref().unwrap_or(server).address, &headers).await?;
         if workload.dialect == Dialect::Legacy {
             client.open_legacy_session(&Call::initialize()).await?;
         }
-        let (call, sessions, streams, latencies) = (call.clone(), Vec::new(), Vec::new(), Vec::new());
+        let (call, sessions, streams, latencies) =
+            (call.clone(), Vec::new(), Vec::new(), Vec::new());
         workers.push(Worker {
             client,
             workload,
@@ -165,13 +188,20 @@ pub async fn measure(
     listed_tools: usize,
 ) -> Result<Sample> {
     let workers = connect(server, workload, listed_tools).await?;
-    let sessions = if let Dialect::Sessions(count) = workload.dialect { count } else { 0 };
+    let sessions = if let Dialect::Sessions(count) = workload.dialect {
+        count
+    } else {
+        0
+    };
     if let Metric::IdleMemory { .. } = workload.metric {
         // The first sessions also pay for code pages and for the buffers of the workers' connections.
         let workers = open_sessions(workers, 256).await?;
         let before = server.resident_bytes()?;
         let _workers = open_sessions(workers, sessions).await?;
-        return Ok(Sample { figure: (server.resident_bytes()? - before) / sessions as f64, busy: None });
+        return Ok(Sample {
+            figure: (server.resident_bytes()? - before) / sessions as f64,
+            busy: None,
+        });
     }
     let (warm_up, duration) = match workload.second {
         Some(second) => (Duration::from_secs(second - 1), Duration::from_secs(1)),
@@ -180,7 +210,10 @@ pub async fn measure(
     let mut workers = open_sessions(workers, sessions).await?;
     if workload.operation == Operation::Broadcast {
         // One worker announces, and hears every stream.
-        workers[0].streams = workers.iter_mut().flat_map(|worker| worker.streams.drain(..)).collect();
+        workers[0].streams = workers
+            .iter_mut()
+            .flat_map(|worker| worker.streams.drain(..))
+            .collect();
         workers.truncate(1);
     }
     if server.owner.is_some() {
@@ -193,17 +226,28 @@ pub async fn measure(
         let start = Instant::now();
         server.owner = None;
         workers[0].operate().await?;
-        return Ok(Sample { figure: start.elapsed().as_secs_f64() * 1e3, busy: None });
+        return Ok(Sample {
+            figure: start.elapsed().as_secs_f64() * 1e3,
+            busy: None,
+        });
     }
     let (start, cpu_before) = (Instant::now(), server.cpu_time()?);
     let workers = operate_for(workers, duration).await?;
     let cpu = server.cpu_time()? - cpu_before;
     let elapsed = start.elapsed();
     let busy = Some(cpu.div_duration_f64(elapsed));
-    let latencies: Vec<f64> = workers.into_iter().flat_map(|worker| worker.latencies).collect();
-    anyhow::ensure!(!latencies.is_empty(), "no operation fitted into the duration");
+    let latencies: Vec<f64> = workers
+        .into_iter()
+        .flat_map(|worker| worker.latencies)
+        .collect();
+    anyhow::ensure!(
+        !latencies.is_empty(),
+        "no operation fitted into the duration"
+    );
     let figure = match workload.metric {
-        Metric::Cpu { parts } => cpu.as_secs_f64() * 1e6 / latencies.len() as f64 / f64::from(parts),
+        Metric::Cpu { parts } => {
+            cpu.as_secs_f64() * 1e6 / latencies.len() as f64 / f64::from(parts)
+        }
         Metric::Rate { parts } => latencies.len() as f64 * f64::from(parts) / elapsed.as_secs_f64(),
         _ => median(latencies).context("no latency")?,
     };
@@ -217,11 +261,20 @@ pub async fn listed_tools(server: &Server) -> Result<Vec<Value>> {
         response = serde_json::from_slice(message)?;
         Ok(true)
     };
-    Client::connect(server.address, "").await?.call_with(Scope::Stateless, &Call::list(0), keep).await?;
-    response["result"]["tools"].as_array().cloned().with_context(|| format!("no tools in {response}"))
+    Client::connect(server.address, "")
+        .await?
+        .call_with(Scope::Stateless, &Call::list(0), keep)
+        .await?;
+    response["result"]["tools"]
+        .as_array()
+        .cloned()
+        .with_context(|| format!("no tools in {response}"))
 }
 
 pub fn median(mut values: Vec<f64>) -> Option<f64> {
     values.sort_by(f64::total_cmp);
-    Some(f64::midpoint(*values.get(values.len() / 2)?, values[(values.len() - 1) / 2]))
+    Some(f64::midpoint(
+        *values.get(values.len() / 2)?,
+        values[(values.len() - 1) / 2],
+    ))
 }

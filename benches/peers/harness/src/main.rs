@@ -49,7 +49,12 @@ struct Options {
     #[arg(long)]
     list: bool,
     /// The servers to measure
-    #[arg(short, long, value_delimiter = ',', default_value = "ours,rmcp,turbomcp,floor")]
+    #[arg(
+        short,
+        long,
+        value_delimiter = ',',
+        default_value = "ours,rmcp,turbomcp,floor"
+    )]
     servers: Vec<Program>,
     /// How often to measure each figure
     #[arg(short, long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
@@ -86,11 +91,18 @@ struct Bench {
 
 impl Bench {
     fn jobs(&self, row: &Row) -> impl Iterator<Item = Job> {
-        row.programs.iter().filter(|program| self.paths.contains_key(program)).map(|&program| Job {
-            workload: row.workload,
-            program,
-            flags: if program == Program::Ours { row.flags } else { &[] },
-        })
+        row.programs
+            .iter()
+            .filter(|program| self.paths.contains_key(program))
+            .map(|&program| Job {
+                workload: row.workload,
+                program,
+                flags: if program == Program::Ours {
+                    row.flags
+                } else {
+                    &[]
+                },
+            })
     }
 
     /// Measures a fresh process, so that no figure depends on an earlier workload.
@@ -118,16 +130,29 @@ impl Bench {
                 flags.extend(our_flags);
             } else {
                 fs::write(&tools_file, serde_json::to_vec(&tools)?)?;
-                flags.extend(["--tools", tools_file.path().to_str().context("a path that is not UTF-8")?]);
+                flags.extend([
+                    "--tools",
+                    tools_file
+                        .path()
+                        .to_str()
+                        .context("a path that is not UTF-8")?,
+                ]);
             }
         }
         // The server inherits this. Huge pages would count memory that it never touched, in steps of 2 MiB.
         set_thp_disable(matches!(job.workload.metric, Metric::IdleMemory { .. }))?;
         let folder = tempfile::tempdir()?;
-        let mut server =
-            store::start(&self.paths[&job.program], &flags, job.workload, folder.path(), &self.cores)?;
+        let mut server = store::start(
+            &self.paths[&job.program],
+            &flags,
+            job.workload,
+            folder.path(),
+            &self.cores,
+        )?;
         let sample = match job.workload.dialect {
-            Dialect::Stdio => stdio::measure(&mut server, job.workload.connections, self.duration).await,
+            Dialect::Stdio => {
+                stdio::measure(&mut server, job.workload.connections, self.duration).await
+            }
             _ => load::measure(&mut server, job.workload, self.duration, tools.len()).await,
         };
         sample.map_err(|error| anyhow::anyhow!("{error:#}\n{}", server.log_tail()))
@@ -141,12 +166,19 @@ impl Bench {
     }
 
     async fn sample_client(&self, job: Job, parts: u32) -> Result<Sample> {
-        let path = self.paths.get(&Program::Ours).context("a client needs `ours` among the servers")?;
+        let path = self
+            .paths
+            .get(&Program::Ours)
+            .context("a client needs `ours` among the servers")?;
         set_thp_disable(false)?;
         let server = Server::start(path, &[], 1, &self.cores)?;
         let client = &self.clients[&job.program];
-        let per_call = callers::measure(client, job.flags, &server, job.workload, self.duration).await?;
-        Ok(Sample { figure: per_call / f64::from(parts), busy: None })
+        let per_call =
+            callers::measure(client, job.flags, &server, job.workload, self.duration).await?;
+        Ok(Sample {
+            figure: per_call / f64::from(parts),
+            busy: None,
+        })
     }
 
     /// Measures every job once in each round, so that a drifting machine affects them all alike.
@@ -164,9 +196,16 @@ impl Bench {
         for round in 1..=rounds {
             for (job, name, outcome) in &mut results {
                 let Some(figures) = outcome else { continue };
-                eprint!("round {round}/{rounds}  {name:16} {:12}", job.program.name());
-                let sample = tokio::time::timeout(2 * self.duration + PATIENCE, self.sample(*job)).await;
-                match sample.context("the server is stuck").and_then(|sample| sample) {
+                eprint!(
+                    "round {round}/{rounds}  {name:16} {:12}",
+                    job.program.name()
+                );
+                let sample =
+                    tokio::time::timeout(2 * self.duration + PATIENCE, self.sample(*job)).await;
+                match sample
+                    .context("the server is stuck")
+                    .and_then(|sample| sample)
+                {
                     Ok(sample) => {
                         eprintln!("{sample}");
                         figures.push(sample.figure);
@@ -179,9 +218,22 @@ impl Bench {
             }
             results.reverse();
         }
-        let median = |job| load::median(results.iter().find(|(other, ..)| *other == job)?.2.clone()?);
-        let line =
-            |&row| Line { row, figures: self.jobs(&row).map(|job| (job.program, median(job))).collect() };
+        let median = |job| {
+            load::median(
+                results
+                    .iter()
+                    .find(|(other, ..)| *other == job)?
+                    .2
+                    .clone()?,
+            )
+        };
+        let line = |&row| Line {
+            row,
+            figures: self
+                .jobs(&row)
+                .map(|job| (job.program, median(job)))
+                .collect(),
+        };
         rows.iter().map(line).collect()
     }
 }
@@ -190,7 +242,10 @@ fn select(names: &[String]) -> Result<Vec<Row>> {
     let mut rows = rows::all();
     let selects = |name: &str, row: &Row| ["all", row.set, row.name].contains(&name);
     for name in names {
-        ensure!(rows.iter().any(|row| selects(name, row)), "no row or set is named `{name}`: see --list");
+        ensure!(
+            rows.iter().any(|row| selects(name, row)),
+            "no row or set is named `{name}`: see --list"
+        );
     }
     rows.retain(|row| names.iter().any(|name| selects(name, row)));
     Ok(rows)
@@ -198,21 +253,28 @@ fn select(names: &[String]) -> Result<Vec<Row>> {
 
 fn caption(options: &Options, cores: &Cores) -> Result<String> {
     let cpus = fs::read_to_string("/proc/cpuinfo")?;
-    let model = cpus.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": "));
+    let model = cpus
+        .lines()
+        .find_map(|line| line.strip_prefix("model name")?.split_once(": "));
     Ok(format!(
         "Medians of {} × {:?}. {}, {} cores, Linux {}.",
         options.rounds,
         options.duration,
         model.map_or(std::env::consts::ARCH, |(_, model)| model),
         cores.0.len(),
-        fs::read_to_string("/proc/sys/kernel/osrelease")?.split(['-', '\n']).next().unwrap_or_default(),
+        fs::read_to_string("/proc/sys/kernel/osrelease")?
+            .split(['-', '\n'])
+            .next()
+            .unwrap_or_default(),
     ))
 }
 
 fn main() -> Result<()> {
     let options = Options::parse();
     if options.list {
-        rows::all().iter().for_each(|row| println!("{:7} {:16} {}", row.set, row.name, row.title));
+        rows::all()
+            .iter()
+            .for_each(|row| println!("{:7} {:16} {}", row.set, row.name, row.title));
         return Ok(());
     }
     let rows = select(&options.workloads)?;
@@ -222,8 +284,15 @@ fn main() -> Result<()> {
         paths.insert(program, given.map_or_else(|| program.build(), Ok)?);
     }
     let mut clients = BTreeMap::new();
-    for row in rows.iter().filter(|row| matches!(row.workload.metric, Metric::ClientCpu { .. })) {
-        for &program in row.programs.iter().filter(|program| paths.contains_key(program)) {
+    for row in rows
+        .iter()
+        .filter(|row| matches!(row.workload.metric, Metric::ClientCpu { .. }))
+    {
+        for &program in row
+            .programs
+            .iter()
+            .filter(|program| paths.contains_key(program))
+        {
             if let Entry::Vacant(entry) = clients.entry(program) {
                 entry.insert(program.build_client()?);
             }
@@ -232,8 +301,15 @@ fn main() -> Result<()> {
     let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
 
-    let bench = Bench { paths, clients, cores: Cores::usable()?, duration: options.duration };
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let bench = Bench {
+        paths,
+        clients,
+        cores: Cores::usable()?,
+        duration: options.duration,
+    };
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
     let report = Report {
         caption: caption(&options, &bench.cores)?,
         programs: bench.paths.keys().copied().collect(),
@@ -241,7 +317,8 @@ fn main() -> Result<()> {
     };
     print!("{}", report.markdown());
     if let Some(path) = &options.chart {
-        fs::write(path, report.svg()).with_context(|| format!("could not write {}", path.display()))?;
+        fs::write(path, report.svg())
+            .with_context(|| format!("could not write {}", path.display()))?;
     }
     let mut figures = report.lines.iter().flat_map(|line| line.figures.values());
     ensure!(figures.all(Option::is_some), "some measurements failed");

@@ -46,9 +46,13 @@ impl Report {
                 .into_iter()
                 .filter_map(peer)
                 .min_by(|a, b| a.0.total_cmp(&b.0))?,
-            Baseline::Row(name) => {
-                (self.lines.iter().find(|other| other.row.name == name)?.figure(Program::Ours)?, name)
-            }
+            Baseline::Row(name) => (
+                self.lines
+                    .iter()
+                    .find(|other| other.row.name == name)?
+                    .figure(Program::Ours)?,
+                name,
+            ),
         };
         Some((baseline / line.figure(Program::Ours)?, name))
     }
@@ -56,25 +60,42 @@ impl Report {
     fn verdict(&self, line: &Line) -> Option<&'static str> {
         // With one peer left out or failed, nobody knows which is the better.
         if let Baseline::BetterPeer = line.row.baseline {
-            line.figure(Program::Rmcp).and(line.figure(Program::Turbomcp))?;
+            line.figure(Program::Rmcp)
+                .and(line.figure(Program::Turbomcp))?;
         }
-        Some(if self.ratio(line)?.0 >= line.row.target? { "met" } else { "**missed**" })
+        Some(if self.ratio(line)?.0 >= line.row.target? {
+            "met"
+        } else {
+            "**missed**"
+        })
     }
 
     pub fn markdown(&self) -> String {
-        let names: String = self.programs.iter().map(|program| format!(" {} |", program.name())).collect();
+        let names: String = self
+            .programs
+            .iter()
+            .map(|program| format!(" {} |", program.name()))
+            .collect();
         let rules = "--:|".repeat(self.programs.len());
         let mut table = format!("| Workload | Unit |{names} Times cheaper | Target | Result |\n");
         table += &format!("|---|---|{rules}---|--:|---|\n");
         for line in &self.lines {
-            let mut cells = vec![format!("{} (`{}`)", line.row.title, line.row.name), line.unit().into()];
-            cells.extend(self.programs.iter().map(|program| match line.figures.get(program) {
-                Some(figure) => figure.map_or("**failed**".into(), rounded),
-                None => String::new(),
-            }));
+            let mut cells = vec![
+                format!("{} (`{}`)", line.row.title, line.row.name),
+                line.unit().into(),
+            ];
+            cells.extend(
+                self.programs
+                    .iter()
+                    .map(|program| match line.figures.get(program) {
+                        Some(figure) => figure.map_or("**failed**".into(), rounded),
+                        None => String::new(),
+                    }),
+            );
             cells.extend(
                 [
-                    self.ratio(line).map(|(ratio, baseline)| format!("{ratio:.2} ({baseline})")),
+                    self.ratio(line)
+                        .map(|(ratio, baseline)| format!("{ratio:.2} ({baseline})")),
                     line.row.target.map(|target| target.to_string()),
                     self.verdict(line).map(String::from),
                 ]
@@ -96,10 +117,20 @@ impl Report {
             let (title, unit) = (line.row.title, line.unit());
             shapes += &format!("<g transform='translate({left} {top})'>\n");
             shapes += &format!("<text><tspan font-weight='bold'>{title}</tspan> ({unit})</text>\n");
-            let bars = line.figures.iter().filter_map(|(&program, &figure)| Some((program, figure?)));
-            let longest = bars.clone().map(|(_, figure)| figure).fold(f64::MIN_POSITIVE, f64::max);
+            let bars = line
+                .figures
+                .iter()
+                .filter_map(|(&program, &figure)| Some((program, figure?)));
+            let longest = bars
+                .clone()
+                .map(|(_, figure)| figure)
+                .fold(f64::MIN_POSITIVE, f64::max);
             for (place, (program, figure)) in bars.enumerate() {
-                let (name, y, length) = (program.name(), 8 + 18 * place, figure.max(0.0) / longest * 160.0);
+                let (name, y, length) = (
+                    program.name(),
+                    8 + 18 * place,
+                    figure.max(0.0) / longest * 160.0,
+                );
                 let colour = match program {
                     Program::Ours => "#0969da",
                     Program::Rmcp | Program::Turbomcp => "#8c959f",
@@ -114,7 +145,10 @@ impl Report {
             }
             shapes += "</g>\n";
         }
-        let (width, bottom) = (16 + COLUMNS * WIDTH, 24 + self.lines.len().div_ceil(COLUMNS) * height);
+        let (width, bottom) = (
+            16 + COLUMNS * WIDTH,
+            24 + self.lines.len().div_ceil(COLUMNS) * height,
+        );
         let caption = self.caption.replace('&', "&amp;").replace('<', "&lt;");
         format!(
             "<svg xmlns='http://www.w3.org/2000/svg' viewBox='0 0 {width} {}' font-family='sans-serif' \
@@ -138,28 +172,49 @@ mod tests {
 
     fn table(rows: &[(&str, &[(Program, f64)])]) -> String {
         let line = |&(name, figures): &(&str, &[(Program, f64)])| Line {
-            row: rows::all().into_iter().find(|row| row.name == name).unwrap(),
-            figures: figures.iter().map(|&(program, figure)| (program, Some(figure))).collect(),
+            row: rows::all()
+                .into_iter()
+                .find(|row| row.name == name)
+                .unwrap(),
+            figures: figures
+                .iter()
+                .map(|&(program, figure)| (program, Some(figure)))
+                .collect(),
         };
-        Report { caption: String::new(), programs: vec![Ours], lines: rows.iter().map(line).collect() }
-            .markdown()
+        Report {
+            caption: String::new(),
+            programs: vec![Ours],
+            lines: rows.iter().map(line).collect(),
+        }
+        .markdown()
     }
 
     #[test]
     fn a_target_is_judged_against_the_better_peer() {
-        let with = |turbomcp| table(&[("stateless", &[(Ours, 10.0), (Rmcp, 40.0), (Turbomcp, turbomcp)])]);
+        let with = |turbomcp| {
+            table(&[(
+                "stateless",
+                &[(Ours, 10.0), (Rmcp, 40.0), (Turbomcp, turbomcp)],
+            )])
+        };
         assert!(with(50.0).contains("| 4.00 (rmcp) | 3 | met |"));
         assert!(with(29.0).contains("| 2.90 (turbomcp) | 3 | **missed** |"));
     }
 
     #[test]
     fn one_peer_gives_a_ratio_and_no_verdict() {
-        assert!(table(&[("stateless", &[(Ours, 10.0), (Rmcp, 40.0)])]).contains("| 4.00 (rmcp) | 3 |  |"));
+        assert!(
+            table(&[("stateless", &[(Ours, 10.0), (Rmcp, 40.0)])])
+                .contains("| 4.00 (rmcp) | 3 |  |")
+        );
     }
 
     #[test]
     fn a_cost_that_doubles_is_not_flat() {
-        let table = table(&[("second-1", &[(Ours, 10.0)]), ("second-60", &[(Ours, 20.0)])]);
+        let table = table(&[
+            ("second-1", &[(Ours, 10.0)]),
+            ("second-60", &[(Ours, 20.0)]),
+        ]);
         assert!(table.contains("| 0.50 (second-1) | 0.85 | **missed** |"));
     }
 }

@@ -110,7 +110,10 @@ pub struct Row {
 
 impl Row {
     fn target(self, times: f64) -> Self {
-        Self { target: Some(times), ..self }
+        Self {
+            target: Some(times),
+            ..self
+        }
     }
 
     fn flags(self, flags: &'static [&'static str]) -> Self {

@@ -23,10 +23,17 @@ pub fn document(bytes: usize) -> String {
     let mut state = 1_u32;
     while text.len() < bytes {
         state = state.wrapping_mul(1_664_525).wrapping_add(1_013_904_223);
-        text +=
-            &format!("{} {}\n", state >> (16 + (state >> 28)), LINES[(state >> 8) as usize % LINES.len()]);
+        text += &format!(
+            "{} {}\n",
+            state >> (16 + (state >> 28)),
+            LINES[(state >> 8) as usize % LINES.len()]
+        );
     }
-    text.truncate((0..=bytes).rfind(|&end| text.is_char_boundary(end)).unwrap_or(0));
+    text.truncate(
+        (0..=bytes)
+            .rfind(|&end| text.is_char_boundary(end))
+            .unwrap_or(0),
+    );
     text
 }
 
@@ -43,8 +50,10 @@ pub fn nested() -> Value {
 pub fn gateway_headers() -> String {
     let token = "eyJhbGciOiJSUzI1NiIsInR5cCI6IkpX".repeat(64);
     let cookies = "preference=0123456789abcdef0123; ".repeat(12);
-    let others = (0..20).map(|n| format!("X-Gateway-Field-{n}: 4bf92f3577b34da6a3ce929d0e0e4736\r\n"));
-    format!("Authorization: Bearer {token}\r\nCookie: {cookies}last=1\r\n") + &others.collect::<String>()
+    let others =
+        (0..20).map(|n| format!("X-Gateway-Field-{n}: 4bf92f3577b34da6a3ce929d0e0e4736\r\n"));
+    format!("Authorization: Bearer {token}\r\nCookie: {cookies}last=1\r\n")
+        + &others.collect::<String>()
 }
 
 /// The definitions of 200 tools.

@@ -43,7 +43,10 @@ impl Program {
     /// Builds this program alone, so that no other changes its dependencies' features, and returns its path.
     pub fn build(self) -> Result<PathBuf> {
         let (workspace, selection): (_, &[&str]) = match self {
-            Self::Ours => ("../../..", &["everything", "--bin", "everything-server", "--all-features"]),
+            Self::Ours => (
+                "../../..",
+                &["everything", "--bin", "everything-server", "--all-features"],
+            ),
             Self::Rmcp => ("..", &["peer-rmcp"]),
             Self::Turbomcp => ("..", &["peer-turbomcp"]),
             Self::Floor => ("..", &["floor"]),
@@ -56,21 +59,29 @@ impl Program {
         match self {
             Self::Ours => self.cargo_build("..", &["our-client"]),
             Self::Rmcp => self.cargo_build("..", &["peer-rmcp-client"]),
-            Self::Turbomcp | Self::Floor => anyhow::bail!("{}'s client is not measured", self.name()),
+            Self::Turbomcp | Self::Floor => {
+                anyhow::bail!("{}'s client is not measured", self.name())
+            }
         }
     }
 
     fn cargo_build(self, workspace: &str, selection: &[&str]) -> Result<PathBuf> {
         let output = Command::new("cargo")
             .current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join(workspace))
-            .args(["build", "--release", "--message-format=json-render-diagnostics", "-p"])
+            .args([
+                "build",
+                "--release",
+                "--message-format=json-render-diagnostics",
+                "-p",
+            ])
             .args(selection)
             .stderr(Stdio::inherit())
             .output()?;
         ensure!(output.status.success(), "could not build {}", self.name());
         let messages = serde_json::Deserializer::from_slice(&output.stdout).into_iter::<Value>();
-        let executables =
-            messages.flatten().filter_map(|message| message["executable"].as_str().map(PathBuf::from));
+        let executables = messages
+            .flatten()
+            .filter_map(|message| message["executable"].as_str().map(PathBuf::from));
         executables.last().context("cargo named no executable")
     }
 }
@@ -81,16 +92,22 @@ pub struct Cores(pub Vec<usize>);
 impl Cores {
     pub fn usable() -> Result<Self> {
         let set = sched_getaffinity(THIS_THREAD)?;
-        let cores: Vec<_> = (0..CpuSet::count()).filter(|&core| set.is_set(core) == Ok(true)).collect();
-        ensure!(cores.len() >= 2, "the server and the generator need a core each");
+        let cores: Vec<_> = (0..CpuSet::count())
+            .filter(|&core| set.is_set(core) == Ok(true))
+            .collect();
+        ensure!(
+            cores.len() >= 2,
+            "the server and the generator need a core each"
+        );
         Ok(Self(cores))
     }
 
     /// A child inherits its parent's cores, so this thread visits the server's to start it.
     fn spawn(&self, command: &mut Command, threads: usize) -> Result<Child> {
         pin(self.0.iter().take(threads))?;
-        let child =
-            command.spawn().with_context(|| format!("could not start {}", command.get_program().display()));
+        let child = command
+            .spawn()
+            .with_context(|| format!("could not start {}", command.get_program().display()));
         pin(self.0.last())?;
         child
     }
@@ -115,42 +132,75 @@ pub struct Server {
 impl Server {
     pub fn start(path: &Path, flags: &[&str], threads: usize, cores: &Cores) -> Result<Self> {
         let mut command = Command::new(path);
-        command.args(["--listen", "127.0.0.1:0", "--threads", &threads.to_string()]).args(flags);
-        let mut server = Self::spawn(command.stdin(Stdio::piped()).stdout(Stdio::piped()), threads, cores)?;
+        command
+            .args(["--listen", "127.0.0.1:0", "--threads", &threads.to_string()])
+            .args(flags);
+        let mut server = Self::spawn(
+            command.stdin(Stdio::piped()).stdout(Stdio::piped()),
+            threads,
+            cores,
+        )?;
         if flags.contains(&"--stdio") {
             return Ok(server);
         }
         let mut line = String::new();
         BufReader::new(server.child.stdout.as_mut().context("no stdout")?).read_line(&mut line)?;
-        let port = line.trim_end().strip_prefix("listening on http://127.0.0.1:");
+        let port = line
+            .trim_end()
+            .strip_prefix("listening on http://127.0.0.1:");
         let port = port.and_then(|rest| rest.strip_suffix("/mcp")?.parse().ok());
-        server.address.set_port(port.with_context(|| format!("no URL in {line:?}\n{}", server.log_tail()))?);
+        server
+            .address
+            .set_port(port.with_context(|| format!("no URL in {line:?}\n{}", server.log_tail()))?);
         Ok(server)
     }
 
     /// Its standard input and output.
     pub fn pipes(&mut self) -> Result<(pipe::Sender, pipe::Receiver)> {
-        let (input, output) = self.child.stdin.take().zip(self.child.stdout.take()).context("no pipes")?;
-        Ok((pipe::Sender::from_owned_fd(input.into())?, pipe::Receiver::from_owned_fd(output.into())?))
+        let (input, output) = self
+            .child
+            .stdin
+            .take()
+            .zip(self.child.stdout.take())
+            .context("no pipes")?;
+        Ok((
+            pipe::Sender::from_owned_fd(input.into())?,
+            pipe::Receiver::from_owned_fd(output.into())?,
+        ))
     }
 
     /// Starts any program on the servers' cores. Its port is not known yet.
     pub fn spawn(command: &mut Command, threads: usize, cores: &Cores) -> Result<Self> {
         let log = NamedTempFile::new()?;
         let child = cores.spawn(command.stderr(log.reopen()?), threads)?;
-        Ok(Self { child, log, address: ([127, 0, 0, 1], 0).into(), valkey: None, owner: None })
+        Ok(Self {
+            child,
+            log,
+            address: ([127, 0, 0, 1], 0).into(),
+            valkey: None,
+            owner: None,
+        })
     }
 
     /// User and kernel time of all its threads, exited ones included, to the nanosecond.
     pub fn cpu_time(&self) -> Result<Duration> {
-        let own = ClockId::pid_cpu_clock_id(Pid::from_raw(self.child.id().try_into()?))?.now()?.into();
-        self.valkey.iter().chain(&self.owner).map(|other| other.cpu_time()).chain([Ok(own)]).sum()
+        let own = ClockId::pid_cpu_clock_id(Pid::from_raw(self.child.id().try_into()?))?
+            .now()?
+            .into();
+        self.valkey
+            .iter()
+            .chain(&self.owner)
+            .map(|other| other.cpu_time())
+            .chain([Ok(own)])
+            .sum()
     }
 
     pub fn resident_bytes(&self) -> Result<f64> {
         // Counted from the page tables. The figures in `status` and `statm` are approximate.
         let memory = fs::read_to_string(format!("/proc/{}/smaps_rollup", self.child.id()))?;
-        let kib = memory.lines().find_map(|line| line.strip_prefix("Rss:")?.strip_suffix("kB"));
+        let kib = memory
+            .lines()
+            .find_map(|line| line.strip_prefix("Rss:")?.strip_suffix("kB"));
         Ok(kib.context("no Rss line")?.trim().parse::<f64>()? * 1024.0)
     }
 

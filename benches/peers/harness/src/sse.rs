@@ -17,7 +17,9 @@ impl Events {
     /// Passes on the data of each whole event, except the empty ones that only prime a cursor.
     pub fn drain(&mut self, mut each: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
         let mut start = 0;
-        for end in memchr::memchr_iter(b'\n', &self.input[self.searched..]).map(|at| at + self.searched) {
+        for end in
+            memchr::memchr_iter(b'\n', &self.input[self.searched..]).map(|at| at + self.searched)
+        {
             let line = &self.input[start..end];
             let line = line.strip_suffix(b"\r").unwrap_or(line);
             start = end + 1;

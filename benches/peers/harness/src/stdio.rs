@@ -39,7 +39,9 @@ impl Client {
         self.next_id += 1;
         self.in_flight.insert(id);
         let params = format!(r#"{{{params}"_meta":{{"progressToken":{id}}}}}"#);
-        let line = format!(r#"{{"method":"{method}","params":{params},"jsonrpc":"2.0","id":{id}}}"#) + "\n";
+        let line =
+            format!(r#"{{"method":"{method}","params":{params},"jsonrpc":"2.0","id":{id}}}"#)
+                + "\n";
         Ok(self.input.write_all(line.as_bytes()).await?)
     }
 
@@ -48,7 +50,10 @@ impl Client {
         self.output.read_until(b'\n', &mut self.line).await?;
         let Response { id } = serde_json::from_slice(&self.line)
             .with_context(|| format!("not a response: {}", excerpt(&self.line)))?;
-        ensure!(self.in_flight.remove(&id), "no call in flight has the ID {id}");
+        ensure!(
+            self.in_flight.remove(&id),
+            "no call in flight has the ID {id}"
+        );
         Check::new(call, id).message(&self.line)
     }
 
@@ -79,7 +84,10 @@ pub async fn measure(server: &mut Server, depth: usize, duration: Duration) -> R
     let (initialize, echo) = (Call::initialize(), Call::echo(samples::SHORT_TEXT, None));
     client.send(&initialize).await?;
     client.receive(&initialize).await?;
-    client.input.write_all(b"{\"method\":\"notifications/initialized\",\"jsonrpc\":\"2.0\"}\n").await?;
+    client
+        .input
+        .write_all(b"{\"method\":\"notifications/initialized\",\"jsonrpc\":\"2.0\"}\n")
+        .await?;
     client.call_for(&echo, depth, duration / 4).await?;
 
     let (start, cpu_before) = (Instant::now(), server.cpu_time()?);

@@ -22,12 +22,23 @@ pub fn start(
     folder: &Path,
     cores: &Cores,
 ) -> Result<Server> {
-    let node = |more: &[&str]| Server::start(path, &[flags, more].concat(), workload.server_threads, cores);
+    let node = |more: &[&str]| {
+        Server::start(
+            path,
+            &[flags, more].concat(),
+            workload.server_threads,
+            cores,
+        )
+    };
     match workload.store {
         Store::Memory => node(&[]),
-        Store::File => {
-            node(&["--store", folder.join("sessions").to_str().context("a path that is not UTF-8")?])
-        }
+        Store::File => node(&[
+            "--store",
+            folder
+                .join("sessions")
+                .to_str()
+                .context("a path that is not UTF-8")?,
+        ]),
         Store::Valkey | Store::Relayed => {
             let valkey = start_valkey(folder, cores)?;
             let url = format!("redis://{}", valkey.address);
@@ -46,12 +57,24 @@ pub fn start(
 fn start_valkey(folder: &Path, cores: &Cores) -> Result<Server> {
     let address = TcpListener::bind("127.0.0.1:0")?.local_addr()?;
     let mut command = Command::new("valkey-server");
-    command.args(["--bind", "127.0.0.1", "--port", &address.port().to_string(), "--save", ""]);
+    command.args([
+        "--bind",
+        "127.0.0.1",
+        "--port",
+        &address.port().to_string(),
+        "--save",
+        "",
+    ]);
     command.args(["--appendonly", "yes", "--appendfsync", "always"]);
-    let (mut valkey, started) =
-        (Server::spawn(command.current_dir(folder).stdout(Stdio::null()), 1, cores)?, Instant::now());
+    let (mut valkey, started) = (
+        Server::spawn(command.current_dir(folder).stdout(Stdio::null()), 1, cores)?,
+        Instant::now(),
+    );
     while TcpStream::connect(address).is_err() {
-        ensure!(started.elapsed() < Duration::from_secs(30), "valkey-server did not start");
+        ensure!(
+            started.elapsed() < Duration::from_secs(30),
+            "valkey-server did not start"
+        );
         std::thread::sleep(Duration::from_millis(10));
     }
     valkey.address = address;

@@ -41,8 +41,11 @@ impl Options {
 
     /// A runtime with the threads that were asked for.
     pub fn runtime(&self) -> io::Result<Runtime> {
-        let mut builder =
-            if self.threads == 1 { Builder::new_current_thread() } else { Builder::new_multi_thread() };
+        let mut builder = if self.threads == 1 {
+            Builder::new_current_thread()
+        } else {
+            Builder::new_multi_thread()
+        };
         builder.worker_threads(self.threads).enable_all().build()
     }
 

@@ -14,7 +14,10 @@ struct Ours<R: mcp_session_driver::runtime::Runtime>(Client<R>);
 impl<R: mcp_session_driver::runtime::Runtime + Default> Ours<R> {
     async fn connect(job: &Job) -> Result<Self> {
         let client = Client::connect_with(&job.url, options(job)).await?;
-        ensure!(client.session_id().is_none() == job.stateless, "the server chose another dialect");
+        ensure!(
+            client.session_id().is_none() == job.stateless,
+            "the server chose another dialect"
+        );
         Ok(Self(client))
     }
 }
@@ -43,7 +46,11 @@ impl Caller for Blocking {
 }
 
 fn options(job: &Job) -> Options {
-    Options::new().revision(if job.stateless { Revision::Newest } else { Revision::default() })
+    Options::new().revision(if job.stateless {
+        Revision::Newest
+    } else {
+        Revision::default()
+    })
 }
 
 fn main() -> Result<()> {
@@ -60,11 +67,16 @@ fn main() -> Result<()> {
         }
         Runtime::Std => {
             let client = mcp_session_std::client::Client::connect_with(&job.url, options(job))?;
-            ensure!(client.session_id().is_none() == job.stateless, "the server chose another dialect");
+            ensure!(
+                client.session_id().is_none() == job.stateless,
+                "the server chose another dialect"
+            );
             let client = Arc::new(Blocking(client));
             job.measure(|deadline| {
                 let calls = (0..job.callers).map(|_| job.repeat(client.clone(), deadline));
-                let threads: Vec<_> = calls.map(|calls| thread::spawn(|| block_on(calls))).collect();
+                let threads: Vec<_> = calls
+                    .map(|calls| thread::spawn(|| block_on(calls)))
+                    .collect();
                 threads
                     .into_iter()
                     .map(|thread| thread.join().map_err(|_| anyhow!("a caller panicked"))?)

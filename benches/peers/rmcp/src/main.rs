@@ -56,13 +56,21 @@ impl Tools {
         Parameters(Count { n, interval_ms }): Parameters<Count>,
         context: RequestContext<RoleServer>,
     ) -> Result<String, String> {
-        let token = context.meta.get_progress_token().ok_or("no progress token")?;
+        let token = context
+            .meta
+            .get_progress_token()
+            .ok_or("no progress token")?;
         for step in 1..=n {
             if interval_ms > 0 {
                 tokio::time::sleep(Duration::from_millis(interval_ms)).await;
             }
-            let progress = ProgressNotificationParam::new(token.clone(), step.into()).with_total(n.into());
-            context.peer.notify_progress(progress).await.map_err(|error| error.to_string())?;
+            let progress =
+                ProgressNotificationParam::new(token.clone(), step.into()).with_total(n.into());
+            context
+                .peer
+                .notify_progress(progress)
+                .await
+                .map_err(|error| error.to_string())?;
         }
         Ok(format!("counted {n}"))
     }
@@ -75,7 +83,9 @@ impl ServerHandler for Tools {
         _: Option<PaginatedRequestParams>,
         _: RequestContext<RoleServer>,
     ) -> Result<ListToolsResult, ErrorData> {
-        Ok(ListToolsResult::with_all_items(LISTED.get_or_init(|| ROUTER.list_all()).clone()))
+        Ok(ListToolsResult::with_all_items(
+            LISTED.get_or_init(|| ROUTER.list_all()).clone(),
+        ))
     }
 }
 
@@ -87,7 +97,11 @@ fn main() -> Result<(), Box<dyn Error>> {
     }
     if options.stdio {
         return options.runtime()?.block_on(async {
-            Tools.serve(rmcp::transport::stdio()).await?.waiting().await?;
+            Tools
+                .serve(rmcp::transport::stdio())
+                .await?
+                .waiting()
+                .await?;
             Ok(())
         });
     }
@@ -98,8 +112,12 @@ fn main() -> Result<(), Box<dyn Error>> {
         .with_json_response(true)
         .with_sse_retry(None)
         .with_max_request_body_bytes(launch::MAX_MESSAGE_BYTES);
-    let service =
-        TowerToHyperService::new(StreamableHttpService::new(|| Ok(Tools), Arc::new(sessions), config));
-    Ok(options
-        .serve(move |socket| http1::Builder::new().serve_connection(TokioIo::new(socket), service.clone()))?)
+    let service = TowerToHyperService::new(StreamableHttpService::new(
+        || Ok(Tools),
+        Arc::new(sessions),
+        config,
+    ));
+    Ok(options.serve(move |socket| {
+        http1::Builder::new().serve_connection(TokioIo::new(socket), service.clone())
+    })?)
 }

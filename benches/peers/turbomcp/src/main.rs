@@ -74,25 +74,40 @@ impl WithTools for Catalogue {
         Ok(ListToolsResult::new(self.0.to_vec()))
     }
 
-    async fn call_tool(&self, ctx: &CallToolContext, params: CallToolParams) -> McpResult<CallToolResult> {
+    async fn call_tool(
+        &self,
+        ctx: &CallToolContext,
+        params: CallToolParams,
+    ) -> McpResult<CallToolResult> {
         Tools.call_tool(ctx, params).await
     }
 }
 
-fn serve(options: &launch::Options, server: ServerBuilder<impl McpServerCore>) -> Result<(), Box<dyn Error>> {
-    let dispatcher = server.with_session_backend(Arc::new(SessionStore::with_capacity(CAPACITY))).build();
+fn serve(
+    options: &launch::Options,
+    server: ServerBuilder<impl McpServerCore>,
+) -> Result<(), Box<dyn Error>> {
+    let dispatcher = server
+        .with_session_backend(Arc::new(SessionStore::with_capacity(CAPACITY)))
+        .build();
     let config = HttpConfig::new()
         .max_body_bytes(launch::MAX_MESSAGE_BYTES)
         .max_concurrent_requests(CAPACITY)
         .with_session_terminator(Arc::new(dispatcher.session_terminator()));
     let service = TowerToHyperService::new(router(dispatcher, config));
-    Ok(options
-        .serve(move |socket| http1::Builder::new().serve_connection(TokioIo::new(socket), service.clone()))?)
+    Ok(options.serve(move |socket| {
+        http1::Builder::new().serve_connection(TokioIo::new(socket), service.clone())
+    })?)
 }
 
 fn main() -> Result<(), Box<dyn Error>> {
     let options = launch::Options::from_args();
-    let Some(json) = options.tools()? else { return serve(&options, Tools.into_server()) };
-    let tools = serde_json::from_str::<Vec<Listed>>(&json)?.into_iter().map(Tool::from).collect();
+    let Some(json) = options.tools()? else {
+        return serve(&options, Tools.into_server());
+    };
+    let tools = serde_json::from_str::<Vec<Listed>>(&json)?
+        .into_iter()
+        .map(Tool::from)
+        .collect();
     serve(&options, ServerBuilder::new(Catalogue(tools)).with_tools())
 }

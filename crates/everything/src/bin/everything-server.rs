@@ -42,7 +42,12 @@ struct Options {
     #[arg(long, value_name = "PATH")]
     public_path: Option<String>,
     /// Add this many made-up tools, for a long `tools/list`
-    #[arg(long, value_name = "N", default_value_t = 0, conflicts_with = "handler")]
+    #[arg(
+        long,
+        value_name = "N",
+        default_value_t = 0,
+        conflicts_with = "handler"
+    )]
     extra_tools: u16,
     /// Also allow this web origin
     #[arg(long, value_name = "ORIGIN")]
@@ -54,7 +59,12 @@ struct Options {
     #[command(flatten)]
     store: everything::StoreOptions,
     /// What to log, such as `debug`
-    #[arg(long, value_name = "FILTER", env = "RUST_LOG", default_value = "info,rmcp=warn")]
+    #[arg(
+        long,
+        value_name = "FILTER",
+        env = "RUST_LOG",
+        default_value = "info,rmcp=warn"
+    )]
     log: Targets,
 }
 
@@ -77,11 +87,23 @@ enum Tools {
 impl Options {
     fn check(&self) -> Result<(), String> {
         for (chosen, flag, feature, built) in [
-            (self.host == Host::Axum, "--host", "axum", cfg!(feature = "axum")),
-            (self.handler == Tools::Rmcp, "--handler", "rmcp", cfg!(feature = "rmcp")),
+            (
+                self.host == Host::Axum,
+                "--host",
+                "axum",
+                cfg!(feature = "axum"),
+            ),
+            (
+                self.handler == Tools::Rmcp,
+                "--handler",
+                "rmcp",
+                cfg!(feature = "rmcp"),
+            ),
         ] {
             if chosen && !built {
-                return Err(format!("`{flag} {feature}` needs a build with `--features {feature}`"));
+                return Err(format!(
+                    "`{flag} {feature}` needs a build with `--features {feature}`"
+                ));
             }
             if chosen && self.runtime != Runtime::Tokio {
                 return Err(format!("`{flag} {feature}` needs `--runtime tokio`"));
@@ -93,9 +115,11 @@ impl Options {
 
 fn main() -> Result<(), Box<dyn Error>> {
     let options = Options::parse();
-    options
-        .check()
-        .unwrap_or_else(|message| Options::command().error(ErrorKind::InvalidValue, message).exit());
+    options.check().unwrap_or_else(|message| {
+        Options::command()
+            .error(ErrorKind::InvalidValue, message)
+            .exit()
+    });
     tracing_subscriber::registry()
         .with(fmt::layer().with_writer(std::io::stderr))
         .with(options.log.clone())
@@ -104,12 +128,14 @@ fn main() -> Result<(), Box<dyn Error>> {
     let server = build(&options)?;
     let draining = server.clone();
     ctrlc::set_handler(move || draining.shut_down())?;
-    let threads = options.threads.map_or_else(std::thread::available_parallelism, Ok)?;
+    let threads = options
+        .threads
+        .map_or_else(std::thread::available_parallelism, Ok)?;
     if options.stdio {
         return Ok(options.runtime.serve_stdio(threads, server)?);
     }
-    let listener =
-        bind(&options.listen).map_err(|error| format!("cannot listen on {}: {error}", options.listen))?;
+    let listener = bind(&options.listen)
+        .map_err(|error| format!("cannot listen on {}: {error}", options.listen))?;
     let url = format!("http://{}/mcp", listener.local_addr()?);
     println!("listening on {url}");
     print_hints(&url, options.auth_demo);
@@ -130,13 +156,22 @@ fn build(options: &Options) -> Result<Server, Box<dyn Error>> {
     let builder = match options.handler {
         #[cfg(feature = "rmcp")]
         Tools::Rmcp => Server::builder(config, everything::rmcp_handler()),
-        _ => {
-            Server::builder(config, everything::add_made_up_tools(everything::router(), options.extra_tools))
-        }
+        _ => Server::builder(
+            config,
+            everything::add_made_up_tools(everything::router(), options.extra_tools),
+        ),
     };
     #[cfg(feature = "store")]
-    let builder = options.store.add_to(builder).map_err(|error| format!("cannot open the store: {error}"))?;
-    Ok(if options.auth_demo { builder.authenticate(token_as_name) } else { builder }.build())
+    let builder = options
+        .store
+        .add_to(builder)
+        .map_err(|error| format!("cannot open the store: {error}"))?;
+    Ok(if options.auth_demo {
+        builder.authenticate(token_as_name)
+    } else {
+        builder
+    }
+    .build())
 }
 
 async fn token_as_name(head: RequestHead) -> Result<Caller, Response> {
@@ -148,7 +183,14 @@ async fn token_as_name(head: RequestHead) -> Result<Caller, Response> {
 
 fn print_hints(url: &str, auth: bool) {
     let call = json!({ "jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": { "name": "echo", "arguments": { "text": "hello" } } });
-    let credentials = if auth { " -H 'Authorization: Bearer alice'" } else { "" };
+    let credentials = if auth {
+        " -H 'Authorization: Bearer alice'"
+    } else {
+        ""
+    };
     eprintln!("Try it:\n  curl {url}{credentials} -H 'Content-Type: application/json' -d '{call}'");
-    eprintln!("Or add it to a client:\n  {}", json!({ "mcpServers": { "everything": { "url": url } } }));
+    eprintln!(
+        "Or add it to a client:\n  {}",
+        json!({ "mcpServers": { "everything": { "url": url } } })
+    );
 }

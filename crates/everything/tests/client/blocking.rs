@@ -9,7 +9,13 @@ use mcp_session_std::client::{Client, Error, Options, ServerRequest, blocking, j
 use crate::{DIALECTS, Served, speaking};
 
 fn echo(client: &Client, text: &str) {
-    assert!(client.call_tool("echo", json!({"text": text})).unwrap().text() == text);
+    assert!(
+        client
+            .call_tool("echo", json!({"text": text}))
+            .unwrap()
+            .text()
+            == text
+    );
 }
 
 #[test]
@@ -22,8 +28,9 @@ fn many_threads_call_at_once_and_a_progress_callback_may_call_too() {
                 scope.spawn(move || {
                     (0..50).for_each(|call| echo(client, &format!("{caller} {call}")));
                     echo(client, &caller.to_string().repeat(300_000));
-                    let reply =
-                        client.call_tool_with_progress("count", json!({"n": 5}), |_| echo(client, "inner"));
+                    let reply = client.call_tool_with_progress("count", json!({"n": 5}), |_| {
+                        echo(client, "inner")
+                    });
                     assert_eq!(reply.unwrap().text(), "counted 5");
                 });
             }
@@ -56,10 +63,18 @@ fn a_callback_that_blocks_does_not_hold_the_calling_thread() {
         let _ = released.lock().unwrap().recv();
         Ok(json!({"roots": []}))
     });
-    let client =
-        &Client::connect_with(&served.url, Options::new().on_request(json!({"roots": {}}), answer)).unwrap();
+    let client = &Client::connect_with(
+        &served.url,
+        Options::new().on_request(json!({"roots": {}}), answer),
+    )
+    .unwrap();
     thread::scope(|scope| {
         scope.spawn(move || question.recv().map(|()| client.close()));
-        assert_eq!(client.call_tool("test_input_required_result_list_roots", ()).unwrap_err(), Error::Closed);
+        assert_eq!(
+            client
+                .call_tool("test_input_required_result_list_roots", ())
+                .unwrap_err(),
+            Error::Closed
+        );
     });
 }

@@ -37,32 +37,46 @@ impl Course {
         let runs = Arc::<Mutex<BTreeMap<u64, u32>>>::default();
         let counted = runs.clone();
         let tool = Tool::new("run", "Counts", json!({"type": "object"}));
-        let router = server::Router::new().tool(tool, move |call: server::Call, arguments: Value| {
-            let (key, mut open_below) = (arguments["key"].as_u64().unwrap(), open_below.clone());
-            *counted.lock().unwrap().entry(key).or_default() += 1;
-            async move {
-                for step in 1..=STEPS {
-                    call.progress(server::Progress::new(step).message(&key.to_string())).await?;
-                    drop(open_below.wait_for(|limit| key < *limit).await.map(drop));
-                    call.sleep(Duration::from_millis(key % 3)).await?;
+        let router =
+            server::Router::new().tool(tool, move |call: server::Call, arguments: Value| {
+                let (key, mut open_below) =
+                    (arguments["key"].as_u64().unwrap(), open_below.clone());
+                *counted.lock().unwrap().entry(key).or_default() += 1;
+                async move {
+                    for step in 1..=STEPS {
+                        call.progress(server::Progress::new(step).message(&key.to_string()))
+                            .await?;
+                        drop(open_below.wait_for(|limit| key < *limit).await.map(drop));
+                        call.sleep(Duration::from_millis(key % 3)).await?;
+                    }
+                    Ok(server::Reply::text(key.to_string()))
                 }
-                Ok(server::Reply::text(key.to_string()))
-            }
-        });
+            });
         let served = Served::new(Server::new(everything::config(), router));
-        Self { proxy: Proxy::to(served.address), gate, runs, _served: served }
+        Self {
+            proxy: Proxy::to(served.address),
+            gate,
+            runs,
+            _served: served,
+        }
     }
 
     async fn connect<R: Runtime + Default>(&self, dialect: Dialect) -> Client<R> {
         let options = speaking(dialect).configure(|config| {
-            (config.read_timeout, config.call_timeout) = (Duration::from_secs(2), Duration::from_secs(3600));
+            (config.read_timeout, config.call_timeout) =
+                (Duration::from_secs(2), Duration::from_secs(3600));
         });
-        Client::connect_with(&self.proxy.url, options).await.unwrap()
+        Client::connect_with(&self.proxy.url, options)
+            .await
+            .unwrap()
     }
 }
 
 fn start<R: Runtime>(client: &Client<R>, key: u64) -> (u64, Call<R>) {
-    (key, client.start(Request::tool("run", json!({"key": key})).with_progress()))
+    (
+        key,
+        client.start(Request::tool("run", json!({"key": key})).with_progress()),
+    )
 }
 
 /// Whatever arrives must be this call's steps in order, and a result must follow all of them.
@@ -72,7 +86,10 @@ async fn check<R: Runtime>(key: u64, mut call: Call<R>, mut seen: Vec<f64>) -> R
         seen.push(step.progress());
     }
     assert!(steps(STEPS).starts_with(&seen), "call {key}: {seen:?}");
-    assert_eq!((call.finish().await?.text(), seen), (key.to_string(), steps(STEPS)));
+    assert_eq!(
+        (call.finish().await?.text(), seen),
+        (key.to_string(), steps(STEPS))
+    );
     Ok(())
 }
 
@@ -80,7 +97,9 @@ async fn a_thousand_calls<R: Runtime + Default>(dialect: Dialect, bytes_per_cut:
     let course = Course::new();
     let client = course.connect::<R>(dialect).await;
     for wave in 0..4 {
-        let mut calls: Vec<_> = (wave * 250..(wave + 1) * 250).map(|key| start(&client, key)).collect();
+        let mut calls: Vec<_> = (wave * 250..(wave + 1) * 250)
+            .map(|key| start(&client, key))
+            .collect();
         // Once each has an event ID, nothing may be lost.
         for (_, call) in &mut calls {
             assert_eq!(call.progress().await.unwrap().progress(), 1.0);
@@ -100,7 +119,10 @@ async fn a_thousand_calls<R: Runtime + Default>(dialect: Dialect, bytes_per_cut:
         }
         course.proxy.weather().bytes_per_cut = None;
     }
-    assert_eq!(*course.runs.lock().unwrap(), (0..1000).map(|key| (key, 1)).collect());
+    assert_eq!(
+        *course.runs.lock().unwrap(),
+        (0..1000).map(|key| (key, 1)).collect()
+    );
     let cuts = course.proxy.weather().cuts;
     println!("closes, resets and half-open connections: {cuts:?}");
     assert!(cuts.iter().all(|count| *count > 0));
@@ -120,7 +142,11 @@ async fn a_call_cut_anywhere_is_exact_or_unknown_and_runs_at_most_once<R: Runtim
         let client = course.connect::<R>(dialect).await;
         course.proxy.weather().is_loud = true;
         course.gate.send_replace(u64::MAX);
-        course.proxy.weather().bytes_per_cut = Some(if dialect == Dialect::HttpSse { 30_000 } else { 5000 });
+        course.proxy.weather().bytes_per_cut = Some(if dialect == Dialect::HttpSse {
+            30_000
+        } else {
+            5000
+        });
         let mut exact = 0;
         for (key, call) in (0..100).map(|key| start(&client, key)).collect::<Vec<_>>() {
             match check(key, call, Vec::new()).await {
@@ -142,7 +168,10 @@ async fn a_call_cut_with_no_event_id_ends_as_unknown_without_waiting_for_its_tim
         course.proxy.weather().bytes_per_cut = Some(20);
         for (_, call) in (0..9).map(|key| start(&client, key)).collect::<Vec<_>>() {
             let error = call.finish().await.unwrap_err();
-            assert!(matches!(error, Error::OutcomeUnknown(_)) && error.may_have_run(), "{error}");
+            assert!(
+                matches!(error, Error::OutcomeUnknown(_)) && error.may_have_run(),
+                "{error}"
+            );
         }
         assert!(course.runs.lock().unwrap().values().all(|runs| *runs == 1));
     }
@@ -158,7 +187,9 @@ async fn connections_have_tcp_keep_alive<R: Runtime + Default>() {
         columns[2].ends_with(&server) && columns[3] == "01" && columns[5].starts_with("02:")
     };
     crate::until::<R>(|| {
-        std::fs::read_to_string("/proc/net/tcp").ok().is_none_or(|all| all.lines().any(is_probed))
+        std::fs::read_to_string("/proc/net/tcp")
+            .ok()
+            .is_none_or(|all| all.lines().any(is_probed))
     })
     .await;
 }

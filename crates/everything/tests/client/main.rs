@@ -37,7 +37,9 @@ macro_rules! on_each_runtime {
 }
 
 async fn sleep<R: Runtime + Default>(millis: u64) {
-    R::default().sleep_until(std::time::Instant::now() + std::time::Duration::from_millis(millis)).await;
+    R::default()
+        .sleep_until(std::time::Instant::now() + std::time::Duration::from_millis(millis))
+        .await;
 }
 
 async fn bounded<R: Runtime + Default>(test: impl Future<Output = ()>) {
@@ -67,8 +69,14 @@ impl Served {
         rlimit::increase_nofile_limit(u64::MAX).unwrap();
         let listener = bind("127.0.0.1:0").unwrap();
         let (address, serving) = (listener.local_addr().unwrap(), server.clone());
-        std::thread::spawn(|| everything::Runtime::Tokio.serve(NonZeroUsize::MIN, listener, serving));
-        Self { server, address, url: format!("http://{address}/mcp") }
+        std::thread::spawn(|| {
+            everything::Runtime::Tokio.serve(NonZeroUsize::MIN, listener, serving)
+        });
+        Self {
+            server,
+            address,
+            url: format!("http://{address}/mcp"),
+        }
     }
 
     fn everything() -> Self {
@@ -85,8 +93,14 @@ impl Drop for Served {
 const DIALECTS: [Dialect; 3] = [Dialect::Streamable, Dialect::HttpSse, Dialect::Stateless];
 
 fn speaking(dialect: Dialect) -> Options {
-    let revision = if dialect == Dialect::Stateless { Revision::Newest } else { Revision::PreferSession };
-    Options::new().revision(revision).configure(|config| config.force_http_sse = dialect == Dialect::HttpSse)
+    let revision = if dialect == Dialect::Stateless {
+        Revision::Newest
+    } else {
+        Revision::PreferSession
+    };
+    Options::new()
+        .revision(revision)
+        .configure(|config| config.force_http_sse = dialect == Dialect::HttpSse)
 }
 
 fn steps(last: u32) -> Vec<f64> {

@@ -22,16 +22,25 @@ pub(crate) struct Weather {
 
 impl Weather {
     fn below(&mut self, bound: u64) -> u64 {
-        self.random = self.random.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+        self.random = self
+            .random
+            .wrapping_mul(6_364_136_223_846_793_005)
+            .wrapping_add(1);
         (self.random >> 33) % bound
     }
 
     /// How many of the next `len` bytes get through before a cut, and which kind it is.
     fn cut_within(&mut self, len: usize) -> Option<(usize, usize)> {
-        let at = usize::try_from(self.below(self.bytes_per_cut?)).ok().filter(|at| *at < len)?;
+        let at = usize::try_from(self.below(self.bytes_per_cut?))
+            .ok()
+            .filter(|at| *at < len)?;
         // Half-open is rarer, since each one costs a read deadline.
         let earlier = self.cuts.iter().sum::<u32>() as usize;
-        let kind = if earlier % 15 == 2 && !self.is_loud { 2 } else { earlier % 2 };
+        let kind = if earlier % 15 == 2 && !self.is_loud {
+            2
+        } else {
+            earlier % 2
+        };
         self.cuts[kind] += 1;
         Some((at, kind))
     }
@@ -45,8 +54,11 @@ pub(crate) struct Proxy {
 
 impl Proxy {
     pub(crate) fn to(target: SocketAddr) -> Self {
-        let runtime =
-            tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
+        let runtime = tokio::runtime::Builder::new_multi_thread()
+            .worker_threads(1)
+            .enable_all()
+            .build()
+            .unwrap();
         let listener = mcp_session_driver::bind("127.0.0.1:0").unwrap();
         listener.set_nonblocking(true).unwrap();
         let url = format!("http://{}/mcp", listener.local_addr().unwrap());
@@ -58,7 +70,11 @@ impl Proxy {
                 tokio::spawn(relay(client, target, state.clone()));
             }
         });
-        Self { url, shared, runtime: Some(runtime) }
+        Self {
+            url,
+            shared,
+            runtime: Some(runtime),
+        }
     }
 
     pub(crate) fn weather(&self) -> MutexGuard<'_, Weather> {

@@ -41,8 +41,9 @@ fn accepting_pauses_at_the_cap(host: Host) {
 }
 
 fn a_request_that_stops_arriving_gets_408(host: Host) {
-    let site =
-        host.configured(|config| (config.limits.head_timeout, config.limits.body_timeout) = (SHORT, SHORT));
+    let site = host.configured(|config| {
+        (config.limits.head_timeout, config.limits.body_timeout) = (SHORT, SHORT)
+    });
     for sent in [10, ping().head().len() + 1] {
         // A test that is held up before its first byte is dropped in silence, and tries again.
         eventually(|| {
@@ -51,19 +52,26 @@ fn a_request_that_stops_arriving_gets_408(host: Host) {
                 .socket
                 .write_all(&ping().bytes()[..sent])
                 .and_then(|()| wire.socket.read_to_end(&mut reply));
-            Response::parse(&reply).map(|reply| reply.assert_refused(408, "stopped arriving")).is_some()
+            Response::parse(&reply)
+                .map(|reply| reply.assert_refused(408, "stopped arriving"))
+                .is_some()
         });
     }
     assert_eq!(site.connect().to_close(), None);
 }
 
 fn a_refusal_is_readable_by_a_client_that_sends_its_whole_body_first(host: Host) {
-    host.start().fetch(Request::post_bytes(vec![b' '; 34_000_000])).assert_refused(413, "message_bytes");
+    host.start()
+        .fetch(Request::post_bytes(vec![b' '; 34_000_000]))
+        .assert_refused(413, "message_bytes");
 }
 
 fn a_reader_that_stalls_holds_little_and_is_dropped_in_the_end(host: Host) {
     let site = host.configured(|config| config.limits.write_timeout = 5 * SHORT);
-    let mut stalled = site.start(Request::stateless(&count(1_000_000, json!({ "pad": 10_000 }))));
+    let mut stalled = site.start(Request::stateless(&count(
+        1_000_000,
+        json!({ "pad": 10_000 }),
+    )));
     stalled.until(|_| true);
     eventually(|| {
         let stats = site.server.stats();
@@ -77,7 +85,11 @@ fn partial_bodies_fill_the_buffer_budget_and_free_it(host: Host) {
     let mut hog = site.start(ping().header("Content-Length", "30000000"));
     eventually(|| {
         hog.socket.write_all(&[b' '; 10_000]).is_err()
-            || site.server.stats().refusals.contains_key(&Reason::Overloaded)
+            || site
+                .server
+                .stats()
+                .refusals
+                .contains_key(&Reason::Overloaded)
     });
     hog.whole().assert_refused(503, "buffered_bytes");
     assert_eq!(site.fetch(ping()).status, 200);
@@ -96,7 +108,10 @@ fn threads_cap_calls_only_where_each_needs_one() {
         let mut wire = site.connect();
         for _ in 0..3 {
             // With no session, a call runs on after its client has left.
-            wire = site.start(Request::post(&count(1_000_000, json!({ "interval_ms": 20 }))));
+            wire = site.start(Request::post(&count(
+                1_000_000,
+                json!({ "interval_ms": 20 }),
+            )));
             wire.until(|_| true);
         }
         assert_eq!(wire.until(|_| true).status, status);

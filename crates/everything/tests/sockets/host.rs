@@ -78,7 +78,11 @@ impl Host {
             }
             .unwrap()
         });
-        Running { site, server, thread: Some(thread) }
+        Running {
+            site,
+            server,
+            thread: Some(thread),
+        }
     }
 }
 
@@ -99,7 +103,10 @@ pub(crate) struct Running {
 impl Running {
     /// Waits for `serve` to return.
     pub(crate) fn join(&mut self) {
-        self.thread.take().into_iter().for_each(|thread| thread.join().unwrap());
+        self.thread
+            .take()
+            .into_iter()
+            .for_each(|thread| thread.join().unwrap());
     }
 }
 

@@ -21,7 +21,9 @@ fn ride_out_cuts(site: Site, mut wire: Wire, get: &Request, done: impl Fn(&Respo
     let mut numbers = Vec::new();
     for attempt in 0.. {
         let keep = 700 + attempt * 397 % 3000;
-        while wire.received.len() < keep && !Response::parse(&wire.received).is_some_and(|seen| done(&seen)) {
+        while wire.received.len() < keep
+            && !Response::parse(&wire.received).is_some_and(|seen| done(&seen))
+        {
             assert!(wire.read_more());
         }
         let seen = Response::parse(&wire.received[..keep.min(wire.received.len())]).unwrap();
@@ -36,15 +38,18 @@ fn ride_out_cuts(site: Site, mut wire: Wire, get: &Request, done: impl Fn(&Respo
 }
 
 fn has_result(seen: &Response) -> bool {
-    seen.messages().last().is_some_and(|last| last["result"]["content"][0]["text"] == format!("counted {N}"))
+    seen.messages()
+        .last()
+        .is_some_and(|last| last["result"]["content"][0]["text"] == format!("counted {N}"))
 }
 
 fn a_call_survives_a_cut_on_every_connection(host: Host) {
     let site = host.start();
     let session = site.open();
     for interval_ms in [0, 1] {
-        let wire =
-            site.start(Request::post(&count(N, json!({ "interval_ms": interval_ms }))).session(&session));
+        let wire = site.start(
+            Request::post(&count(N, json!({ "interval_ms": interval_ms }))).session(&session),
+        );
         ride_out_cuts(*site, wire, &Request::get().session(&session), has_result);
     }
 }
@@ -56,7 +61,12 @@ fn a_listen_stream_survives_a_cut_on_every_connection(host: Host) {
     let wire = site.start(get.clone());
     assert_eq!(
         rpc::text_of(
-            &site.post(&session, &rpc::call(1, "notify", json!({ "n": N, "interval_ms": 1 }))).last()
+            &site
+                .post(
+                    &session,
+                    &rpc::call(1, "notify", json!({ "n": N, "interval_ms": 1 }))
+                )
+                .last()
         ),
         "started"
     );
@@ -66,7 +76,11 @@ fn a_listen_stream_survives_a_cut_on_every_connection(host: Host) {
 fn an_event_source_resumes_http_sse_with_its_cursor_alone(host: Host) {
     let site = host.start();
     let (wire, endpoint) = site.open_http_sse();
-    assert_eq!(site.fetch(Request::post(&count(N, json!({ "interval_ms": 1 }))).to(&endpoint)).status, 202);
+    assert_eq!(
+        site.fetch(Request::post(&count(N, json!({ "interval_ms": 1 }))).to(&endpoint))
+            .status,
+        202
+    );
     ride_out_cuts(*site, wire, &Request::get(), has_result);
 }
 
@@ -74,10 +88,30 @@ fn a_resume_takes_over_from_a_stalled_connection(host: Host) {
     let site = host.start();
     let session = site.open();
     // More than the socket buffers and the window hold together.
-    let mut stalled = site.start(Request::post(&count(N, json!({ "pad": 40_000 }))).session(&session));
+    let mut stalled =
+        site.start(Request::post(&count(N, json!({ "pad": 40_000 }))).session(&session));
     let before = stalled.until(|seen| seen.cursor().is_some());
-    assert_eq!(site.post(&session, &rpc::ping(2)).last()["result"], json!({}), "a ping is not held up");
-    let after = site.fetch(Request::get().session(&session).after(&before.cursor().unwrap()));
-    assert_eq!([before.numbers(), after.numbers()].concat(), Vec::from_iter(1..=N));
-    assert_eq!(site.fetch(Request::get().session(&session).after(&after.cursor().unwrap())).status, 204);
+    assert_eq!(
+        site.post(&session, &rpc::ping(2)).last()["result"],
+        json!({}),
+        "a ping is not held up"
+    );
+    let after = site.fetch(
+        Request::get()
+            .session(&session)
+            .after(&before.cursor().unwrap()),
+    );
+    assert_eq!(
+        [before.numbers(), after.numbers()].concat(),
+        Vec::from_iter(1..=N)
+    );
+    assert_eq!(
+        site.fetch(
+            Request::get()
+                .session(&session)
+                .after(&after.cursor().unwrap())
+        )
+        .status,
+        204
+    );
 }

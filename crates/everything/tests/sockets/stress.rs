@@ -24,9 +24,13 @@ fn router() -> Router {
     Router::new().tool(tool("work"), async |call: Call, arguments: Value| {
         for step in 1..=STEPS {
             call.progress(Progress::new(step as f64)).await?;
-            call.server().announce(&Change::Resource("nobody:subscribes".into()));
+            call.server()
+                .announce(&Change::Resource("nobody:subscribes".into()));
         }
-        call.session().unwrap().log(LogLevel::Error, call.request_id()).await?;
+        call.session()
+            .unwrap()
+            .log(LogLevel::Error, call.request_id())
+            .await?;
         let answer = call.request("roots/list", ()).await?;
         if arguments["wait"] == true {
             call.cancelled().await;
@@ -37,18 +41,28 @@ fn router() -> Router {
 
 fn one_call(site: Site, session: &str, id: u64) {
     let (waits, is_cut) = (id.is_multiple_of(3), id.is_multiple_of(2));
-    let mut wire =
-        site.start(Request::post(&rpc::call(id, "work", json!({ "wait": waits }))).session(session));
+    let mut wire = site
+        .start(Request::post(&rpc::call(id, "work", json!({ "wait": waits }))).session(session));
     let mut numbers = Vec::new();
     if is_cut {
         let seen = wire.until(|seen| seen.cursor().is_some());
         numbers = seen.numbers();
         // If the request has come already, the resume must bring it again.
         let events = seen.events();
-        let cursor = events.iter().filter_map(|event| event.id.as_deref()).nth(numbers.len()).unwrap();
+        let cursor = events
+            .iter()
+            .filter_map(|event| event.id.as_deref())
+            .nth(numbers.len())
+            .unwrap();
         wire = site.start(Request::get().session(session).after(cursor));
     }
-    let request = wire.until(|seen| seen.messages().last().is_some_and(|last| last["id"].is_u64())).last();
+    let request = wire
+        .until(|seen| {
+            seen.messages()
+                .last()
+                .is_some_and(|last| last["id"].is_u64())
+        })
+        .last();
     site.post(session, &rpc::result(&request["id"], json!({ "id": id })));
     if waits {
         site.post(session, &rpc::cancel(id));
@@ -56,7 +70,10 @@ fn one_call(site: Site, session: &str, id: u64) {
     let seen = wire.whole();
     numbers.extend(seen.numbers());
     assert_eq!(numbers, Vec::from_iter(1..=STEPS));
-    assert!(waits || text_of(&seen.last()) == format!(r#"{{"id":{id}}}"#), "{seen:?}");
+    assert!(
+        waits || text_of(&seen.last()) == format!(r#"{{"id":{id}}}"#),
+        "{seen:?}"
+    );
 }
 
 fn one_session(site: Site, first_id: u64) {
@@ -68,11 +85,16 @@ fn one_session(site: Site, first_id: u64) {
             let session = &session;
             scope.spawn(move || (first..first + ROUNDS).for_each(|id| one_call(site, session, id)));
         }
-        let mut logged = listener.until(|seen| seen.numbers().len() >= ids.clone().count()).numbers();
+        let mut logged = listener
+            .until(|seen| seen.numbers().len() >= ids.clone().count())
+            .numbers();
         logged.sort_unstable();
         assert_eq!(logged, Vec::from_iter(ids.clone()));
     });
-    assert_eq!(site.fetch(Request::new("DELETE").session(&session)).status, 200);
+    assert_eq!(
+        site.fetch(Request::new("DELETE").session(&session)).status,
+        200
+    );
     listener.whole();
 }
 

@@ -29,9 +29,13 @@ struct Peer(WebSocket<TcpStream>);
 impl Peer {
     fn connect(site: Site) -> Self {
         let request = ClientRequestBuilder::new(format!("ws://{}/mcp", site.0).parse().unwrap());
-        let request = request.with_sub_protocol("mcp").with_header("Authorization", "Bearer alice");
+        let request = request
+            .with_sub_protocol("mcp")
+            .with_header("Authorization", "Bearer alice");
         let socket = TcpStream::connect(site.0).unwrap();
-        socket.set_read_timeout(Some(Duration::from_secs(120))).unwrap();
+        socket
+            .set_read_timeout(Some(Duration::from_secs(120)))
+            .unwrap();
         Self(tungstenite::client(request, socket).unwrap().0)
     }
 
@@ -44,7 +48,9 @@ impl Peer {
         loop {
             match self.0.read().unwrap() {
                 Message::Text(text) => return Ok(text.parse().unwrap()),
-                Message::Close(frame) => return Err(frame.map_or(CloseCode::Status, |frame| frame.code)),
+                Message::Close(frame) => {
+                    return Err(frame.map_or(CloseCode::Status, |frame| frame.code));
+                }
                 other => assert!(other.is_ping()),
             }
         }
@@ -52,8 +58,11 @@ impl Peer {
 }
 
 fn an_upgrade_passes_the_gate_and_handlers_see_it(host: Host) {
-    let server = builder(|_| {}, everything::router())
-        .authenticate(async |head| head.bearer_token().map(Caller::new).ok_or(Response::new(401)));
+    let server = builder(|_| {}, everything::router()).authenticate(async |head| {
+        head.bearer_token()
+            .map(Caller::new)
+            .ok_or(Response::new(401))
+    });
     let site = host.serve(server.build());
     let upgrade = Request::new("GET")
         .header("Connection", "keep-alive, Upgrade")
@@ -68,7 +77,8 @@ fn an_upgrade_passes_the_gate_and_handlers_see_it(host: Host) {
         ("Sec-WebSocket-Version", "8", 400, "13"),
         ("Sec-WebSocket-Key", "short", 400, "16 bytes"),
     ] {
-        site.fetch(upgrade.clone().by("alice").header(name, value)).assert_refused(status, cause);
+        site.fetch(upgrade.clone().by("alice").header(name, value))
+            .assert_refused(status, cause);
     }
     let too_old = site.fetch(upgrade.by("alice").header("Sec-WebSocket-Version", "8"));
     assert_eq!(too_old.header("sec-websocket-version"), Some("13"));
@@ -77,7 +87,10 @@ fn an_upgrade_passes_the_gate_and_handlers_see_it(host: Host) {
     let mut peer = Peer::connect(*site);
     peer.send(&rpc::call(1, "request_info", json!({})));
     let info: Value = text_of(&peer.read().unwrap()).parse().unwrap();
-    assert_eq!((&info["principal"], &info["headers"]["upgrade"]), (&json!("alice"), &json!("websocket")));
+    assert_eq!(
+        (&info["principal"], &info["headers"]["upgrade"]),
+        (&json!("alice"), &json!("websocket"))
+    );
 }
 
 fn each_message_has_a_frame_of_its_own(host: Host) {
@@ -94,7 +107,11 @@ fn a_close_or_a_cut_cancels_calls_and_frees_everything(host: Host) {
     let site = host.start();
     for politely in [true, false] {
         let mut peer = Peer::connect(*site);
-        peer.send(&rpc::call(1, "count", json!({ "n": 1, "interval_ms": 3_600_000 })));
+        peer.send(&rpc::call(
+            1,
+            "count",
+            json!({ "n": 1, "interval_ms": 3_600_000 }),
+        ));
         eventually(|| site.server.stats().calls == 1);
         if politely {
             peer.0.close(None).unwrap();
@@ -110,7 +127,9 @@ fn a_bad_message_gets_an_error_and_an_oversize_one_a_close(host: Host) {
     let mut peer = Peer::connect(*site);
     peer.0.send(Message::text("not json")).unwrap();
     assert_eq!(peer.read().unwrap()["error"]["code"], -32700);
-    peer.0.send(Message::binary(rpc::ping(1).to_string())).unwrap();
+    peer.0
+        .send(Message::binary(rpc::ping(1).to_string()))
+        .unwrap();
     assert_eq!(peer.read().unwrap()["id"], 1);
     peer.send(&rpc::echo(2, &"x".repeat(4 << 20)));
     assert_eq!(peer.read(), Err(CloseCode::Size));
@@ -121,7 +140,8 @@ fn a_silence_is_broken_by_a_ping(host: Host) {
     let mut peer = Peer::connect(*site);
     assert!(peer.0.read().unwrap().is_ping());
     peer.0.send(Message::Ping("echo".into())).unwrap();
-    let reply = std::iter::repeat_with(|| peer.0.read().unwrap()).find(|message| !message.is_ping());
+    let reply =
+        std::iter::repeat_with(|| peer.0.read().unwrap()).find(|message| !message.is_ping());
     assert_eq!(reply, Some(Message::Pong("echo".into())));
 }
 
@@ -140,11 +160,18 @@ fn a_burst_of_pings_is_answered_in_full(host: Host) {
 fn a_shutdown_lets_calls_finish_and_closes(host: Host) {
     let mut site = host.configured(|config| config.limits.drain_timeout = Duration::from_secs(120));
     let mut peer = Peer::connect(*site);
-    peer.send(&rpc::call(1, "count", json!({ "n": 10, "interval_ms": 10 })));
+    peer.send(&rpc::call(
+        1,
+        "count",
+        json!({ "n": 10, "interval_ms": 10 }),
+    ));
     peer.read().unwrap();
     site.server.shut_down();
     let seen: Vec<_> = std::iter::repeat_with(|| peer.read()).take(11).collect();
-    assert_eq!((text_of(seen[9].as_ref().unwrap()), &seen[10]), ("counted 10", &Err(CloseCode::Normal)));
+    assert_eq!(
+        (text_of(seen[9].as_ref().unwrap()), &seen[10]),
+        ("counted 10", &Err(CloseCode::Normal))
+    );
     drop(peer);
     site.join();
 }

@@ -17,7 +17,14 @@ fn when_the_owner_is_killed_another_node_takes_over() {
     relayed.until(|seen| seen.numbers().len() >= 5);
     owner.kill();
     assert_died(&follow(third.site, &session, relayed.whole()));
-    assert_eq!(text_of(&persist(second.site, &post(&session, rpc::echo(2, "on"))).whole().last()), "on");
+    assert_eq!(
+        text_of(
+            &persist(second.site, &post(&session, rpc::echo(2, "on")))
+                .whole()
+                .last()
+        ),
+        "on"
+    );
 }
 
 #[test]
@@ -25,10 +32,13 @@ fn when_the_owner_is_killed_another_node_takes_over() {
 fn when_a_relaying_node_is_killed_the_call_goes_on() {
     let (_valkey, [owner, mut second, third]) = cluster(LONG_LEASE_MS, &[]);
     let session = open(owner.site);
-    let before =
-        persist(second.site, &post(&session, count(1, 300, 2))).until(|seen| seen.numbers().len() >= 5);
+    let before = persist(second.site, &post(&session, count(1, 300, 2)))
+        .until(|seen| seen.numbers().len() >= 5);
     second.kill();
-    assert_eq!(text_of(&follow(third.site, &session, before)), "counted 300");
+    assert_eq!(
+        text_of(&follow(third.site, &session, before)),
+        "counted 300"
+    );
 }
 
 #[test]
@@ -44,12 +54,20 @@ fn a_node_that_was_paused_past_its_lease_says_nothing_that_the_new_owner_does_no
     owner.signal("STOP");
     // It ends either way: with the new owner's result, or as one that the old owner may have had.
     let caught = persist(third.site, &post(&session, rpc::echo(3, "caught"))).whole();
-    assert!(caught.status == 200 || caught.body.contains("may or may not"), "{caught:?}");
+    assert!(
+        caught.status == 200 || caught.body.contains("may or may not"),
+        "{caught:?}"
+    );
     assert_died(&follow(third.site, &session, relayed.whole()));
 
     owner.signal("CONT");
     assert_died(&follow(owner.site, &session, direct.whole()));
-    assert_eq!(persist(owner.site, &post(&untouched, rpc::ping(4))).whole().status, 200);
+    assert_eq!(
+        persist(owner.site, &post(&untouched, rpc::ping(4)))
+            .whole()
+            .status,
+        200
+    );
 }
 
 #[test]
@@ -57,14 +75,30 @@ fn a_node_that_was_paused_past_its_lease_says_nothing_that_the_new_owner_does_no
 fn a_node_that_was_paused_does_not_serve_a_session_that_has_since_been_deleted() {
     let (_valkey, [owner, second, _]) = cluster(LEASE_MS, &[]);
     let session = open(owner.site);
-    persist(owner.site, &post(&session, rpc::request(1, "logging/setLevel", json!({ "level": "info" }))))
-        .whole();
+    persist(
+        owner.site,
+        &post(
+            &session,
+            rpc::request(1, "logging/setLevel", json!({ "level": "info" })),
+        ),
+    )
+    .whole();
     owner.signal("STOP");
-    assert_eq!(persist(second.site, &Request::new("DELETE").session(&session)).whole().status, 200);
+    assert_eq!(
+        persist(second.site, &Request::new("DELETE").session(&session))
+            .whole()
+            .status,
+        200
+    );
     let mut queued = owner.site.start(post(&session, rpc::ping(2)));
     owner.signal("CONT");
     assert!([404, 503].contains(&queued.whole().status));
-    assert_eq!(persist(owner.site, &post(&session, rpc::ping(3))).whole().status, 404);
+    assert_eq!(
+        persist(owner.site, &post(&session, rpc::ping(3)))
+            .whole()
+            .status,
+        404
+    );
 }
 
 #[test]
@@ -73,15 +107,30 @@ fn while_valkey_restarts_senders_wait_and_requests_get_503() {
     let (mut valkey, nodes) = cluster(5000, &[]);
     let session = open(nodes[0].site);
     let streams = [0, 1].map(|index| {
-        let mut stream = persist(nodes[index].site, &post(&session, count(index as u32, 500, 2)));
+        let mut stream = persist(
+            nodes[index].site,
+            &post(&session, count(index as u32, 500, 2)),
+        );
         stream.until(|seen| seen.numbers().len() >= 5);
         stream
     });
     valkey.kill();
     for node in &nodes {
-        node.site.fetch(Request::post(&rpc::initialize(rpc::LATEST))).assert_refused(503, "try again");
-        node.site.post(&session, &rpc::ping(3)).assert_refused(503, "try again");
-        assert_eq!(text_of(&node.site.fetch(Request::stateless(&rpc::echo(4, "still"))).json()), "still");
+        node.site
+            .fetch(Request::post(&rpc::initialize(rpc::LATEST)))
+            .assert_refused(503, "try again");
+        node.site
+            .post(&session, &rpc::ping(3))
+            .assert_refused(503, "try again");
+        assert_eq!(
+            text_of(
+                &node
+                    .site
+                    .fetch(Request::stateless(&rpc::echo(4, "still")))
+                    .json()
+            ),
+            "still"
+        );
     }
     // As if it had been down for longer than the leases.
     valkey.restart();
@@ -89,7 +138,14 @@ fn while_valkey_restarts_senders_wait_and_requests_get_503() {
         "EVAL \"for _, key in ipairs(redis.call('KEYS', '*lease*')) do redis.call('DEL', key) end\" 0",
     );
     for mut stream in streams {
-        assert_eq!(text_of(&follow(nodes[2].site, &session, stream.whole())), "counted 500");
+        assert_eq!(
+            text_of(&follow(nodes[2].site, &session, stream.whole())),
+            "counted 500"
+        );
     }
-    eventually(|| nodes.iter().all(|node| node.site.post(&session, &rpc::ping(5)).status == 200));
+    eventually(|| {
+        nodes
+            .iter()
+            .all(|node| node.site.post(&session, &rpc::ping(5)).status == 200)
+    });
 }

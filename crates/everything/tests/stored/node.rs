@@ -20,19 +20,47 @@ pub(crate) struct Node {
 impl Node {
     /// `turn` picks the runtime.
     pub(crate) fn start(turn: usize, flags: &[&str]) -> Self {
-        Self::listen("127.0.0.1:0", turn, flags.iter().map(|&flag| flag.into()).collect())
+        Self::listen(
+            "127.0.0.1:0",
+            turn,
+            flags.iter().map(|&flag| flag.into()).collect(),
+        )
     }
 
     fn listen(address: &str, turn: usize, flags: Vec<String>) -> Self {
         let mut command = Command::new(env!("CARGO_BIN_EXE_everything-server"));
-        command.args(["--listen", address, "--runtime", RUNTIMES[turn % 3], "--threads", "2"]).args(&flags);
-        let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        command
+            .args([
+                "--listen",
+                address,
+                "--runtime",
+                RUNTIMES[turn % 3],
+                "--threads",
+                "2",
+            ])
+            .args(&flags);
+        let mut child = command
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
         let log = BufReader::new(child.stderr.take().unwrap());
         std::thread::spawn(move || {
-            log.lines().map_while(Result::ok).for_each(|line| eprintln!("{turn}: {line}"))
+            log.lines()
+                .map_while(Result::ok)
+                .for_each(|line| eprintln!("{turn}: {line}"))
         });
-        let line = BufReader::new(child.stdout.take().unwrap()).lines().next().expect("it starts").unwrap();
-        Self { child, site: Site(line.split('/').nth(2).unwrap().parse().unwrap()), flags, turn }
+        let line = BufReader::new(child.stdout.take().unwrap())
+            .lines()
+            .next()
+            .expect("it starts")
+            .unwrap();
+        Self {
+            child,
+            site: Site(line.split('/').nth(2).unwrap().parse().unwrap()),
+            flags,
+            turn,
+        }
     }
 
     pub(crate) fn kill(&mut self) {
@@ -42,16 +70,28 @@ impl Node {
     /// Kills it, and starts another on the same port and the next runtime.
     pub(crate) fn restart(&mut self) {
         self.kill();
-        *self = Self::listen(&self.site.0.to_string(), self.turn + 1, std::mem::take(&mut self.flags));
+        *self = Self::listen(
+            &self.site.0.to_string(),
+            self.turn + 1,
+            std::mem::take(&mut self.flags),
+        );
     }
 
     pub(crate) fn signal(&self, name: &str) {
-        let sent = Command::new("sh").arg("-c").arg(format!("kill -{name} {}", self.child.id())).status();
+        let sent = Command::new("sh")
+            .arg("-c")
+            .arg(format!("kill -{name} {}", self.child.id()))
+            .status();
         assert!(sent.unwrap().success());
     }
 
     pub(crate) fn await_exit(&mut self) {
-        eventually(|| self.child.try_wait().unwrap().is_some_and(|status| status.success()));
+        eventually(|| {
+            self.child
+                .try_wait()
+                .unwrap()
+                .is_some_and(|status| status.success())
+        });
     }
 }
 
@@ -67,7 +107,12 @@ pub(crate) fn cluster(lease_ms: u32, flags: &[&str]) -> (Valkey, [Node; 3]) {
     let (url, lease) = (valkey.url(), lease_ms.to_string());
     (
         valkey,
-        [0, 1, 2].map(|turn| Node::start(turn, &[&["--store", &url, "--lease-ms", &lease], flags].concat())),
+        [0, 1, 2].map(|turn| {
+            Node::start(
+                turn,
+                &[&["--store", &url, "--lease-ms", &lease], flags].concat(),
+            )
+        }),
     )
 }
 
@@ -98,19 +143,27 @@ pub(crate) fn count(id: u32, n: u32, interval_ms: u32) -> Value {
 }
 
 pub(crate) fn resume(session: &str, seen: &Response) -> Request {
-    Request::get().session(session).after(&seen.cursor().unwrap())
+    Request::get()
+        .session(session)
+        .after(&seen.cursor().unwrap())
 }
 
 /// Goes on from a stream that has ended, through `site`, until the call has its outcome. Checks that this
 /// gave each stored event once and in order, and gives the outcome.
 #[track_caller]
 pub(crate) fn follow(site: Site, session: &str, first: Response) -> Value {
-    let from_the_start = Request::get().session(session).after(first.events()[0].id.as_ref().unwrap());
+    let from_the_start = Request::get()
+        .session(session)
+        .after(first.events()[0].id.as_ref().unwrap());
     let (mut messages, mut request) = (first.messages(), resume(session, &first));
     let is_over = |messages: &[Value]| messages.last().is_some_and(|last| last.get("id").is_some());
     while !is_over(&messages) {
         let next = persist(site, &request).whole();
-        assert_eq!((next.status, next.header("mcp-replay-missed")), (200, None), "{next:?}");
+        assert_eq!(
+            (next.status, next.header("mcp-replay-missed")),
+            (200, None),
+            "{next:?}"
+        );
         messages.extend(next.messages());
         request = next.cursor().map_or(request, |_| resume(session, &next));
     }
@@ -120,11 +173,21 @@ pub(crate) fn follow(site: Site, session: &str, first: Response) -> Value {
     }
     assert_eq!(messages, stored);
     let outcome = messages.pop().unwrap();
-    assert!(messages.iter().zip(1..).all(|(message, step)| message["params"]["progress"] == step));
+    assert!(
+        messages
+            .iter()
+            .zip(1..)
+            .all(|(message, step)| message["params"]["progress"] == step)
+    );
     outcome
 }
 
 #[track_caller]
 pub(crate) fn assert_died(outcome: &Value) {
-    assert!(outcome["error"]["message"].as_str().is_some_and(|text| text.contains("restarted")), "{outcome}");
+    assert!(
+        outcome["error"]["message"]
+            .as_str()
+            .is_some_and(|text| text.contains("restarted")),
+        "{outcome}"
+    );
 }

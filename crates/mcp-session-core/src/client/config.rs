@@ -96,6 +96,8 @@ impl Default for Config {
 /// Headers can hold credentials, so they are left out.
 impl std::fmt::Debug for Config {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Config").field("revision", &self.revision).finish_non_exhaustive()
+        f.debug_struct("Config")
+            .field("revision", &self.revision)
+            .finish_non_exhaustive()
     }
 }

@@ -110,26 +110,43 @@ pub struct HttpError {
 impl HttpError {
     /// For a host that makes a request of its own, such as a WebSocket's upgrade.
     pub fn new(status: u16, challenge: Option<String>, body: &str) -> Self {
-        Self { status, challenge, retry_after: None, location: None, error: None, body: String::new() }
-            .with_body(body)
+        Self {
+            status,
+            challenge,
+            retry_after: None,
+            location: None,
+            error: None,
+            body: String::new(),
+        }
+        .with_body(body)
     }
 
     pub(super) fn with_body(self, body: &str) -> Self {
-        let error = crate::Json::new(body).ok().and_then(|body| body.get("error")?.parse().ok());
-        Self { error, body: body.chars().take(1024).collect(), ..self }
+        let error = crate::Json::new(body)
+            .ok()
+            .and_then(|body| body.get("error")?.parse().ok());
+        Self {
+            error,
+            body: body.chars().take(1024).collect(),
+            ..self
+        }
     }
 }
 
 impl fmt::Display for HttpError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "HTTP {}", self.status)?;
-        self.location.iter().try_for_each(|location| write!(f, " to {}", Excerpt(location)))?;
+        self.location
+            .iter()
+            .try_for_each(|location| write!(f, " to {}", Excerpt(location)))?;
         match (&self.error, self.body.trim()) {
             (Some(error), _) => write!(f, ": {error}")?,
             (None, "") => {}
             (None, body) => write!(f, ": {}", Excerpt(body))?,
         }
-        self.challenge.iter().try_for_each(|challenge| write!(f, " (WWW-Authenticate: {challenge})"))
+        self.challenge
+            .iter()
+            .try_for_each(|challenge| write!(f, " (WWW-Authenticate: {challenge})"))
     }
 }
 

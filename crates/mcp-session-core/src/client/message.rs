@@ -18,17 +18,21 @@ const MAX_DEPTH: usize = 128;
 const MAX_BATCH: usize = 1024;
 
 pub(super) fn parse(text: &str) -> Result<Payload<Arc<str>>, Error> {
-    Payload::parse(Arc::from(text), MAX_DEPTH, MAX_BATCH).map_err(|fault| Error::BadReply(fault.to_string()))
+    Payload::parse(Arc::from(text), MAX_DEPTH, MAX_BATCH)
+        .map_err(|fault| Error::BadReply(fault.to_string()))
 }
 
 /// The result or the error of a response.
 pub(super) fn outcome(response: &Message) -> Result<Reply, Error> {
     let Some(error) = response.error() else {
-        return Ok(Reply(response.part(response.result().unwrap_or(Json::EMPTY_OBJECT))));
+        return Ok(Reply(
+            response.part(response.result().unwrap_or(Json::EMPTY_OBJECT)),
+        ));
     };
-    Err(error
-        .parse::<RpcError>()
-        .map_or_else(|fault| Error::BadReply(format!("`error`: {fault}")), Error::Rpc))
+    Err(error.parse::<RpcError>().map_or_else(
+        |fault| Error::BadReply(format!("`error`: {fault}")),
+        Error::Rpc,
+    ))
 }
 
 /// The number in one of our IDs or tokens, which a server may have turned into a string or a float.
@@ -82,7 +86,9 @@ impl Serialize for Part {
 
 impl<'de> Deserialize<'de> for Part {
     fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        Json::new(&String::deserialize(deserializer)?).map(Self::copy_of).map_err(serde::de::Error::custom)
+        Json::new(&String::deserialize(deserializer)?)
+            .map(Self::copy_of)
+            .map_err(serde::de::Error::custom)
     }
 }
 
@@ -99,18 +105,24 @@ impl Reply {
     /// result is far quicker than parsing it, and nearly always enough.
     fn unless_usual(&self, quoted: &str, usual: &str) -> Option<Json<'_>> {
         let text = self.json().text();
-        let is_unusual =
-            |at: usize| !text[at + quoted.len()..].trim_start_matches([':', ' ']).starts_with(usual);
+        let is_unusual = |at: usize| {
+            !text[at + quoted.len()..]
+                .trim_start_matches([':', ' '])
+                .starts_with(usual)
+        };
         // A key may be spelt with escapes for its letters.
         let is_letter = |at: usize| matches!(text.as_bytes().get(at + 4), Some(b'4'..=b'7'));
         let find = |needle| memchr::memmem::find_iter(text.as_bytes(), needle);
-        let may_differ = text.len() < 256 || find(quoted).any(is_unusual) || find(r"\u00").any(is_letter);
+        let may_differ =
+            text.len() < 256 || find(quoted).any(is_unusual) || find(r"\u00").any(is_letter);
         may_differ.then(|| self.json().get(quoted.trim_matches('"')))?
     }
 
     /// The `resultType`, unless it is absent or `complete`.
     pub(super) fn incomplete_type(&self) -> Option<String> {
-        let name = self.unless_usual(r#""resultType""#, r#""complete""#)?.string()?;
+        let name = self
+            .unless_usual(r#""resultType""#, r#""complete""#)?
+            .string()?;
         (name != "complete").then(|| name.into_owned())
     }
 
@@ -133,7 +145,8 @@ impl Reply {
 
     /// Whether the tool ran and reports that it failed.
     pub fn is_error(&self) -> bool {
-        self.unless_usual(r#""isError""#, "false").is_some_and(|flag| flag.text() == "true")
+        self.unless_usual(r#""isError""#, "false")
+            .is_some_and(|flag| flag.text() == "true")
     }
 }
 
@@ -202,14 +215,25 @@ impl Progress {
     pub(super) fn new(params: Part) -> Self {
         let (mut call, mut progress, mut total) = (None, None, None);
         // Of JSON's values, only numbers read as a float.
-        let float = |value: Json<'_>| value.text().parse().ok().filter(|float: &f64| float.is_finite());
+        let float = |value: Json<'_>| {
+            value
+                .text()
+                .parse()
+                .ok()
+                .filter(|float: &f64| float.is_finite())
+        };
         params.json().for_each_member(|key, value| match key {
             "progressToken" => call = number(value).map(CallId),
             "progress" => progress = float(value),
             "total" => total = float(value),
             _ => {}
         });
-        Self { params, call, progress, total }
+        Self {
+            params,
+            call,
+            progress,
+            total,
+        }
     }
 
     /// How far the call has come.
@@ -293,12 +317,16 @@ impl ServerInfo {
 
     /// The server's capabilities.
     pub fn capabilities(&self) -> Json<'_> {
-        self.result().get("capabilities").unwrap_or(Json::EMPTY_OBJECT)
+        self.result()
+            .get("capabilities")
+            .unwrap_or(Json::EMPTY_OBJECT)
     }
 
     /// The server's `name` and `version`, by its own account.
     pub fn implementation(&self) -> Option<Json<'_>> {
-        self.result().get("serverInfo").or_else(|| self.result().get("_meta")?.get(meta::SERVER_INFO))
+        self.result()
+            .get("serverInfo")
+            .or_else(|| self.result().get("_meta")?.get(meta::SERVER_INFO))
     }
 
     /// The whole result of `initialize` or `server/discover`.
@@ -318,9 +346,18 @@ mod tests {
     #[test]
     fn a_reply_has_its_text_contents_and_passes_over_any_other_shape() {
         for (result, text) in [
-            (r#"{"content": [{"text": "a\tb", "type": "text"}], "isError": false}"#, "a\tb"),
-            (r#"{"content":[{"text":""},7,{"text":1},{"resource":{"text":"no"}},[],{"text":"b"}]}"#, "\nb"),
-            (r#"{"content":[{"text":"no"}],"content":[{"text":"no","te\u0078t":"last"}]}"#, "last"),
+            (
+                r#"{"content": [{"text": "a\tb", "type": "text"}], "isError": false}"#,
+                "a\tb",
+            ),
+            (
+                r#"{"content":[{"text":""},7,{"text":1},{"resource":{"text":"no"}},[],{"text":"b"}]}"#,
+                "\nb",
+            ),
+            (
+                r#"{"content":[{"text":"no"}],"content":[{"text":"no","te\u0078t":"last"}]}"#,
+                "last",
+            ),
             (r#"{"content":[{"text":"no"}],"content":null}"#, ""),
             (r#"{"other":[{"text":"no"}],"content":{"text":"no"}}"#, ""),
             (r#"{"content":[{"text":"\ud800"},{"text": "b"}]}"#, "b"),

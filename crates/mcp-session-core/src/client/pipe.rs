@@ -6,7 +6,8 @@ use super::message::number;
 use super::protocol::{Class, Directive, Outgoing, Protocol, Serial};
 use super::timing::Alarm;
 use super::{
-    CallId, Config, Error, Output, Reply, Request, RequestId, Revision, ServerInfo, Subscription, message,
+    CallId, Config, Error, Output, Reply, Request, RequestId, Revision, ServerInfo, Subscription,
+    message,
 };
 use crate::jsonrpc::Kind;
 use crate::pipe::{Incoming, Outline};
@@ -99,7 +100,12 @@ impl PipeClient {
     }
 
     /// Answers an [`Output::Request`], and says whether the answer was still wanted.
-    pub fn respond(&mut self, request: RequestId, answer: Result<Json<'_>, RpcError>, now: Time) -> bool {
+    pub fn respond(
+        &mut self,
+        request: RequestId,
+        answer: Result<Json<'_>, RpcError>,
+        now: Time,
+    ) -> bool {
         self.act(now, |protocol| protocol.respond(request, answer))
     }
 
@@ -121,21 +127,28 @@ impl PipeClient {
     pub fn handle_message(&mut self, incoming: Incoming<'_>, now: Time) -> Result<(), Error> {
         let (error, outline) = match incoming {
             Incoming::Message(bytes) => {
-                let text =
-                    simdutf8::basic::from_utf8(bytes).map_err(|_| Error::BadReply("it is not UTF-8".into()));
+                let text = simdutf8::basic::from_utf8(bytes)
+                    .map_err(|_| Error::BadReply("it is not UTF-8".into()));
                 match text.and_then(message::parse) {
                     Ok(payload) => {
-                        payload.messages().iter().for_each(|message| self.receive(message, now));
+                        payload
+                            .messages()
+                            .iter()
+                            .for_each(|message| self.receive(message, now));
                         return Ok(());
                     }
                     Err(error) => (error, Outline::of(bytes)),
                 }
             }
-            Incoming::TooLarge(outline) => {
-                (Error::BadReply("it is larger than `max_message_bytes`".into()), outline)
-            }
+            Incoming::TooLarge(outline) => (
+                Error::BadReply("it is larger than `max_message_bytes`".into()),
+                outline,
+            ),
         };
-        if let Some(serial) = outline.id(Kind::Response).and_then(|id| number(Json::trusted(&id))) {
+        if let Some(serial) = outline
+            .id(Kind::Response)
+            .and_then(|id| number(Json::trusted(&id)))
+        {
             self.act(now, |protocol| protocol.settle(serial, Err(error.clone())));
         }
         Err(error)
@@ -159,8 +172,12 @@ impl PipeClient {
             }
             let lost = Error::OutcomeUnknown(cause.into());
             protocol.lose_session(lost.clone());
-            protocol.directives.retain(|directive| !matches!(directive, Directive::Cancel(_)));
-            unsent.iter().for_each(|(serial, _)| protocol.give_back(*serial, None));
+            protocol
+                .directives
+                .retain(|directive| !matches!(directive, Directive::Cancel(_)));
+            unsent
+                .iter()
+                .for_each(|(serial, _)| protocol.give_back(*serial, None));
             for serial in protocol.requests_in_flight() {
                 protocol.settle(serial, Err(lost.clone()));
             }
@@ -176,11 +193,17 @@ impl PipeClient {
         if !self.is_closing && self.server().is_none() {
             self.protocol.failure = Some(Error::Unreachable(cause.into()));
         }
-        let error = self.protocol.failure.clone().unwrap_or_else(|| Error::OutcomeUnknown(cause.into()));
+        let error = self
+            .protocol
+            .failure
+            .clone()
+            .unwrap_or_else(|| Error::OutcomeUnknown(cause.into()));
         self.act(now, |protocol| protocol.close(&error));
         self.unsent.clear();
         self.protocol.alarm = Alarm(Time::NEVER);
-        self.protocol.outputs.push_back(Output::Closed(self.protocol.failure.take()));
+        self.protocol
+            .outputs
+            .push_back(Output::Closed(self.protocol.failure.take()));
     }
 
     /// Appends the messages that wait, each with a line feed at its end and nowhere else. Call it only when
@@ -241,6 +264,8 @@ impl PipeClient {
 
 impl std::fmt::Debug for PipeClient {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("PipeClient").field("is_closing", &self.is_closing).finish_non_exhaustive()
+        f.debug_struct("PipeClient")
+            .field("is_closing", &self.is_closing)
+            .finish_non_exhaustive()
     }
 }

@@ -45,10 +45,18 @@ impl Request {
     ///
     /// A progress token in `_meta` turns progress on, and is replaced by the client's own.
     pub fn new(method: impl Into<Cow<'static, str>>, params: impl Serialize) -> Self {
-        let mut request = Self { method: method.into(), ..Self::default() };
-        match serde_json::value::to_raw_value(&params).as_deref().map(Json::from) {
+        let mut request = Self {
+            method: method.into(),
+            ..Self::default()
+        };
+        match serde_json::value::to_raw_value(&params)
+            .as_deref()
+            .map(Json::from)
+        {
             Ok(params) if params.is_object() || params.is_null() => request.take_apart(params),
-            Ok(_) => request.fault = Some(Error::Invalid("parameters must be a JSON object".into())),
+            Ok(_) => {
+                request.fault = Some(Error::Invalid("parameters must be a JSON object".into()))
+            }
             Err(fault) => request.fault = Some(unserialisable(fault)),
         }
         request
@@ -57,37 +65,58 @@ impl Request {
     /// A `tools/call`. `arguments` must serialise as an object, or as `null` like `()`.
     pub fn tool(name: &str, arguments: impl Serialize) -> Self {
         let mut params = Vec::with_capacity(128);
-        let start = params.text(r#"{"name":"#).string(name).text(r#","arguments":"#).len();
+        let start = params
+            .text(r#"{"name":"#)
+            .string(name)
+            .text(r#","arguments":"#)
+            .len();
         let mut fault = params.value(&arguments).err().as_ref().map(unserialisable);
         if params[start..] == *b"null" {
             params.splice(start.., *b"{}");
         } else if params.get(start) != Some(&b'{') {
-            fault.get_or_insert_with(|| Error::Invalid("a tool's arguments must be a JSON object".into()));
+            fault.get_or_insert_with(|| {
+                Error::Invalid("a tool's arguments must be a JSON object".into())
+            });
         }
         params.text("}");
-        Self { method: "tools/call".into(), name: Some(name.into()), params, fault, ..Self::default() }
+        Self {
+            method: "tools/call".into(),
+            name: Some(name.into()),
+            params,
+            fault,
+            ..Self::default()
+        }
     }
 
     /// A notification of any method. It finishes, with an empty result, once the server has taken it.
     pub fn notification(method: impl Into<Cow<'static, str>>, params: impl Serialize) -> Self {
-        Self { is_notification: true, ..Self::new(method, params) }
+        Self {
+            is_notification: true,
+            ..Self::new(method, params)
+        }
     }
 
     /// Asks for progress notifications. Each one restarts the time-out.
     #[must_use]
     pub fn with_progress(self) -> Self {
-        Self { wants_progress: true, ..self }
+        Self {
+            wants_progress: true,
+            ..self
+        }
     }
 
     /// Replaces [`Config::call_timeout`](super::Config::call_timeout) for this call.
     #[must_use]
     pub fn with_timeout(self, timeout: Duration) -> Self {
-        Self { timeout: Some(timeout), ..self }
+        Self {
+            timeout: Some(timeout),
+            ..self
+        }
     }
 
     fn take_apart(&mut self, params: Json<'_>) {
-        let name_key =
-            mirror::name_source(&self.method).map(|field| if field == Field::Uri { "uri" } else { "name" });
+        let name_key = mirror::name_source(&self.method)
+            .map(|field| if field == Field::Uri { "uri" } else { "name" });
         self.params.text("{");
         params.for_each_member(|key, value| match key {
             "_meta" => value.for_each_member(|key, value| match key {
@@ -114,7 +143,12 @@ impl Request {
     }
 
     /// Writes the parameters. `identity` is members for `_meta`, each followed by a comma.
-    pub(super) fn write_params(&self, out: &mut Vec<u8>, progress_token: u64, identity: [&[u8]; 2]) {
+    pub(super) fn write_params(
+        &self,
+        out: &mut Vec<u8>,
+        progress_token: u64,
+        identity: [&[u8]; 2],
+    ) {
         out.extend_from_slice(self.params.strip_suffix(b"}").unwrap_or(b"{"));
         if self.params.len() > 2 {
             out.text(",");
@@ -122,7 +156,9 @@ impl Request {
         out.extend_from_slice(&self.round);
         if self.wants_progress || !self.meta.is_empty() || !identity[0].is_empty() {
             out.text(r#""_meta":{"#).extend_from_slice(&self.meta);
-            identity.iter().for_each(|members| out.extend_from_slice(members));
+            identity
+                .iter()
+                .for_each(|members| out.extend_from_slice(members));
             if self.wants_progress {
                 out.text(r#""progressToken":"#).integer(progress_token);
             }
@@ -135,7 +171,9 @@ impl Request {
 /// Parameters can hold secrets, so they are left out.
 impl std::fmt::Debug for Request {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Request").field("method", &self.method).finish_non_exhaustive()
+        f.debug_struct("Request")
+            .field("method", &self.method)
+            .finish_non_exhaustive()
     }
 }
 

@@ -4,7 +4,9 @@
 use std::borrow::Cow;
 
 use serde::de::value::BorrowedStrDeserializer;
-use serde::de::{self, DeserializeSeed, Deserializer, IntoDeserializer, MapAccess, SeqAccess, Visitor};
+use serde::de::{
+    self, DeserializeSeed, Deserializer, IntoDeserializer, MapAccess, SeqAccess, Visitor,
+};
 use serde_json::{Error, Result};
 
 use super::scan::{Fault, Scanner};
@@ -22,11 +24,24 @@ impl<'a> Decoder<'_, 'a> {
         Ok(serde_json::Deserializer::from_str(self.0.value()?.text()))
     }
 
-    fn items<T>(self, opener: u8, visit: impl FnOnce(&mut Items<'_, 'a>) -> Result<T>) -> Result<T> {
+    fn items<T>(
+        self,
+        opener: u8,
+        visit: impl FnOnce(&mut Items<'_, 'a>) -> Result<T>,
+    ) -> Result<T> {
         self.0.enter(opener)?;
-        let mut items = Items { scanner: self.0, opener, first: true, ended: false };
+        let mut items = Items {
+            scanner: self.0,
+            opener,
+            first: true,
+            ended: false,
+        };
         let value = visit(&mut items)?;
-        if items.has_next()? { Err(Fault::Syntax.into()) } else { Ok(value) }
+        if items.has_next()? {
+            Err(Fault::Syntax.into())
+        } else {
+            Ok(value)
+        }
     }
 }
 
@@ -120,7 +135,9 @@ impl<'a> SeqAccess<'a> for Items<'_, 'a> {
     type Error = Error;
 
     fn next_element_seed<S: DeserializeSeed<'a>>(&mut self, seed: S) -> Result<Option<S::Value>> {
-        self.has_next()?.then(|| seed.deserialize(Decoder(self.scanner))).transpose()
+        self.has_next()?
+            .then(|| seed.deserialize(Decoder(self.scanner)))
+            .transpose()
     }
 }
 

@@ -12,7 +12,10 @@ use super::JsonWriter;
 
 const LONG: usize = 256;
 
-pub(super) fn encode(out: &mut Vec<u8>, value: &(impl Serialize + ?Sized)) -> serde_json::Result<()> {
+pub(super) fn encode(
+    out: &mut Vec<u8>,
+    value: &(impl Serialize + ?Sized),
+) -> serde_json::Result<()> {
     let out = RefCell::new(out);
     serde_json::to_writer(Out(&out), &Quick(value, Out(&out)))
 }
@@ -73,7 +76,11 @@ impl<'a, 'b, S: Serializer> Serializer for Quick<'a, 'b, S> {
         let is_raw = out.len() == start;
         out.truncate(start);
         out.reserve(text.len() + text.len() / 8);
-        _ = if is_raw { out.text(text) } else { out.string(text) };
+        _ = if is_raw {
+            out.text(text)
+        } else {
+            out.string(text)
+        };
         Ok(done)
     }
 
@@ -96,7 +103,8 @@ impl<'a, 'b, S: Serializer> Serializer for Quick<'a, 'b, S> {
         variant: Name,
         value: &T,
     ) -> Result<S::Ok, S::Error> {
-        self.0.serialize_newtype_variant(name, index, variant, &Quick(value, self.1))
+        self.0
+            .serialize_newtype_variant(name, index, variant, &Quick(value, self.1))
     }
 
     fn serialize_seq(self, len: Option<usize>) -> Result<Self::SerializeSeq, S::Error> {
@@ -172,7 +180,11 @@ impl<S: SerializeStruct> SerializeStruct for Quick<'_, '_, S> {
     type Ok = S::Ok;
     type Error = S::Error;
 
-    fn serialize_field<T: Serialize + ?Sized>(&mut self, key: Name, value: &T) -> Result<(), S::Error> {
+    fn serialize_field<T: Serialize + ?Sized>(
+        &mut self,
+        key: Name,
+        value: &T,
+    ) -> Result<(), S::Error> {
         self.0.serialize_field(key, &Quick(value, self.1))
     }
 

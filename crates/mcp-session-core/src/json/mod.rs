@@ -62,7 +62,11 @@ impl<'a> Json<'a> {
     pub fn string(self) -> Option<Cow<'a, str>> {
         let rest = self.0.strip_prefix('"')?;
         // Names, IDs and versions are too short to gain from the block scan.
-        if rest.len() < 32 && !rest.bytes().fold(false, |escaped, byte| escaped | (byte == b'\\')) {
+        if rest.len() < 32
+            && !rest
+                .bytes()
+                .fold(false, |escaped, byte| escaped | (byte == b'\\'))
+        {
             return rest.strip_suffix('"').map(Cow::Borrowed);
         }
         strings::decode(rest).map(|(text, _)| text)
@@ -109,12 +113,19 @@ impl<'a> Json<'a> {
     /// Whether this is how some encoder says "no object": `null`, or the `[]` that PHP and Lua write for
     /// an empty map.
     pub(crate) fn is_nothing(self) -> bool {
-        self.is_null() || self.0.strip_prefix('[').is_some_and(|rest| rest.trim_ascii_start() == "]")
+        self.is_null()
+            || self
+                .0
+                .strip_prefix('[')
+                .is_some_and(|rest| rest.trim_ascii_start() == "]")
     }
 
     /// Whether two request IDs or progress tokens are the same, however their strings were escaped.
     pub(crate) fn same_id(self, other: Json<'_>) -> bool {
-        self.0 == other.0 || self.string().is_some_and(|text| other.string() == Some(text))
+        self.0 == other.0
+            || self
+                .string()
+                .is_some_and(|text| other.string() == Some(text))
     }
 }
 
@@ -126,7 +137,9 @@ impl<'a> From<&'a RawValue> for Json<'a> {
 
 impl Serialize for Json<'_> {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        self.parse::<&RawValue>().map_err(serde::ser::Error::custom)?.serialize(serializer)
+        self.parse::<&RawValue>()
+            .map_err(serde::ser::Error::custom)?
+            .serialize(serializer)
     }
 }
 
@@ -162,7 +175,10 @@ impl Span {
     /// `part` must be a slice of `whole`.
     pub(crate) fn within(whole: &[u8], part: &[u8]) -> Self {
         let start = part.as_ptr().addr() - whole.as_ptr().addr();
-        Self { start: start as u32, end: (start + part.len()) as u32 }
+        Self {
+            start: start as u32,
+            end: (start + part.len()) as u32,
+        }
     }
 
     pub(crate) fn range(self) -> std::ops::Range<usize> {

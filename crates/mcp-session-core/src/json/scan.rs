@@ -24,7 +24,11 @@ pub(crate) struct Scanner<'a> {
 
 impl<'a> Scanner<'a> {
     pub(crate) fn new(text: &'a str, max_depth: usize) -> Self {
-        Self { text, at: 0, depth_left: max_depth }
+        Self {
+            text,
+            at: 0,
+            depth_left: max_depth,
+        }
     }
 
     /// The first byte of the next token.
@@ -75,7 +79,11 @@ impl<'a> Scanner<'a> {
     #[inline]
     pub(crate) fn value(&mut self) -> Result<Json<'a>, Fault> {
         let (first, start) = (self.peek().ok_or(Fault::Syntax)?, self.at);
-        if matches!(first, b'{' | b'[') { self.nested() } else { self.scalar(first) }?;
+        if matches!(first, b'{' | b'[') {
+            self.nested()
+        } else {
+            self.scalar(first)
+        }?;
         Ok(Json::trusted(&self.text[start..self.at]))
     }
 
@@ -93,7 +101,9 @@ impl<'a> Scanner<'a> {
                 other => self.scalar(other)?,
             }
             loop {
-                let Some(&opener) = open.last() else { return Ok(()) };
+                let Some(&opener) = open.last() else {
+                    return Ok(());
+                };
                 if !self.has_item(opener, &mut first)? {
                     open.pop();
                     continue;
@@ -119,11 +129,18 @@ impl<'a> Scanner<'a> {
     #[inline]
     pub(super) fn has_item(&mut self, opener: u8, first: &mut bool) -> Result<bool, Fault> {
         let first = std::mem::take(first);
-        if self.expect(if opener == b'{' { b'}' } else { b']' }).is_ok() {
+        if self
+            .expect(if opener == b'{' { b'}' } else { b']' })
+            .is_ok()
+        {
             self.depth_left += 1;
             return Ok(false);
         }
-        if first { Ok(true) } else { self.expect(b',').map(|()| true) }
+        if first {
+            Ok(true)
+        } else {
+            self.expect(b',').map(|()| true)
+        }
     }
 
     /// Passes over a key and its colon. `None` is a key that no Rust string can hold.
@@ -154,7 +171,11 @@ impl<'a> Scanner<'a> {
         let is_plain = contents.get(plain) == Some(&b'"');
         self.at += plain
             + 1
-            + if is_plain { 0 } else { strings::validate(&contents[plain..]).ok_or(Fault::Syntax)? };
+            + if is_plain {
+                0
+            } else {
+                strings::validate(&contents[plain..]).ok_or(Fault::Syntax)?
+            };
         Ok((start, is_plain))
     }
 
@@ -174,7 +195,10 @@ impl<'a> Scanner<'a> {
 
     #[inline(always)]
     fn expect(&mut self, token: u8) -> Result<(), Fault> {
-        self.peek().filter(|&next| next == token).map(|_| self.at += 1).ok_or(Fault::Syntax)
+        self.peek()
+            .filter(|&next| next == token)
+            .map(|_| self.at += 1)
+            .ok_or(Fault::Syntax)
     }
 }
 
@@ -184,12 +208,16 @@ fn after_number(text: &[u8]) -> Option<&[u8]> {
         (count > 0).then(|| &text[count..])
     }
     let unsigned = text.strip_prefix(b"-").unwrap_or(text);
-    let mut rest = unsigned.strip_prefix(b"0").or_else(|| after_digits(unsigned))?;
+    let mut rest = unsigned
+        .strip_prefix(b"0")
+        .or_else(|| after_digits(unsigned))?;
     if let [b'.', fraction @ ..] = rest {
         rest = after_digits(fraction)?;
     }
     match rest {
-        [b'e' | b'E', b'+' | b'-', exponent @ ..] | [b'e' | b'E', exponent @ ..] => after_digits(exponent),
+        [b'e' | b'E', b'+' | b'-', exponent @ ..] | [b'e' | b'E', exponent @ ..] => {
+            after_digits(exponent)
+        }
         _ => Some(rest),
     }
 }

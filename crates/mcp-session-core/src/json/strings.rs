@@ -14,14 +14,19 @@ fn block<const N: usize>(bytes: &[u8]) -> [u8; N] {
         padded[..bytes.len()].copy_from_slice(bytes);
         padded
     }
-    bytes.first_chunk().copied().unwrap_or_else(|| padded(bytes))
+    bytes
+        .first_chunk()
+        .copied()
+        .unwrap_or_else(|| padded(bytes))
 }
 
 /// One bit for each byte of `block` that passes `test`.
 #[inline(always)]
 fn bits<const N: usize>(block: &[u8; N], test: impl Fn(u8x16) -> u8x16) -> u64 {
     let lanes = block.as_chunks().0.iter().rev();
-    lanes.fold(0, |bits, &lane| bits << 16 | u64::from(test(u8x16::from(lane)).to_bitmask()))
+    lanes.fold(0, |bits, &lane| {
+        bits << 16 | u64::from(test(u8x16::from(lane)).to_bitmask())
+    })
 }
 
 #[inline(always)]
@@ -39,8 +44,9 @@ fn is_control(lane: u8x16) -> u8x16 {
 pub(super) fn plain_len(contents: &[u8]) -> usize {
     let mut len = 0;
     loop {
-        match bits(&block::<32>(&contents[len..]), |lane| is(lane, b'"') | is(lane, b'\\') | is_control(lane))
-        {
+        match bits(&block::<32>(&contents[len..]), |lane| {
+            is(lane, b'"') | is(lane, b'\\') | is_control(lane)
+        }) {
             0 => len += 32,
             special => return len + special.trailing_zeros() as usize,
         }
@@ -55,8 +61,10 @@ pub(super) fn validate(contents: &[u8]) -> Option<usize> {
     let mut carry = 0;
     for start in (0..contents.len()).step_by(64) {
         let block = block::<64>(&contents[start..]);
-        let (quotes, backslashes) =
-            (bits(&block, |lane| is(lane, b'"')), bits(&block, |lane| is(lane, b'\\')));
+        let (quotes, backslashes) = (
+            bits(&block, |lane| is(lane, b'"')),
+            bits(&block, |lane| is(lane, b'\\')),
+        );
         // In a run of backslashes every other one is escaped. The subtraction's borrow runs along each run,
         // and leaves bits that alternate from wherever it began.
         let unescaped = backslashes & !carry;
@@ -64,8 +72,11 @@ pub(super) fn validate(contents: &[u8]) -> Option<usize> {
         let escaped = alternating ^ (backslashes | carry);
         carry = (alternating & backslashes) >> 63;
 
-        let common =
-            quotes | backslashes | bits(&block, |lane| is(lane, b'n') | is(lane, b't') | is(lane, b'r'));
+        let common = quotes
+            | backslashes
+            | bits(&block, |lane| {
+                is(lane, b'n') | is(lane, b't') | is(lane, b'r')
+            });
         let mut unusual = quotes & !escaped | escaped & !common | bits(&block, is_control);
         while unusual != 0 {
             let bit = unusual.trailing_zeros();
@@ -86,7 +97,9 @@ fn code_unit(digits: &[u8]) -> Option<u32> {
     digits
         .first_chunk::<4>()?
         .iter()
-        .try_fold(0, |unit, &digit| Some(unit << 4 | char::from(digit).to_digit(16)?))
+        .try_fold(0, |unit, &digit| {
+            Some(unit << 4 | char::from(digit).to_digit(16)?)
+        })
 }
 
 /// Decodes the valid string whose contents start `rest`, and says where its closing quote is. `None` if
@@ -118,11 +131,15 @@ fn unescape(rest: &str, plain: usize) -> Option<(String, usize)> {
             let step = if start < LONG { LONG + 64 } else { usize::MAX };
             text.reserve_exact(step.min(bytes.len()) - text.len());
         }
-        let mut special = bits(&block::<64>(&bytes[start..]), |lane| is(lane, b'"') | is(lane, b'\\'));
+        let mut special = bits(&block::<64>(&bytes[start..]), |lane| {
+            is(lane, b'"') | is(lane, b'\\')
+        });
         while special != 0 {
             let at = start + special.trailing_zeros() as usize;
             special &= special - 1;
-            let Some(run) = rest.get(copied..at) else { continue };
+            let Some(run) = rest.get(copied..at) else {
+                continue;
+            };
             text.push_str(run);
             let (character, len) = match bytes[at..] {
                 [b'"', ..] => {
@@ -145,7 +162,10 @@ fn unicode_escape(digits: &[u8]) -> Option<(char, usize)> {
     match code_unit(digits)? {
         high @ 0xd800..0xdc00 => {
             let low = code_unit(digits[4..].strip_prefix(b"\\u")?)?;
-            Some((char::decode_utf16([high as u16, low as u16]).next()?.ok()?, 12))
+            Some((
+                char::decode_utf16([high as u16, low as u16]).next()?.ok()?,
+                12,
+            ))
         }
         unit => Some((char::from_u32(unit)?, 6)),
     }

@@ -152,7 +152,10 @@ impl<T: Deref<Target = str> + Clone> Payload<T> {
             Err(Fault::TooDeep) => Err(Malformed::TooDeep(max_depth).into()),
             // The scanner is built for speed, and serde_json for saying what is wrong.
             Err(Fault::Syntax) => Err(Malformed::Syntax(
-                Json::new(json).err().map(|error| error.to_string()).unwrap_or_default(),
+                Json::new(json)
+                    .err()
+                    .map(|error| error.to_string())
+                    .unwrap_or_default(),
             )
             .into()),
         }
@@ -202,7 +205,11 @@ impl<T: Deref<Target = str> + Clone> Envelope<T> {
         if scanner.peek() != Some(b'{') {
             return scanner.value().map(|_| Err(Malformed::NotAnObject.into()));
         }
-        let mut found = Found { text, spans: Default::default(), duplicate: None };
+        let mut found = Found {
+            text,
+            spans: Default::default(),
+            duplicate: None,
+        };
         found.scan(Scope::Message, scanner)?;
         let mut message = Self {
             text: text.clone(),
@@ -215,14 +222,20 @@ impl<T: Deref<Target = str> + Clone> Envelope<T> {
             (Some(key), _) => Err(Malformed::DuplicateKey(key).into()),
             // A response's ID is of our numbering, and the peer may have a call with the same one.
             (None, Err(reason)) if message.is_meant_as_response() => Err(reason.into()),
-            (None, Err(reason)) => Err(Rejected { reason, id: message.id().map(|id| id.text().into()) }),
+            (None, Err(reason)) => Err(Rejected {
+                reason,
+                id: message.id().map(|id| id.text().into()),
+            }),
             (None, Ok(())) => Ok(message),
         })
     }
 
     fn is_meant_as_response(&self) -> bool {
         self.present(Field::Method).is_none()
-            && self.field(Field::Result).or(self.field(Field::Error)).is_some()
+            && self
+                .field(Field::Result)
+                .or(self.field(Field::Error))
+                .is_some()
     }
 
     fn classify(&mut self) -> Result<(), Malformed> {
@@ -230,13 +243,23 @@ impl<T: Deref<Target = str> + Clone> Envelope<T> {
             return Err(Malformed::Version);
         }
         let has_id = self.field(Field::Id).is_some();
-        self.kind = match (self.present(Field::Method), self.present(Field::Result), self.error()) {
+        self.kind = match (
+            self.present(Field::Method),
+            self.present(Field::Result),
+            self.error(),
+        ) {
             (Some(method), None, None) => {
                 match method.string().ok_or(Malformed::Method)? {
-                    Cow::Borrowed(name) => self.method = Span::within(self.text.as_bytes(), name.as_bytes()),
+                    Cow::Borrowed(name) => {
+                        self.method = Span::within(self.text.as_bytes(), name.as_bytes())
+                    }
                     Cow::Owned(name) => self.unescaped_method = Some(name.into()),
                 }
-                if has_id { Kind::Request } else { Kind::Notification }
+                if has_id {
+                    Kind::Request
+                } else {
+                    Kind::Notification
+                }
             }
             (None, None, Some(_)) => Kind::Response,
             (None, _, None) if self.field(Field::Result).is_some() => Kind::Response,
@@ -261,23 +284,28 @@ impl<T: Deref<Target = str>> Envelope<T> {
 
     /// The ID, exactly as it was written.
     pub fn id(&self) -> Option<Json<'_>> {
-        self.field(Field::Id).filter(|id| id.is_string() || id.is_number())
+        self.field(Field::Id)
+            .filter(|id| id.is_string() || id.is_number())
     }
 
     /// The method; empty for a response.
     #[inline]
     pub fn method(&self) -> &str {
-        self.unescaped_method.as_deref().unwrap_or_else(|| &self.text[self.method.range()])
+        self.unescaped_method
+            .as_deref()
+            .unwrap_or_else(|| &self.text[self.method.range()])
     }
 
     /// The parameters, which are an object.
     pub fn params(&self) -> Option<Json<'_>> {
-        self.field(Field::Params).filter(|params| !params.is_nothing())
+        self.field(Field::Params)
+            .filter(|params| !params.is_nothing())
     }
 
     /// The result of a response that succeeded.
     pub fn result(&self) -> Option<Json<'_>> {
-        self.field(Field::Result).filter(|_| self.kind == Kind::Response && self.error().is_none())
+        self.field(Field::Result)
+            .filter(|_| self.kind == Kind::Response && self.error().is_none())
     }
 
     /// The error of a response that failed.
@@ -316,7 +344,10 @@ impl Envelope<Arc<str>> {
     }
 
     pub(crate) fn shared_id(&self) -> SharedId {
-        SharedId { text: self.text.clone(), span: self.spans[Field::Id as usize] }
+        SharedId {
+            text: self.text.clone(),
+            span: self.spans[Field::Id as usize],
+        }
     }
 }
 
@@ -330,7 +361,10 @@ pub(crate) struct SharedId {
 impl SharedId {
     /// `id` is valid JSON.
     pub(crate) fn new(id: &str) -> Self {
-        Self { text: id.into(), span: Span::within(id.as_bytes(), id.as_bytes()) }
+        Self {
+            text: id.into(),
+            span: Span::within(id.as_bytes(), id.as_bytes()),
+        }
     }
 
     pub(crate) fn json(&self) -> Json<'_> {
@@ -341,7 +375,9 @@ impl SharedId {
 /// Payloads can hold secrets, so they are left out.
 impl<T> std::fmt::Debug for Envelope<T> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Envelope").field("kind", &self.kind).finish_non_exhaustive()
+        f.debug_struct("Envelope")
+            .field("kind", &self.kind)
+            .finish_non_exhaustive()
     }
 }
 

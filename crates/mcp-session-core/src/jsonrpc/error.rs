@@ -44,18 +44,28 @@ impl RpcError {
 
     /// An error with no data.
     pub fn new(code: i64, message: impl Into<String>) -> Self {
-        Self { code, message: message.into(), data: None }
+        Self {
+            code,
+            message: message.into(),
+            data: None,
+        }
     }
 
     /// Adds details for programs.
     #[must_use]
     pub fn with_data(self, data: Value) -> Self {
-        Self { data: Some(data), ..self }
+        Self {
+            data: Some(data),
+            ..self
+        }
     }
 
     /// The receiver does not have `method`.
     pub fn method_not_found(method: &str) -> Self {
-        Self::new(Self::METHOD_NOT_FOUND, format!("unknown method {}", crate::Excerpt(method)))
+        Self::new(
+            Self::METHOD_NOT_FOUND,
+            format!("unknown method {}", crate::Excerpt(method)),
+        )
     }
 
     /// The parameters are wrong.
@@ -70,6 +80,7 @@ impl RpcError {
 
     /// There is no resource at `uri`. It goes out under the code of the client's revision.
     pub fn resource_not_found(uri: &str) -> Self {
-        Self::new(Self::RESOURCE_NOT_FOUND, "resource not found").with_data(serde_json::json!({ "uri": uri }))
+        Self::new(Self::RESOURCE_NOT_FOUND, "resource not found")
+            .with_data(serde_json::json!({ "uri": uri }))
     }
 }

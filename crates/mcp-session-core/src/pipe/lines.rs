@@ -37,7 +37,13 @@ pub struct Lines {
 impl Lines {
     /// Lines may be `limit` bytes long, not counting their ending.
     pub fn new(limit: usize) -> Self {
-        Self { limit, input: Vec::new(), consumed: 0, searched: 0, dropping: None }
+        Self {
+            limit,
+            input: Vec::new(),
+            consumed: 0,
+            searched: 0,
+            dropping: None,
+        }
     }
 
     /// Takes bytes from the peer. Memory stays bounded if [`Self::pop`] is drained between calls.
@@ -89,6 +95,8 @@ impl Lines {
 
 impl std::fmt::Debug for Lines {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Lines").field("buffered", &self.buffered()).finish_non_exhaustive()
+        f.debug_struct("Lines")
+            .field("buffered", &self.buffered())
+            .finish_non_exhaustive()
     }
 }

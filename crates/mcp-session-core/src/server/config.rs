@@ -68,7 +68,9 @@ impl Config {
             server_info: json!({ "name": name, "version": version }),
             instructions: None,
             capabilities: Map::from_iter([("logging".into(), json!({}))]),
-            paths: ["/mcp", "/sse", "/sse/message", "/messages"].map(String::from).into(),
+            paths: ["/mcp", "/sse", "/sse/message", "/messages"]
+                .map(String::from)
+                .into(),
             public_path: None,
             allowed_hosts: Vec::new(),
             allowed_origins: Vec::new(),
@@ -87,7 +89,9 @@ impl Config {
 
     /// Whether the capability `name` is declared with `flag` set, as `tools` may be with `listChanged`.
     pub(super) fn declares(&self, name: &str, flag: &str) -> bool {
-        self.capabilities.get(name).is_some_and(|capability| capability[flag] == true)
+        self.capabilities
+            .get(name)
+            .is_some_and(|capability| capability[flag] == true)
     }
 }
 

@@ -182,8 +182,11 @@ pub enum AskError {
 /// So that a handler can stop with `?`.
 impl From<SendError> for RpcError {
     fn from(error: SendError) -> Self {
-        let code =
-            if matches!(error, SendError::Cancelled(_)) { Self::CANCELLED } else { Self::INTERNAL_ERROR };
+        let code = if matches!(error, SendError::Cancelled(_)) {
+            Self::CANCELLED
+        } else {
+            Self::INTERNAL_ERROR
+        };
         Self::new(code, error.to_string())
     }
 }

@@ -35,14 +35,27 @@ impl EventId {
     /// Reads a cursor. Anything that this server could not have written is `None`.
     pub fn parse(text: &str) -> Option<Self> {
         let mut parts = text.split('.');
-        let [owner, epoch, stream, position] = std::array::from_fn(|_| parts.next().unwrap_or_default());
+        let [owner, epoch, stream, position] =
+            std::array::from_fn(|_| parts.next().unwrap_or_default());
         let owner = match SessionId::parse(owner) {
             Some(session) => Owner::Session(session),
             None => Owner::Tag(u32::from_str_radix(owner, 16).ok()?),
         };
-        let (epoch, number) = (u32::from_str_radix(epoch, 16).ok()?, stream.get(1..)?.parse().ok()?);
-        let stream = StreamName { owner, epoch, is_call: stream.starts_with('c'), number };
-        Some(Self { stream, position: position.parse().ok()? }).filter(|id| id.to_string() == text)
+        let (epoch, number) = (
+            u32::from_str_radix(epoch, 16).ok()?,
+            stream.get(1..)?.parse().ok()?,
+        );
+        let stream = StreamName {
+            owner,
+            epoch,
+            is_call: stream.starts_with('c'),
+            number,
+        };
+        Some(Self {
+            stream,
+            position: position.parse().ok()?,
+        })
+        .filter(|id| id.to_string() == text)
     }
 }
 
@@ -52,7 +65,13 @@ impl fmt::Display for StreamName {
             Owner::Tag(tag) => write!(f, "{tag:08x}")?,
             Owner::Session(session) => write!(f, "{session}")?,
         }
-        write!(f, ".{:x}.{}{}.", self.epoch, if self.is_call { 'c' } else { 'l' }, self.number)
+        write!(
+            f,
+            ".{:x}.{}{}.",
+            self.epoch,
+            if self.is_call { 'c' } else { 'l' },
+            self.number
+        )
     }
 }
 

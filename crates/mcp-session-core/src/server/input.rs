@@ -57,7 +57,8 @@ impl Input {
     /// Asks with any method.
     #[must_use]
     pub fn request(mut self, key: &str, method: &str, params: Value) -> Self {
-        self.requests.insert(key.into(), json!({ "method": method, "params": params }));
+        self.requests
+            .insert(key.into(), json!({ "method": method, "params": params }));
         self
     }
 
@@ -65,30 +66,42 @@ impl Input {
     /// it more than once until [`Limits::input_timeout`](super::Limits::input_timeout).
     #[must_use]
     pub fn state(self, state: impl Into<String>) -> Self {
-        Self { state: Some(state.into()), ..self }
+        Self {
+            state: Some(state.into()),
+            ..self
+        }
     }
 
     /// Each request's key, method and parameters as JSON text.
     pub(super) fn each(&self) -> impl Iterator<Item = (&str, &str, String)> {
         let requests = self.requests.iter();
         requests.map(|(key, request)| {
-            (&**key, request["method"].as_str().unwrap_or_default(), request["params"].to_string())
+            (
+                &**key,
+                request["method"].as_str().unwrap_or_default(),
+                request["params"].to_string(),
+            )
         })
     }
 
     pub(super) fn check_capabilities(&self, declared: Json<'_>) -> Result<(), RpcError> {
         let mut required = Map::new();
         for (_, method, params) in self.each() {
-            if let Some((name, feature)) = missing_capability(declared, method, Json::trusted(&params)) {
+            if let Some((name, feature)) =
+                missing_capability(declared, method, Json::trusted(&params))
+            {
                 let capability = required.entry(name).or_insert(json!({}));
-                feature.into_iter().for_each(|feature| capability[feature] = json!({}));
+                feature
+                    .into_iter()
+                    .for_each(|feature| capability[feature] = json!({}));
             }
         }
         if required.is_empty() {
             return Ok(());
         }
         let required = Value::from(required);
-        let message = format!("this call needs capabilities that the client did not declare: {required}");
+        let message =
+            format!("this call needs capabilities that the client did not declare: {required}");
         Err(RpcError::new(RpcError::MISSING_CAPABILITY, message)
             .with_data(json!({ "requiredCapabilities": required })))
     }
@@ -107,12 +120,19 @@ pub(super) fn missing_capability(
         "sampling/createMessage" => ("sampling", get(params, "tools").then_some("tools")),
         "elicitation/create" if by_url() => ("elicitation", Some("url")),
         // A bare `elicitation` means forms, but one that names only `url` does not.
-        "elicitation/create" => {
-            ("elicitation", declared.get("elicitation").filter(|modes| get(*modes, "url")).map(|_| "form"))
-        }
+        "elicitation/create" => (
+            "elicitation",
+            declared
+                .get("elicitation")
+                .filter(|modes| get(*modes, "url"))
+                .map(|_| "form"),
+        ),
         _ => return None,
     };
-    let capability = declared.get(name).filter(|capability| !capability.is_null());
-    let present = capability.is_some_and(|capability| feature.is_none_or(|feature| get(capability, feature)));
+    let capability = declared
+        .get(name)
+        .filter(|capability| !capability.is_null());
+    let present =
+        capability.is_some_and(|capability| feature.is_none_or(|feature| get(capability, feature)));
     (!present).then_some((name, feature))
 }

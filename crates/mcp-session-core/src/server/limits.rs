@@ -114,12 +114,18 @@ impl Default for Limits {
 impl Limits {
     /// Whether `usage` leaves no room for another session.
     pub(super) fn sessions_full(&self, usage: &Usage) -> bool {
-        usage.sessions >= self.sessions || usage.session_state_bytes > self.total_session_state_bytes
+        usage.sessions >= self.sessions
+            || usage.session_state_bytes > self.total_session_state_bytes
     }
 
     /// Logs are trimmed a segment at a time, so a segment must be a small part of any budget.
     pub(super) fn segment_bytes(&self) -> usize {
-        (self.session_replay_bytes.min(self.replay_bytes).min(self.queue_bytes) / 32).min(32 * KIB)
+        (self
+            .session_replay_bytes
+            .min(self.replay_bytes)
+            .min(self.queue_bytes)
+            / 32)
+            .min(32 * KIB)
     }
 }
 

@@ -111,12 +111,17 @@ impl Log {
 
     /// The oldest segment of `lane`, if all of it has been written.
     pub(super) fn trimmable(&self, lane: Lane) -> Option<&Segment> {
-        self.front(lane).filter(|segment| segment.last() <= self.written)
+        self.front(lane)
+            .filter(|segment| segment.last() <= self.written)
     }
 
     /// Every segment, in order of position.
     pub(super) fn segments(&self) -> Vec<(Lane, &Segment)> {
-        let of = |lane: Lane| self.lanes[lane as usize].iter().map(move |segment| (lane, segment));
+        let of = |lane: Lane| {
+            self.lanes[lane as usize]
+                .iter()
+                .map(move |segment| (lane, segment))
+        };
         let mut all: Vec<_> = Lane::BOTH.into_iter().flat_map(of).collect();
         all.sort_by_key(|(_, segment)| segment.first);
         all
@@ -155,7 +160,12 @@ impl Log {
             }
             back.shrink();
         }
-        let mut segment = Segment { first, count, born: now, lines: Vec::with_capacity(capacity) };
+        let mut segment = Segment {
+            first,
+            count,
+            born: now,
+            lines: Vec::with_capacity(capacity),
+        };
         segment.lines.extend_from_slice(lines);
         segments.reserve_exact(usize::from(segments.capacity() == 0));
         segments.push_back(segment);
@@ -163,7 +173,10 @@ impl Log {
 
     /// Gives back spare capacity, when no more is expected soon.
     pub(super) fn shrink(&mut self) {
-        self.lanes.iter_mut().filter_map(VecDeque::back_mut).for_each(Segment::shrink);
+        self.lanes
+            .iter_mut()
+            .filter_map(VecDeque::back_mut)
+            .for_each(Segment::shrink);
     }
 
     pub(super) fn commit(&mut self, through: u64) {
@@ -172,8 +185,13 @@ impl Log {
 
     /// Drops the segments of `lane` that end at or before `through`.
     pub(super) fn trim(&mut self, lane: Lane, through: u64) {
-        while self.front(lane).is_some_and(|segment| segment.last() <= through) {
-            let Some(segment) = self.lanes[lane as usize].pop_front() else { return };
+        while self
+            .front(lane)
+            .is_some_and(|segment| segment.last() <= through)
+        {
+            let Some(segment) = self.lanes[lane as usize].pop_front() else {
+                return;
+            };
             self.bytes[lane as usize] -= segment.lines.len();
             self.unwritten[lane as usize] -= segment.lines.len() - self.read_of(&segment);
         }
@@ -188,12 +206,20 @@ impl Log {
         let segments = &mut self.lanes[lane as usize];
         let index = segments.partition_point(|segment| segment.last() <= position);
         let spans = |segment: &&mut Segment| (self.written + 1..=position).contains(&segment.first);
-        let Some(segment) = segments.get_mut(index).filter(spans) else { return };
+        let Some(segment) = segments.get_mut(index).filter(spans) else {
+            return;
+        };
         let kept = position + 1 - segment.first;
-        let end = memchr::memchr_iter(b'\n', &segment.lines).nth(kept as usize - 1).map_or(0, |end| end + 1);
+        let end = memchr::memchr_iter(b'\n', &segment.lines)
+            .nth(kept as usize - 1)
+            .map_or(0, |end| end + 1);
         let count = std::mem::replace(&mut segment.count, kept) - kept;
-        let rest =
-            Segment { first: position + 1, count, born: segment.born, lines: segment.lines.split_off(end) };
+        let rest = Segment {
+            first: position + 1,
+            count,
+            born: segment.born,
+            lines: segment.lines.split_off(end),
+        };
         segments.insert(index + 1, rest);
     }
 
@@ -206,16 +232,25 @@ impl Log {
     pub(super) fn seek(&mut self, position: u64) {
         self.furthest = self.furthest();
         (self.written, self.reading, self.offset) = (position.min(self.appended), 0, 0);
-        if let Some((_, segment)) = self.next_segment().filter(|(_, segment)| segment.first <= self.written) {
+        if let Some((_, segment)) = self
+            .next_segment()
+            .filter(|(_, segment)| segment.first <= self.written)
+        {
             // Most resumes are near the end, so the search starts from whichever end is nearer.
             let (before, after) = (self.written - segment.first, segment.last() - self.written);
             let mut ends = memchr::memchr_iter(b'\n', &segment.lines);
-            let last_read =
-                if before < after { ends.nth(before as usize) } else { ends.nth_back(after as usize) };
+            let last_read = if before < after {
+                ends.nth(before as usize)
+            } else {
+                ends.nth_back(after as usize)
+            };
             (self.reading, self.offset) = (segment.first, last_read.map_or(0, |end| end + 1));
         }
-        self.unwritten = Lane::BOTH
-            .map(|lane| self.ahead(lane).map(|segment| segment.lines.len() - self.read_of(segment)).sum());
+        self.unwritten = Lane::BOTH.map(|lane| {
+            self.ahead(lane)
+                .map(|segment| segment.lines.len() - self.read_of(segment))
+                .sum()
+        });
     }
 
     /// Puts the reader after everything that any connection was given whole.
@@ -228,19 +263,26 @@ impl Log {
     /// How many of the messages ahead of the reader are gone.
     pub(super) fn missing(&self) -> u64 {
         let ahead = Lane::BOTH.into_iter().flat_map(|lane| self.ahead(lane));
-        let present: u64 = ahead.map(|segment| segment.count.min(segment.last() - self.written)).sum();
+        let present: u64 = ahead
+            .map(|segment| segment.count.min(segment.last() - self.written))
+            .sum();
         self.appended - self.written - present
     }
 
     /// Whether any message that follows `position` is still here.
     pub(super) fn holds_any_after(&self, position: u64) -> bool {
-        self.lanes.iter().filter_map(VecDeque::back).any(|segment| segment.last() > position)
+        self.lanes
+            .iter()
+            .filter_map(VecDeque::back)
+            .any(|segment| segment.last() > position)
     }
 
     /// Moves the reader over the gap just ahead of it, and says how wide that was.
     pub(super) fn skip_gap(&mut self) -> u64 {
-        let end =
-            self.next_segment().map_or(self.appended, |(_, segment)| segment.first - 1).min(self.committed);
+        let end = self
+            .next_segment()
+            .map_or(self.appended, |(_, segment)| segment.first - 1)
+            .min(self.committed);
         let width = end.saturating_sub(self.written);
         self.written += width;
         width
@@ -248,14 +290,17 @@ impl Log {
 
     pub(super) fn is_inside_message(&self) -> bool {
         self.next_segment().is_some_and(|(_, segment)| {
-            segment.lines[..self.read_of(segment)].last().is_some_and(|&last| last != b'\n')
+            segment.lines[..self.read_of(segment)]
+                .last()
+                .is_some_and(|&last| last != b'\n')
         })
     }
 
     /// Reads the committed messages of one segment. Only one that is longer than `piece_bytes` is split.
     pub(super) fn read(&mut self, piece_bytes: usize, mut emit: impl FnMut(Piece<'_>)) -> bool {
-        let Some((lane, segment)) =
-            self.next_segment().filter(|(_, segment)| segment.first <= self.written + 1)
+        let Some((lane, segment)) = self
+            .next_segment()
+            .filter(|(_, segment)| segment.first <= self.written + 1)
         else {
             return false;
         };
@@ -293,7 +338,9 @@ impl Log {
     }
 
     fn next_segment(&self) -> Option<(Lane, &Segment)> {
-        let next = Lane::BOTH.into_iter().filter_map(|lane| Some((lane, self.ahead(lane).next()?)));
+        let next = Lane::BOTH
+            .into_iter()
+            .filter_map(|lane| Some((lane, self.ahead(lane).next()?)));
         next.min_by_key(|(_, segment)| segment.first)
     }
 }

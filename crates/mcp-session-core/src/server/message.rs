@@ -28,13 +28,19 @@ pub struct Caller {
 impl Caller {
     /// An authenticated caller.
     pub fn new(principal: impl Into<Arc<str>>) -> Self {
-        Self { principal: Some(principal.into()), ..Self::default() }
+        Self {
+            principal: Some(principal.into()),
+            ..Self::default()
+        }
     }
 
     /// Adds a value for [`Message::extension`].
     #[must_use]
     pub fn with(self, extension: impl Any + Send + Sync) -> Self {
-        Self { extension: Some(Arc::new(extension)), ..self }
+        Self {
+            extension: Some(Arc::new(extension)),
+            ..self
+        }
     }
 
     /// Adds what `other` knows besides. The extensions of both reach handlers.
@@ -44,20 +50,32 @@ impl Caller {
             (Some(first), Some(second)) => Some(Arc::new(Both([first, second])) as _),
             (first, second) => first.or(second),
         };
-        Self { principal: self.principal.or(other.principal), peer: self.peer.or(other.peer), extension }
+        Self {
+            principal: self.principal.or(other.principal),
+            peer: self.peer.or(other.peer),
+            extension,
+        }
     }
 }
 
 struct Both([Arc<dyn Any + Send + Sync>; 2]);
 
 fn find_extension<T: Any>(extension: &Arc<dyn Any + Send + Sync>) -> Option<&T> {
-    extension.downcast_ref().or_else(|| extension.downcast_ref::<Both>()?.0.iter().find_map(find_extension))
+    extension.downcast_ref().or_else(|| {
+        extension
+            .downcast_ref::<Both>()?
+            .0
+            .iter()
+            .find_map(find_extension)
+    })
 }
 
 /// Some servers use the token itself as the principal, so it is left out.
 impl fmt::Debug for Caller {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Caller").field("peer", &self.peer).finish_non_exhaustive()
+        f.debug_struct("Caller")
+            .field("peer", &self.peer)
+            .finish_non_exhaustive()
     }
 }
 
@@ -115,7 +133,12 @@ fn non_empty(text: &str) -> Option<Json<'_>> {
 
 impl fmt::Debug for SessionInfo {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { id, dialect, version, .. } = self;
+        let Self {
+            id,
+            dialect,
+            version,
+            ..
+        } = self;
         f.debug_struct("SessionInfo")
             .field("id", id)
             .field("dialect", dialect)
@@ -159,12 +182,21 @@ impl Message {
     /// The tool's or prompt's name, or the resource's URI.
     pub fn name(&self) -> Option<Cow<'_, str>> {
         let about_resource = self.method().starts_with("resources/");
-        self.envelope.field(if about_resource { Field::Uri } else { Field::Name })?.string()
+        self.envelope
+            .field(if about_resource {
+                Field::Uri
+            } else {
+                Field::Name
+            })?
+            .string()
     }
 
     /// The arguments of a tool or prompt; `{}` if there are none.
     pub fn arguments(&self) -> Json<'_> {
-        self.envelope.field(Field::Arguments).filter(|json| !json.is_nothing()).unwrap_or(Json::EMPTY_OBJECT)
+        self.envelope
+            .field(Field::Arguments)
+            .filter(|json| !json.is_nothing())
+            .unwrap_or(Json::EMPTY_OBJECT)
     }
 
     /// The method, target and headers of the HTTP request that carried this message.
@@ -184,7 +216,10 @@ impl Message {
 
     /// The pipe that carried it, in any revision. Its end is reported as that of a session with this ID.
     pub fn pipe_id(&self) -> Option<SessionId> {
-        self.session.as_ref().filter(|_| self.dialect == Dialect::Pipe).map(|session| session.id)
+        self.session
+            .as_ref()
+            .filter(|_| self.dialect == Dialect::Pipe)
+            .map(|session| session.id)
     }
 
     /// Who the host's authentication says that this is.
@@ -216,23 +251,30 @@ impl Message {
     pub fn client_capabilities(&self) -> Json<'_> {
         match self.governing_session() {
             Some(session) => session.client_capabilities(),
-            _ => self.stateless(Field::ClientCapabilities).unwrap_or(Json::EMPTY_OBJECT),
+            _ => self
+                .stateless(Field::ClientCapabilities)
+                .unwrap_or(Json::EMPTY_OBJECT),
         }
     }
 
     /// How the client described itself. Nothing verifies it.
     pub fn client_info(&self) -> Option<Json<'_>> {
-        self.stateless(Field::ClientInfo).or_else(|| self.governing_session()?.client_info())
+        self.stateless(Field::ClientInfo)
+            .or_else(|| self.governing_session()?.client_info())
     }
 
     /// A 2026-07-28 request stands alone, even on a pipe.
     fn governing_session(&self) -> Option<&SessionInfo> {
-        self.session.as_deref().filter(|_| self.version.has_handshake())
+        self.session
+            .as_deref()
+            .filter(|_| self.version.has_handshake())
     }
 
     /// A field that only 2026-07-28 gives a meaning.
     pub(super) fn stateless(&self, field: Field) -> Option<Json<'_>> {
-        self.envelope.present(field).filter(|_| !self.version.has_handshake())
+        self.envelope
+            .present(field)
+            .filter(|_| !self.version.has_handshake())
     }
 }
 
@@ -265,18 +307,27 @@ impl Call {
 
     /// The JSON-RPC ID that the client chose. It need not be unique.
     pub fn request_id(&self) -> Json<'_> {
-        self.envelope.field(Field::Id).unwrap_or(Json::trusted("null"))
+        self.envelope
+            .field(Field::Id)
+            .unwrap_or(Json::trusted("null"))
     }
 
     /// The token for progress notifications, if the client wants any.
     pub fn progress_token(&self) -> Option<Json<'_>> {
-        self.envelope.field(Field::ProgressToken).filter(|token| token.is_string() || token.is_number())
+        self.envelope
+            .field(Field::ProgressToken)
+            .filter(|token| token.is_string() || token.is_number())
     }
 
     /// The client's results for the previous round's [`Input`](super::Input), by key.
     pub fn input_responses(&self) -> Option<Json<'_>> {
-        let gathered = self.round.as_ref().and_then(|round| round.responses.as_deref());
-        gathered.map(Json::trusted).or_else(|| self.stateless(Field::InputResponses))
+        let gathered = self
+            .round
+            .as_ref()
+            .and_then(|round| round.responses.as_deref());
+        gathered
+            .map(Json::trusted)
+            .or_else(|| self.stateless(Field::InputResponses))
     }
 
     /// The client's result for one key of the previous round. A 2026-07-28 client can send one unasked,

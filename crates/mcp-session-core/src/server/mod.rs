@@ -31,7 +31,8 @@ mod sse;
 pub use config::{Config, StateKey};
 pub use endpoint::{Batch, BatchId, Edit, Endpoint, EvictionRank, ShedRank, Stats, Write};
 pub use event::{
-    AskError, AskId, CallId, CancelReason, EndReason, Event, ExchangeId, Gap, Output, SendError, Sender,
+    AskError, AskId, CallId, CancelReason, EndReason, Event, ExchangeId, Gap, Output, SendError,
+    Sender,
 };
 pub use event_id::EventId;
 pub use gate::{Admitted, Carrier, Fallback, Gate, Resolution, Screened};

@@ -45,19 +45,29 @@ amounts!(u8 u16 u32 u64 usize i8 i16 i32 i64 isize f32 f64);
 impl<'a> Progress<'a> {
     /// `done` must grow from one report to the next.
     pub fn new(done: impl Amount) -> Self {
-        Self { done: done.to_f64(), total: None, message: None }
+        Self {
+            done: done.to_f64(),
+            total: None,
+            message: None,
+        }
     }
 
     /// Says where `done` will end.
     #[must_use]
     pub fn of(self, total: impl Amount) -> Self {
-        Self { total: Some(total.to_f64()), ..self }
+        Self {
+            total: Some(total.to_f64()),
+            ..self
+        }
     }
 
     /// Adds words for the user.
     #[must_use]
     pub fn message(self, message: &'a str) -> Self {
-        Self { message: Some(message), ..self }
+        Self {
+            message: Some(message),
+            ..self
+        }
     }
 }
 
@@ -87,7 +97,9 @@ impl<'b> Notification<'b> {
     ) -> Result<Self, SendError> {
         buffer.clear();
         let start = write::open_notification(buffer, method).len();
-        buffer.value(params).map_err(|_| SendError::Unserialisable)?;
+        buffer
+            .value(params)
+            .map_err(|_| SendError::Unserialisable)?;
         match &buffer[start..] {
             b"null" => _ = buffer.splice(start.., *b"{}"),
             [b'{', ..] => {}
@@ -99,10 +111,14 @@ impl<'b> Notification<'b> {
     /// `notifications/progress`; `None` if `call` wants none, or `done` is not a number.
     #[inline]
     pub fn progress(buffer: &'b mut Vec<u8>, call: &Call, progress: Progress<'_>) -> Option<Self> {
-        let token = call.progress_token().filter(|_| progress.done.is_finite())?;
+        let token = call
+            .progress_token()
+            .filter(|_| progress.done.is_finite())?;
         buffer.clear();
         buffer
-            .text(r#"{"jsonrpc":"2.0","method":"notifications/progress","params":{"progressToken":"#)
+            .text(
+                r#"{"jsonrpc":"2.0","method":"notifications/progress","params":{"progressToken":"#,
+            )
             .json(token);
         number(buffer.text(r#","progress":"#), progress.done);
         if let Some(total) = progress.total.filter(|total| total.is_finite()) {
@@ -136,11 +152,17 @@ impl<'b> Notification<'b> {
 
     /// Frees the buffer, for a notification that has to wait.
     pub fn into_owned(self) -> Notification<'static> {
-        Notification { line: Cow::Owned(self.line.into_owned()), topic: self.topic }
+        Notification {
+            line: Cow::Owned(self.line.into_owned()),
+            topic: self.topic,
+        }
     }
 
     fn close(buffer: &'b mut Vec<u8>, end: &str, topic: Topic) -> Self {
-        Self { line: Cow::Borrowed(buffer.text(end)), topic }
+        Self {
+            line: Cow::Borrowed(buffer.text(end)),
+            topic,
+        }
     }
 }
 
@@ -149,13 +171,17 @@ impl<'b> Notification<'b> {
 fn number(out: &mut Vec<u8>, number: f64) {
     match number as i64 {
         whole if whole as f64 == number => out.integer(whole),
-        _ => out.value(&number).expect("a finite float always serialises"),
+        _ => out
+            .value(&number)
+            .expect("a finite float always serialises"),
     };
 }
 
 impl std::fmt::Debug for Notification<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Notification").field("len", &self.line.len()).finish_non_exhaustive()
+        f.debug_struct("Notification")
+            .field("len", &self.line.len())
+            .finish_non_exhaustive()
     }
 }
 
@@ -188,16 +214,23 @@ impl Change {
     pub(super) fn write(&self, subscription: Option<Json<'_>>, line: &mut Vec<u8>) {
         line.clear();
         match self {
-            Self::Resource(uri) => write::open_notification(line, "notifications/resources/updated")
-                .text(r#"{"uri":"#)
-                .string(uri),
-            list => {
-                write::open_notification(line, &format!("notifications/{}/list_changed", list.capability().0))
-                    .text("{")
+            Self::Resource(uri) => {
+                write::open_notification(line, "notifications/resources/updated")
+                    .text(r#"{"uri":"#)
+                    .string(uri)
             }
+            list => write::open_notification(
+                line,
+                &format!("notifications/{}/list_changed", list.capability().0),
+            )
+            .text("{"),
         };
         if let Some(id) = subscription {
-            line.text(if matches!(self, Self::Resource(_)) { "," } else { "" });
+            line.text(if matches!(self, Self::Resource(_)) {
+                ","
+            } else {
+                ""
+            });
             subscription_meta(line, id).text("}");
         }
         line.text("}}\n");
@@ -206,7 +239,10 @@ impl Change {
 
 /// Opens `_meta` with the subscription's ID in it.
 pub(super) fn subscription_meta<'o>(out: &'o mut Vec<u8>, id: Json<'_>) -> &'o mut Vec<u8> {
-    out.text(r#""_meta":{"#).string(meta::SUBSCRIPTION_ID).text(":").json(id)
+    out.text(r#""_meta":{"#)
+        .string(meta::SUBSCRIPTION_ID)
+        .text(":")
+        .json(id)
 }
 
 /// The line that tells a client that the request `id` is over.

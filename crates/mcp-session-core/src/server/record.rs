@@ -95,7 +95,9 @@ fn bytes<S: Serializer>(bytes: &&[u8], serializer: S) -> Result<S::Ok, S::Error>
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each message is the description")]
 pub enum RestoreError {
-    #[error("the stored session has format {0}, and this release reads format {FORMAT}: upgrade it")]
+    #[error(
+        "the stored session has format {0}, and this release reads format {FORMAT}: upgrade it"
+    )]
     Format(u8),
     #[error("the stored session is cut short")]
     Truncated,
@@ -120,8 +122,8 @@ impl Frame {
     pub(super) const HEADER_LEN: usize = 9;
 
     pub(super) fn push(&mut self, record: Record<'_>) {
-        self.0 =
-            postcard::to_extend(&record, std::mem::take(&mut self.0)).expect("a record always serialises");
+        self.0 = postcard::to_extend(&record, std::mem::take(&mut self.0))
+            .expect("a record always serialises");
     }
 
     pub(super) fn payload_len(&self) -> usize {
@@ -146,8 +148,9 @@ pub(super) fn decode<'a>(
         if format != FORMAT {
             return Err(RestoreError::Format(format));
         }
-        let (&[_, a, b, c, d, ref crc @ ..], rest) =
-            frames.split_first_chunk::<{ Frame::HEADER_LEN }>().ok_or(RestoreError::Truncated)?;
+        let (&[_, a, b, c, d, ref crc @ ..], rest) = frames
+            .split_first_chunk::<{ Frame::HEADER_LEN }>()
+            .ok_or(RestoreError::Truncated)?;
         let mut payload;
         (payload, frames) = rest
             .split_at_checked(u32::from_le_bytes([a, b, c, d]) as usize)
@@ -157,8 +160,13 @@ pub(super) fn decode<'a>(
         }
         while !payload.is_empty() {
             let record: Record<'_>;
-            (record, payload) = postcard::take_from_bytes(payload).map_err(|_| RestoreError::Corrupt)?;
-            apply(Some(record).filter(Record::is_well_formed).ok_or(RestoreError::Corrupt)?)?;
+            (record, payload) =
+                postcard::take_from_bytes(payload).map_err(|_| RestoreError::Corrupt)?;
+            apply(
+                Some(record)
+                    .filter(Record::is_well_formed)
+                    .ok_or(RestoreError::Corrupt)?,
+            )?;
         }
     }
     Ok(())
@@ -168,19 +176,37 @@ impl Record<'_> {
     fn is_well_formed(&self) -> bool {
         let json = |text| Json::new(text).ok().filter(|json| json.text() == text);
         match *self {
-            Self::Opened { dialect, version, .. } => {
-                (dialect.facts(version).resumable || dialect == Dialect::Pipe) && version.has_handshake()
+            Self::Opened {
+                dialect, version, ..
+            } => {
+                (dialect.facts(version).resumable || dialect == Dialect::Pipe)
+                    && version.has_handshake()
             }
-            Self::Initialized { version, capabilities, client_info } => {
+            Self::Initialized {
+                version,
+                capabilities,
+                client_info,
+            } => {
                 let described = client_info.is_empty() || json(client_info).is_some();
-                version.has_handshake() && json(capabilities).is_some_and(Json::is_object) && described
+                version.has_handshake()
+                    && json(capabilities).is_some_and(Json::is_object)
+                    && described
             }
             Self::NextStream(number) | Self::StreamOpened(number, _) => number < MAX_COUNTER,
             Self::Stream(_, StreamRecord::Awaiting(id)) | Self::PipeCall { id, .. } => {
                 json(id).is_some_and(|id| id.is_string() || id.is_number())
             }
-            Self::Stream(_, StreamRecord::Appended { first, count, lines, .. }) => {
-                let whole_lines = lines.last().is_none_or(|&last| last == b'\n') && !lines.contains(&b'\r');
+            Self::Stream(
+                _,
+                StreamRecord::Appended {
+                    first,
+                    count,
+                    lines,
+                    ..
+                },
+            ) => {
+                let whole_lines =
+                    lines.last().is_none_or(|&last| last == b'\n') && !lines.contains(&b'\r');
                 (1..MAX_COUNTER).contains(&first)
                     && whole_lines
                     && memchr::memchr_iter(b'\n', lines).count() as u64 == count

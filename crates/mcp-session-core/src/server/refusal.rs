@@ -101,7 +101,9 @@ impl Reason {
             Self::HeadTooLarge => 431,
             Self::OutcomeUnknown => 500,
             Self::TransferCoding => 501,
-            Self::SessionsFull | Self::Overloaded | Self::ShuttingDown | Self::StoreUnavailable => 503,
+            Self::SessionsFull | Self::Overloaded | Self::ShuttingDown | Self::StoreUnavailable => {
+                503
+            }
         }
     }
 
@@ -116,7 +118,11 @@ impl Reason {
     }
 
     pub(super) fn with_error(self, error: RpcError) -> Refusal {
-        Refusal(Box::new(Details { reason: self, error, id: None }))
+        Refusal(Box::new(Details {
+            reason: self,
+            error,
+            id: None,
+        }))
     }
 }
 
@@ -168,9 +174,14 @@ impl Refusal {
     }
 
     pub(super) fn unsupported_version(requested: &str) -> Self {
-        let message = format!("this request cannot use protocol version {}", Excerpt(requested));
-        let data = json!({ "supported": Version::ALL.map(Version::as_str), "requested": requested });
-        Reason::Version.with_error(RpcError::new(RpcError::UNSUPPORTED_VERSION, message).with_data(data))
+        let message = format!(
+            "this request cannot use protocol version {}",
+            Excerpt(requested)
+        );
+        let data =
+            json!({ "supported": Version::ALL.map(Version::as_str), "requested": requested });
+        Reason::Version
+            .with_error(RpcError::new(RpcError::UNSUPPORTED_VERSION, message).with_data(data))
     }
 
     /// The same words for every cause, so that nobody learns whether another's session exists.
@@ -185,23 +196,36 @@ impl Refusal {
     }
 
     pub(super) fn overloaded(limit: &str) -> Self {
-        Reason::Overloaded.because(format!("the server has reached `limits.{limit}`: try again shortly"))
+        Reason::Overloaded.because(format!(
+            "the server has reached `limits.{limit}`: try again shortly"
+        ))
     }
 
     pub(super) fn head_too_large(limit: usize, by_its_target: bool) -> Self {
-        let (reason, part) =
-            if by_its_target { (Reason::TargetTooLong, "URL") } else { (Reason::HeadTooLarge, "head") };
-        reason.because(format!("the {part} is larger than `limits.head_bytes`, {limit} bytes"))
+        let (reason, part) = if by_its_target {
+            (Reason::TargetTooLong, "URL")
+        } else {
+            (Reason::HeadTooLarge, "head")
+        };
+        reason.because(format!(
+            "the {part} is larger than `limits.head_bytes`, {limit} bytes"
+        ))
     }
 
     pub(super) fn message_too_large(limit: usize) -> Self {
-        Reason::TooLarge.because(format!("the message is larger than `limits.message_bytes`, {limit} bytes"))
+        Reason::TooLarge.because(format!(
+            "the message is larger than `limits.message_bytes`, {limit} bytes"
+        ))
     }
 
     /// The JSON-RPC message that tells the client.
     pub(super) fn message(&self) -> Vec<u8> {
         let mut text = Vec::new();
-        jsonrpc::write::error(&mut text, self.0.id.as_deref().map(Json::trusted), &self.0.error);
+        jsonrpc::write::error(
+            &mut text,
+            self.0.id.as_deref().map(Json::trusted),
+            &self.0.error,
+        );
         text
     }
 
@@ -209,8 +233,9 @@ impl Refusal {
         let body = self.message();
         let status = self.reason().status();
         // Caches may otherwise keep a 404, 405 or 410, and give it to other sessions.
-        let response =
-            Response::new(status).header("cache-control", "no-store").body("application/json", body);
+        let response = Response::new(status)
+            .header("cache-control", "no-store")
+            .body("application/json", body);
         match status {
             405 => response.header("allow", "GET, POST, DELETE, OPTIONS"),
             429 | 503 => response.header("retry-after", "1"),
@@ -223,7 +248,11 @@ impl Refusal {
 impl From<Rejected> for Refusal {
     fn from(Rejected { reason, id }: Rejected) -> Self {
         let error = RpcError::new(reason.code(), reason.to_string());
-        Self(Box::new(Details { reason: Reason::Malformed, error, id }))
+        Self(Box::new(Details {
+            reason: Reason::Malformed,
+            error,
+            id,
+        }))
     }
 }
 
@@ -234,8 +263,9 @@ impl From<super::RestoreError> for Refusal {
             Full => Reason::SessionsFull.because(error.to_string()),
             // During an upgrade, the next try may come to a release that can read it.
             Format(_) | Live => Reason::StoreUnavailable.because(error.to_string()),
-            Corrupt | Truncated => Reason::UnknownSession
-                .because(format!("{error}: send `initialize` without a session ID to start a new one")),
+            Corrupt | Truncated => Reason::UnknownSession.because(format!(
+                "{error}: send `initialize` without a session ID to start a new one"
+            )),
         }
     }
 }

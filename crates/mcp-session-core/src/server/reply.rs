@@ -29,7 +29,10 @@ pub struct Reply(Body);
 
 #[derive(Clone, Debug)]
 enum Body {
-    Text { text: Cow<'static, str>, is_error: bool },
+    Text {
+        text: Cow<'static, str>,
+        is_error: bool,
+    },
     Object(Arc<Object>),
     Input(Box<Input>),
 }
@@ -49,12 +52,18 @@ struct Object {
 impl Reply {
     /// A tool's result that is one piece of text.
     pub fn text(text: impl Into<Cow<'static, str>>) -> Self {
-        Self(Body::Text { text: text.into(), is_error: false })
+        Self(Body::Text {
+            text: text.into(),
+            is_error: false,
+        })
     }
 
     /// A tool's failure, as text that the model can read and act on.
     pub fn tool_error(text: impl Into<Cow<'static, str>>) -> Self {
-        Self(Body::Text { text: text.into(), is_error: true })
+        Self(Body::Text {
+            text: text.into(),
+            is_error: true,
+        })
     }
 
     /// A tool's result that is data, which must serialise as an object. It goes out as `structuredContent`,
@@ -68,8 +77,13 @@ impl Reply {
     /// ```
     pub fn structured(data: &(impl Serialize + ?Sized)) -> Result<Self, RpcError> {
         let (data, mut result) = (object_text(data)?, Vec::new());
-        result.text(r#"{"content":[{"type":"text","text":"#).string(&data);
-        result.text(r#"}],"structuredContent":"#).text(&data).text("}");
+        result
+            .text(r#"{"content":[{"type":"text","text":"#)
+            .string(&data);
+        result
+            .text(r#"}],"structuredContent":"#)
+            .text(&data)
+            .text("}");
         Ok(Self::object(written_text(&result)))
     }
 
@@ -84,7 +98,10 @@ impl Reply {
     }
 
     pub(super) fn object(json: String) -> Self {
-        let mut object = Object { is_empty: true, ..Object::default() };
+        let mut object = Object {
+            is_empty: true,
+            ..Object::default()
+        };
         Json::trusted(&json).for_each_member(|key, value| {
             object.is_empty = false;
             match key {
@@ -93,7 +110,8 @@ impl Reply {
                 "cacheScope" => object.has_cache_scope = true,
                 "_meta" => {
                     object.meta = Some(Span::within(json.as_bytes(), value.text().as_bytes()));
-                    object.has_server_info = !value.is_object() || value.get(meta::SERVER_INFO).is_some();
+                    object.has_server_info =
+                        !value.is_object() || value.get(meta::SERVER_INFO).is_some();
                 }
                 _ => {}
             }
@@ -105,14 +123,20 @@ impl Reply {
 fn object_text(result: &(impl Serialize + ?Sized)) -> Result<String, RpcError> {
     match Vec::with_capacity(256).value(result) {
         Ok(json) if json.starts_with(b"{") => Ok(written_text(json)),
-        Ok(_) => Err(RpcError::internal("the handler's result is not a JSON object")),
-        Err(error) => Err(RpcError::internal(format_args!("the handler's result is not JSON: {error}"))),
+        Ok(_) => Err(RpcError::internal(
+            "the handler's result is not a JSON object",
+        )),
+        Err(error) => Err(RpcError::internal(format_args!(
+            "the handler's result is not JSON: {error}"
+        ))),
     }
 }
 
 /// The check and a copy together are quicker than `String::from_utf8`.
 fn written_text(json: &[u8]) -> String {
-    simdutf8::basic::from_utf8(json).expect("only text was written").into()
+    simdutf8::basic::from_utf8(json)
+        .expect("only text was written")
+        .into()
 }
 
 impl From<Input> for Reply {
@@ -128,7 +152,10 @@ pub struct Outcome<'b>(pub(super) Encoded<'b>);
 #[derive(Debug)]
 pub(super) enum Encoded<'b> {
     /// The endpoint may swap `line` for another buffer, in place of copying it.
-    Response { line: &'b mut Vec<u8>, error_code: Option<i64> },
+    Response {
+        line: &'b mut Vec<u8>,
+        error_code: Option<i64>,
+    },
     /// A round that is played over server requests.
     Round(Box<(Call, Input)>),
 }
@@ -138,7 +165,10 @@ impl<'b> Outcome<'b> {
         line.clear();
         write::error(line, Some(id), error);
         line.push(b'\n');
-        Self(Encoded::Response { line, error_code: Some(error.code) })
+        Self(Encoded::Response {
+            line,
+            error_code: Some(error.code),
+        })
     }
 }
 
@@ -152,13 +182,19 @@ impl Gate {
         buffer: &'b mut Vec<u8>,
     ) -> Outcome<'b> {
         buffer.clear();
-        let mut error = match returned.and_then(|reply| self.write_result(now, call, reply, buffer)) {
+        let mut error = match returned.and_then(|reply| self.write_result(now, call, reply, buffer))
+        {
             Ok(Some(input)) => return Outcome(Encoded::Round(Box::new((call.clone(), input)))),
             Ok(None) if buffer.len() <= self.config().limits.message_bytes => {
                 buffer.push(b'\n');
-                return Outcome(Encoded::Response { line: buffer, error_code: None });
+                return Outcome(Encoded::Response {
+                    line: buffer,
+                    error_code: None,
+                });
             }
-            Ok(None) => RpcError::internal("the result is larger than the server's `limits.message_bytes`"),
+            Ok(None) => {
+                RpcError::internal("the result is larger than the server's `limits.message_bytes`")
+            }
             Err(error) => error,
         };
         if !call.version.has_handshake() {
@@ -184,8 +220,13 @@ impl Gate {
         write::open_result(out, call.request_id());
         match reply.0 {
             Body::Text { text, is_error } => {
-                out.text(r#"{"content":[{"type":"text","text":"#).string(&text);
-                out.text(if is_error { r#"}],"isError":true"# } else { "}]" });
+                out.text(r#"{"content":[{"type":"text","text":"#)
+                    .string(&text);
+                out.text(if is_error {
+                    r#"}],"isError":true"#
+                } else {
+                    "}]"
+                });
                 if stateless {
                     out.text(r#","resultType":"complete","_meta":{"#)
                         .text(&self.server_info_member)
@@ -213,22 +254,34 @@ impl Gate {
         if let Some(meta) = object.meta.filter(|_| !object.has_server_info) {
             let is_empty = object.json[meta.range()][1..].trim_ascii_start() == "}";
             let inside = start + meta.range().start + 1;
-            out.splice(inside..inside, self.server_info_member.bytes().chain((!is_empty).then_some(b',')));
+            out.splice(
+                inside..inside,
+                self.server_info_member
+                    .bytes()
+                    .chain((!is_empty).then_some(b',')),
+            );
         }
         out.pop();
         let mut separator = if object.is_empty { "" } else { "," };
         let mut add = |wanted: bool, parts: &[&str]| {
             if wanted {
-                parts
-                    .iter()
-                    .fold(out.text(std::mem::replace(&mut separator, ",")), |out, part| out.text(part));
+                parts.iter().fold(
+                    out.text(std::mem::replace(&mut separator, ",")),
+                    |out, part| out.text(part),
+                );
             }
         };
         let cacheable = CACHEABLE.contains(&call.method());
         add(!object.has_result_type, &[r#""resultType":"complete""#]);
         add(cacheable && !object.has_ttl, &[r#""ttlMs":0"#]);
-        add(cacheable && !object.has_cache_scope, &[r#""cacheScope":"private""#]);
-        add(object.meta.is_none(), &[r#""_meta":{"#, &self.server_info_member, "}"]);
+        add(
+            cacheable && !object.has_cache_scope,
+            &[r#""cacheScope":"private""#],
+        );
+        add(
+            object.meta.is_none(),
+            &[r#""_meta":{"#, &self.server_info_member, "}"],
+        );
         out.text("}");
     }
 
@@ -243,20 +296,30 @@ impl Gate {
         if let Some(state) = &input.state {
             let expiry = now + self.config().limits.input_timeout;
             out.text(r#""requestState":"#)
-                .string(&self.sealer.seal(state, expiry, call.principal(), &call.envelope))
+                .string(
+                    &self
+                        .sealer
+                        .seal(state, expiry, call.principal(), &call.envelope),
+                )
                 .text(",");
         }
-        out.text(r#""_meta":{"#).text(&self.server_info_member).text("}}");
+        out.text(r#""_meta":{"#)
+            .text(&self.server_info_member)
+            .text("}}");
     }
 }
 
 fn check_input(call: &Call, input: &Input) -> Result<(), RpcError> {
     // The methods that may take input are exactly those that name a tool, prompt or resource.
     if mirror::name_source(call.method()).is_none() {
-        return Err(RpcError::internal("only tools/call, prompts/get and resources/read can ask for input"));
+        return Err(RpcError::internal(
+            "only tools/call, prompts/get and resources/read can ask for input",
+        ));
     }
     if input.requests.is_empty() && input.state.is_none() {
-        return Err(RpcError::internal("the handler asked for input, but gave no request and no state"));
+        return Err(RpcError::internal(
+            "the handler asked for input, but gave no request and no state",
+        ));
     }
     input.check_capabilities(call.client_capabilities())
 }

@@ -34,7 +34,9 @@ impl Tool {
 
     /// Decodes a call's arguments, or gives the tool error that lets the model correct them.
     pub fn arguments<Args: DeserializeOwned>(call: &Call) -> Result<Args, Reply> {
-        call.arguments().parse().map_err(|error| Reply::tool_error(format!("invalid arguments: {error}")))
+        call.arguments()
+            .parse()
+            .map_err(|error| Reply::tool_error(format!("invalid arguments: {error}")))
     }
 }
 
@@ -77,7 +79,9 @@ impl<R> Routes<R> {
 
     /// Finds a call's route. For a tool, it also checks the `Mcp-Param-*` headers and the arguments' form.
     pub fn find(&self, call: &Call) -> Result<Routed<'_, R>, RpcError> {
-        let tool = (call.method() == "tools/call").then(|| self.tools.get(&*call.name()?)).flatten();
+        let tool = (call.method() == "tools/call")
+            .then(|| self.tools.get(&*call.name()?))
+            .flatten();
         if let Some((mirrored, route)) = tool {
             call.check_param_headers(mirrored)?;
             // serde would also fill a struct from an array.
@@ -92,7 +96,9 @@ impl<R> Routes<R> {
         match call.method() {
             "tools/list" if !self.tools.is_empty() => Ok(Routed::Listing),
             "tools/call" if !self.tools.is_empty() => Err(match call.name() {
-                Some(name) => RpcError::invalid_params(format_args!("unknown tool {}", Excerpt(&name))),
+                Some(name) => {
+                    RpcError::invalid_params(format_args!("unknown tool {}", Excerpt(&name)))
+                }
                 None => RpcError::invalid_params("`name` must be a string"),
             }),
             other => Err(RpcError::method_not_found(other)),
@@ -107,18 +113,29 @@ impl<R> Routes<R> {
     /// The capabilities that the routes imply. `resources.subscribe` is left to the configuration: it lets
     /// any client watch any URI, unless a route refuses.
     pub fn capabilities(&self) -> Map<String, Value> {
-        let serves = |group: &str| self.methods.keys().any(|method| method.split('/').next() == Some(group));
+        let serves = |group: &str| {
+            self.methods
+                .keys()
+                .any(|method| method.split('/').next() == Some(group))
+        };
         let lists = ["tools", "prompts", "resources"]
             .into_iter()
             .filter(|&group| serves(group) || group == "tools" && !self.tools.is_empty());
         let completions = serves("completion").then(|| ("completions".into(), json!({})));
-        lists.map(|group| (group.into(), json!({ "listChanged": true }))).chain(completions).collect()
+        lists
+            .map(|group| (group.into(), json!({ "listChanged": true })))
+            .chain(completions)
+            .collect()
     }
 }
 
 impl<R> Default for Routes<R> {
     fn default() -> Self {
-        Self { definitions: Vec::new(), tools: BTreeMap::new(), methods: BTreeMap::new() }
+        Self {
+            definitions: Vec::new(),
+            tools: BTreeMap::new(),
+            methods: BTreeMap::new(),
+        }
     }
 }
 

@@ -8,8 +8,8 @@ use serde::Serialize;
 use slotmap::{SecondaryMap, SlotMap};
 
 use super::{
-    Call, Caller, Config, Connection, Endpoint, Event, ExchangeId, Gate, LINGER, Notification, Progress,
-    Refusal, Reply, RequestHead, Resolution, Response, SendError, Sender, Step, Usage,
+    Call, Caller, Config, Connection, Endpoint, Event, ExchangeId, Gate, LINGER, Notification,
+    Progress, Refusal, Reply, RequestHead, Resolution, Response, SendError, Sender, Step, Usage,
 };
 use crate::entropy::Entropy;
 use crate::{LogLevel, RpcError, Seed, Time};
@@ -34,7 +34,10 @@ impl ConnectionId {
 /// What a [`Server`] wants from its host.
 #[derive(Debug)]
 #[non_exhaustive]
-#[allow(clippy::large_enum_variant, reason = "boxing the call would cost each one an allocation")]
+#[allow(
+    clippy::large_enum_variant,
+    reason = "boxing the call would cost each one an allocation"
+)]
 pub enum Action {
     /// Write [`Server::output`] until it is empty or the socket is full.
     Write(ConnectionId),
@@ -126,7 +129,9 @@ impl Server {
 
     /// The bytes to write to a connection next.
     pub fn output(&self, id: ConnectionId) -> &[u8] {
-        self.peers.get(id).map_or(&[], |peer| &peer.out[peer.written..])
+        self.peers
+            .get(id)
+            .map_or(&[], |peer| &peer.out[peer.written..])
     }
 
     /// When to call [`Self::poll`] even if nothing happens.
@@ -172,7 +177,9 @@ impl Server {
 
     /// Says that a connection has closed or broken.
     pub fn handle_close(&mut self, now: Time, id: ConnectionId) {
-        let Some(peer) = self.peers.remove(id) else { return };
+        let Some(peer) = self.peers.remove(id) else {
+            return;
+        };
         self.deadlines.remove(&(peer.deadline, id));
         self.buffered -= peer.buffered;
         if let Some(exchange) = peer.exchange {
@@ -183,7 +190,9 @@ impl Server {
 
     /// Answers [`Action::Authenticate`]. `Caller::default()` is an anonymous caller.
     pub fn identify(&mut self, now: Time, id: ConnectionId, caller: Caller) {
-        self.with_peer(now, id, |peer, _| peer.http.identify(now, caller, &mut peer.out));
+        self.with_peer(now, id, |peer, _| {
+            peer.http.identify(now, caller, &mut peer.out)
+        });
     }
 
     /// Answers [`Action::OtherPath`], or turns down [`Action::Authenticate`].
@@ -202,11 +211,20 @@ impl Server {
         call: &Call,
         returned: Result<Reply, RpcError>,
     ) -> Result<(), SendError> {
-        self.endpoint.respond(now, call.id(), self.gate.encode(now, call, returned, &mut self.scratch))
+        self.endpoint.respond(
+            now,
+            call.id(),
+            self.gate.encode(now, call, returned, &mut self.scratch),
+        )
     }
 
     /// Reports a call's progress, if its client wants that.
-    pub fn progress(&mut self, now: Time, call: &Call, progress: Progress<'_>) -> Result<(), SendError> {
+    pub fn progress(
+        &mut self,
+        now: Time,
+        call: &Call,
+        progress: Progress<'_>,
+    ) -> Result<(), SendError> {
         match Notification::progress(&mut self.scratch, call, progress) {
             Some(notification) => self.endpoint.send(now, call.into(), &notification),
             None => self.endpoint.check_call(call.id()),
@@ -221,7 +239,11 @@ impl Server {
         level: LogLevel,
         data: &impl Serialize,
     ) -> Result<(), SendError> {
-        self.endpoint.send(now, sender.into(), &Notification::log(&mut self.scratch, level, None, data)?)
+        self.endpoint.send(
+            now,
+            sender.into(),
+            &Notification::log(&mut self.scratch, level, None, data)?,
+        )
     }
 
     /// Starts to drain: see [`Endpoint::shut_down`]. Each connection closes after its current request.
@@ -242,12 +264,20 @@ impl Server {
             match self.endpoint.poll_event() {
                 Some(Event::Output(exchange)) => self.ready.extend(self.readers.get(exchange)),
                 Some(event) => return Some(Action::Event(event)),
-                None if self.endpoint.deadline().is_some_and(|deadline| deadline <= now) => {
+                None if self
+                    .endpoint
+                    .deadline()
+                    .is_some_and(|deadline| deadline <= now) =>
+                {
                     self.endpoint.handle_timeout(now)
                 }
                 None => {
-                    let late =
-                        || self.deadlines.first().filter(|(deadline, _)| *deadline <= now).map(|&(_, id)| id);
+                    let late = || {
+                        self.deadlines
+                            .first()
+                            .filter(|(deadline, _)| *deadline <= now)
+                            .map(|&(_, id)| id)
+                    };
                     let id = self.ready.pop_front().or_else(late)?;
                     self.advance(now, id);
                 }
@@ -263,13 +293,16 @@ impl Server {
                 peer.last_write = now;
             }
             change(peer, &self.gate);
-            self.actions.extend((peer.out.len() > before).then_some(Action::Write(id)));
+            self.actions
+                .extend((peer.out.len() > before).then_some(Action::Write(id)));
             self.ready.push_back(id);
         }
     }
 
     fn advance(&mut self, now: Time, id: ConnectionId) {
-        let Some(peer) = self.peers.get_mut(id) else { return };
+        let Some(peer) = self.peers.get_mut(id) else {
+            return;
+        };
         let limits = &self.gate.config().limits;
         let mut close = false;
         if let Some(deadline) = peer.lingers_until {
@@ -279,7 +312,11 @@ impl Server {
         } else {
             (peer.out, peer.written, peer.last_write) = (Vec::new(), 0, now);
             match peer.exchange {
-                Some(exchange) if peer.http.pull(now, &mut self.endpoint, exchange, &mut peer.out) => {
+                Some(exchange)
+                    if peer
+                        .http
+                        .pull(now, &mut self.endpoint, exchange, &mut peer.out) =>
+                {
                     self.readers.remove(exchange);
                     peer.exchange = None;
                     self.ready.push_back(id);
@@ -298,8 +335,12 @@ impl Server {
                         self.actions.push_back(Action::CloseWrite(id));
                     }
                     Step::Close => close = true,
-                    Step::Authenticate(head) => self.actions.push_back(Action::Authenticate(id, head)),
-                    Step::OtherPath(head, body) => self.actions.push_back(Action::OtherPath(id, head, body)),
+                    Step::Authenticate(head) => {
+                        self.actions.push_back(Action::Authenticate(id, head))
+                    }
+                    Step::OtherPath(head, body) => {
+                        self.actions.push_back(Action::OtherPath(id, head, body))
+                    }
                     Step::Refused(refusal) => self.actions.push_back(Action::Refused(refusal)),
                     Step::Admitted(mut request) => {
                         self.endpoint.set_usage_elsewhere(Usage {
@@ -327,7 +368,8 @@ impl Server {
                     }
                 },
             }
-            self.actions.extend((!peer.out.is_empty()).then_some(Action::Write(id)));
+            self.actions
+                .extend((!peer.out.is_empty()).then_some(Action::Write(id)));
         }
         if close {
             self.handle_close(now, id);
@@ -339,9 +381,15 @@ impl Server {
         } else {
             peer.lingers_until.or(peer.http.deadline(limits))
         };
-        self.deadlines.remove(&(std::mem::replace(&mut peer.deadline, deadline.unwrap_or(Time::NEVER)), id));
-        self.deadlines
-            .extend(deadline.filter(|&deadline| deadline != Time::NEVER).map(|deadline| (deadline, id)));
+        self.deadlines.remove(&(
+            std::mem::replace(&mut peer.deadline, deadline.unwrap_or(Time::NEVER)),
+            id,
+        ));
+        self.deadlines.extend(
+            deadline
+                .filter(|&deadline| deadline != Time::NEVER)
+                .map(|deadline| (deadline, id)),
+        );
         peer.http.spare_buffer().map(std::mem::take);
         let buffered = peer.http.buffered() + unwritten;
         self.buffered = self.buffered + buffered - std::mem::replace(&mut peer.buffered, buffered);

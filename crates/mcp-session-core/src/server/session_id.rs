@@ -21,8 +21,9 @@ impl SessionId {
             _ => return None,
         };
         let mut digits = groups.into_iter().flat_map(|group| &text.as_bytes()[group]);
-        let bits = digits
-            .try_fold(0, |bits, &digit| Some(bits << 4 | u128::from(char::from(digit).to_digit(16)?)))?;
+        let bits = digits.try_fold(0, |bits, &digit| {
+            Some(bits << 4 | u128::from(char::from(digit).to_digit(16)?))
+        })?;
         Some(Self::from_bits(bits))
     }
 
@@ -41,7 +42,8 @@ impl SessionId {
     pub fn digest(self) -> u128 {
         let hash = || {
             let mut hash = orion::hazardous::hash::blake2::blake2b::Blake2b::new(16).ok()?;
-            hash.update(self.0.map(u64::to_be_bytes).as_flattened()).ok()?;
+            hash.update(self.0.map(u64::to_be_bytes).as_flattened())
+                .ok()?;
             hash.finalize().ok()?.as_ref().try_into().ok()
         };
         u128::from_be_bytes(hash().expect("the sizes are within BLAKE2b's limits"))
@@ -62,7 +64,13 @@ impl SessionId {
 impl fmt::Display for SessionId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let [high, low] = self.0;
-        let (a, b, c, d, e) = (high >> 32, (high >> 16) as u16, high as u16, low >> 48, low << 16 >> 16);
+        let (a, b, c, d, e) = (
+            high >> 32,
+            (high >> 16) as u16,
+            high as u16,
+            low >> 48,
+            low << 16 >> 16,
+        );
         write!(f, "{a:08x}-{b:04x}-{c:04x}-{d:04x}-{e:012x}")
     }
 }

@@ -17,7 +17,11 @@ pub(super) fn retry(out: &mut Vec<u8>, delay: Duration) {
 /// `stream` is an event ID up to its position; empty where events have no IDs.
 #[inline(always)]
 fn id<'o>(out: &'o mut Vec<u8>, stream: &str, position: u64) -> &'o mut Vec<u8> {
-    if stream.is_empty() { out } else { out.text("id: ").text(stream).integer(position).text("\n") }
+    if stream.is_empty() {
+        out
+    } else {
+        out.text("id: ").text(stream).integer(position).text("\n")
+    }
 }
 
 /// An event with no data, which gives the client a cursor.
@@ -28,7 +32,10 @@ pub(super) fn priming(out: &mut Vec<u8>, stream: &str, position: u64) {
 pub(super) fn endpoint(out: &mut Vec<u8>, stream: &str, position: u64, url: &str) {
     let url = url.replace(['\r', '\n'], "");
     // Some HTTP+SSE clients look for exactly these two lines together.
-    id(out, stream, position).text("event: endpoint\ndata: ").text(&url).text("\n\n");
+    id(out, stream, position)
+        .text("event: endpoint\ndata: ")
+        .text(&url)
+        .text("\n\n");
 }
 
 #[inline]

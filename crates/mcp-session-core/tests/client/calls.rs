@@ -4,14 +4,19 @@ use crate::wire::*;
 
 #[test]
 fn progress_extends_the_time_out_up_to_the_maximum() {
-    let mut wire = Wire::stateless(config(|it| (it.call_timeout, it.max_call_time) = (ms(1000), ms(5000))));
+    let mut wire = Wire::stateless(config(|it| {
+        (it.call_timeout, it.max_call_time) = (ms(1000), ms(5000))
+    }));
     let ((quiet, _), (busy, post)) = (wire.call(), wire.call());
     wire.stream(&post, "");
     for step in 0..5 {
         wire.wait(ms(900));
         wire.event(&post, "", post.progress(step));
     }
-    assert_eq!((wire.error(quiet), wire.outcome(busy)), (Error::TimedOut, None));
+    assert_eq!(
+        (wire.error(quiet), wire.outcome(busy)),
+        (Error::TimedOut, None)
+    );
     wire.wait(ms(500));
     assert_eq!(wire.error(busy), Error::TimedOut);
 }
@@ -22,14 +27,20 @@ fn cancelling_sends_a_notification_in_a_session_and_only_closes_the_response_in_
     let (call, post) = wire.call();
     wire.client.cancel(call, wire.now);
     wire.client.cancel(call, wire.now);
-    assert_eq!(wire.accept("notifications/cancelled").body["params"]["requestId"], post.body["id"]);
+    assert_eq!(
+        wire.accept("notifications/cancelled").body["params"]["requestId"],
+        post.body["id"]
+    );
     wire.answer(&post, json!({}));
     assert_eq!(wire.error(call), Error::Cancelled);
 
     let mut wire = Wire::stateless(config(|_| ()));
     let (call, post) = wire.call();
     wire.client.cancel(call, wire.now);
-    assert_eq!((wire.error(call), wire.open.contains(&post.on)), (Error::Cancelled, false));
+    assert_eq!(
+        (wire.error(call), wire.open.contains(&post.on)),
+        (Error::Cancelled, false)
+    );
     wire.expect_silence();
 }
 
@@ -44,7 +55,9 @@ fn calls_past_the_limit_wait_their_turn() {
 
 #[test]
 fn a_server_request_holds_off_the_time_out_and_its_answer_survives_a_cut() {
-    let mut wire = Wire::session(config(|it| (it.call_timeout, it.read_timeout) = (ms(1000), ms(99_000))));
+    let mut wire = Wire::session(config(|it| {
+        (it.call_timeout, it.read_timeout) = (ms(1000), ms(99_000))
+    }));
     let (call, post) = wire.call();
     wire.stream(&post, "");
     wire.event(
@@ -58,19 +71,36 @@ fn a_server_request_holds_off_the_time_out_and_its_answer_survives_a_cut() {
         (request.method(), request.params().text(), request.call()),
         ("x/any", r#"{"a":1}"#, Some(call))
     );
-    assert!(wire.client.respond(id, Ok(Json::new("{\n}").unwrap()), wire.now));
+    assert!(
+        wire.client
+            .respond(id, Ok(Json::new("{\n}").unwrap()), wire.now)
+    );
     assert!(!wire.client.respond(id, Ok(Json::EMPTY_OBJECT), wire.now));
     let answer = wire.next();
     wire.cut(&answer);
-    assert_eq!((wire.next().body, wire.outcome(call)), (post.result(json!({})), None));
+    assert_eq!(
+        (wire.next().body, wire.outcome(call)),
+        (post.result(json!({})), None)
+    );
 }
 
 #[test]
 fn pings_are_answered_and_a_cancelled_request_is_withdrawn() {
     let (mut wire, stream) = Wire::http_sse("");
-    wire.event(&stream, "", json!({"jsonrpc": "2.0", "id": "p", "method": "ping"}));
-    assert_eq!(wire.next().body, json!({"jsonrpc": "2.0", "id": "p", "result": {}}));
-    wire.event(&stream, "", json!({"jsonrpc": "2.0", "id": 0, "method": "roots/list"}));
+    wire.event(
+        &stream,
+        "",
+        json!({"jsonrpc": "2.0", "id": "p", "method": "ping"}),
+    );
+    assert_eq!(
+        wire.next().body,
+        json!({"jsonrpc": "2.0", "id": "p", "result": {}})
+    );
+    wire.event(
+        &stream,
+        "",
+        json!({"jsonrpc": "2.0", "id": 0, "method": "roots/list"}),
+    );
     wire.event(
         &stream,
         "",
@@ -87,7 +117,11 @@ fn a_flood_of_server_requests_opens_a_bounded_number_of_connections() {
     let (_, post) = wire.call();
     wire.stream(&post, "");
     for id in 0..1000 {
-        wire.event(&post, "", json!({"jsonrpc": "2.0", "id": id, "method": "roots/list"}));
+        wire.event(
+            &post,
+            "",
+            json!({"jsonrpc": "2.0", "id": id, "method": "roots/list"}),
+        );
     }
     assert_eq!((wire.requests().len(), wire.sent.len()), (4, 8));
 }
@@ -96,14 +130,19 @@ fn a_flood_of_server_requests_opens_a_bounded_number_of_connections() {
 fn each_input_round_is_a_new_request_with_only_that_rounds_answers_and_state() {
     let mut wire = Wire::stateless(config(|_| ()));
     let (call, first) = wire.call();
-    let asked = json!({"a": {"method": "roots/list"}, "b": {"method": "elicitation/create", "params": {}}});
+    let asked =
+        json!({"a": {"method": "roots/list"}, "b": {"method": "elicitation/create", "params": {}}});
     wire.answer(
         &first,
         json!({"resultType": "input_required", "inputRequests": asked, "requestState": "s\"1"}),
     );
     for (id, request) in wire.requests() {
         wire.expect_silence();
-        wire.client.respond(id, Ok(Json::new(&json!(request.method()).to_string()).unwrap()), wire.now);
+        wire.client.respond(
+            id,
+            Ok(Json::new(&json!(request.method()).to_string()).unwrap()),
+            wire.now,
+        );
     }
     let second = wire.expect("tools/call");
     assert_ne!(second.body["id"], first.body["id"]);
@@ -112,11 +151,17 @@ fn each_input_round_is_a_new_request_with_only_that_rounds_answers_and_state() {
         json!({"a": "roots/list", "b": "elicitation/create"})
     );
     assert_eq!(second.body["params"]["requestState"], "s\"1");
-    wire.answer(&second, json!({"resultType": "input_required", "requestState": "s2"}));
+    wire.answer(
+        &second,
+        json!({"resultType": "input_required", "requestState": "s2"}),
+    );
     let third = wire.expect("tools/call");
     assert_eq!(third.body["params"].get("inputResponses"), None);
     wire.answer(&third, json!({"text": "input_required"}));
-    assert_eq!(wire.outcome(call), Some(Ok(json!({"text": "input_required"}))));
+    assert_eq!(
+        wire.outcome(call),
+        Some(Ok(json!({"text": "input_required"})))
+    );
 }
 
 #[test]
@@ -125,7 +170,10 @@ fn endless_or_unanswered_input_rounds_end_the_call() {
     let call = wire.start();
     for _ in 0..4 {
         let post = wire.next();
-        wire.answer(&post, json!({"resultType": "input_required", "requestState": ""}));
+        wire.answer(
+            &post,
+            json!({"resultType": "input_required", "requestState": ""}),
+        );
     }
     assert!(matches!(wire.error(call), Error::BadReply(_)));
     let (call, post) = wire.call();
@@ -133,24 +181,37 @@ fn endless_or_unanswered_input_rounds_end_the_call() {
         &post,
         json!({"resultType": "input_required", "inputRequests": {"a": {"method": "roots/list"}}}),
     );
-    wire.client.respond(wire.requests()[0].0, Err(RpcError::internal("no")), wire.now);
+    wire.client.respond(
+        wire.requests()[0].0,
+        Err(RpcError::internal("no")),
+        wire.now,
+    );
     assert_eq!(wire.error(call), Error::Input(RpcError::internal("no")));
 }
 
 #[test]
 fn a_header_mismatch_fetches_the_schemas_and_repeats_the_call_once() {
     let mut wire = Wire::stateless(config(|_| ()));
-    let call = wire.client.call(Request::tool("wörk", json!({"region": "eu\r\nX: 1"})), wire.now);
+    let call = wire.client.call(
+        Request::tool("wörk", json!({"region": "eu\r\nX: 1"})),
+        wire.now,
+    );
     let post = wire.next();
     wire.reply(&post, 400, "", post.error(-32020, Value::Null));
     let tool = |name, header| json!({"name": name, "inputSchema": {"properties": {"region": {"type": "string", "x-mcp-header": header}}}});
     let page = wire.expect("tools/list");
-    wire.answer(&page, json!({"tools": [tool("broken", "a b")], "nextCursor": "2"}));
+    wire.answer(
+        &page,
+        json!({"tools": [tool("broken", "a b")], "nextCursor": "2"}),
+    );
     let page = wire.expect("tools/list");
     wire.answer(&page, json!({"tools": [tool("wörk", "Region")]}));
     let post = wire.expect("tools/call");
     assert_eq!(post.header("mcp-name"), Some("=?base64?d8O2cms=?="));
-    assert_eq!(post.header("mcp-param-region"), Some("=?base64?ZXUNClg6IDE=?="));
+    assert_eq!(
+        post.header("mcp-param-region"),
+        Some("=?base64?ZXUNClg6IDE=?=")
+    );
     wire.reply(&post, 400, "", post.error(-32020, Value::Null));
     assert_eq!(wire.error(call).rpc().unwrap().code, -32020);
     assert!(matches!(wire.events()[..], [Event::ToolRejected { name, .. }] if name == "broken"));
@@ -160,12 +221,19 @@ fn a_header_mismatch_fetches_the_schemas_and_repeats_the_call_once() {
 fn the_applications_own_meta_is_merged_and_bad_parameters_fail_their_call() {
     let mut wire = Wire::stateless(config(|_| ()));
     let params = json!({"uri": "a:1", "_meta": {"trace": 1, "progressToken": "mine"}});
-    wire.client.call(Request::new("resources/read", params), wire.now);
+    wire.client
+        .call(Request::new("resources/read", params), wire.now);
     let post = wire.next();
     let meta = &post.body["params"]["_meta"];
-    assert_eq!((&meta["trace"], &meta["progressToken"]), (&json!(1), &post.body["id"]));
     assert_eq!(
-        (meta["io.modelcontextprotocol/protocolVersion"].as_str(), post.header("mcp-name")),
+        (&meta["trace"], &meta["progressToken"]),
+        (&json!(1), &post.body["id"])
+    );
+    assert_eq!(
+        (
+            meta["io.modelcontextprotocol/protocolVersion"].as_str(),
+            post.header("mcp-name")
+        ),
         (Some("2026-07-28"), Some("a:1"))
     );
     for request in [Request::new("x", [1]), Request::tool("x", 1)] {
@@ -178,8 +246,16 @@ fn the_applications_own_meta_is_merged_and_bad_parameters_fail_their_call() {
 fn a_result_type_that_no_declared_extension_can_explain_is_invalid() {
     let cases = [
         (json!({}), json!({"resultType": "task"}), false),
-        (json!({}), json!({"resultType": "complete", "data": {"resultType": "matrix"}}), true),
-        (json!({"extensions": {"io.modelcontextprotocol/tasks": {}}}), json!({"resultType": "task"}), true),
+        (
+            json!({}),
+            json!({"resultType": "complete", "data": {"resultType": "matrix"}}),
+            true,
+        ),
+        (
+            json!({"extensions": {"io.modelcontextprotocol/tasks": {}}}),
+            json!({"resultType": "task"}),
+            true,
+        ),
     ];
     for (capabilities, result, is_valid) in cases {
         let mut wire = Wire::stateless(config(|it| it.capabilities = capabilities));

@@ -23,7 +23,12 @@ fn a_server_that_drops_the_revision_in_use_is_found_anew_and_gets_the_refused_ca
     let call = wire.start();
     for method in ["tools/call", "server/discover"] {
         let post = wire.expect(method);
-        wire.reply(&post, 400, "", post.error(-32022, json!({"supported": ["2025-11-25"]})));
+        wire.reply(
+            &post,
+            400,
+            "",
+            post.error(-32022, json!({"supported": ["2025-11-25"]})),
+        );
     }
     wire.initialize("s1");
     let again = wire.expect("tools/call");
@@ -47,14 +52,25 @@ fn a_stateless_server_that_missed_the_probe_is_asked_again_however_it_refuses_in
 #[test]
 fn only_a_refusal_that_precedes_any_work_says_that_the_call_did_not_run() {
     let mut wire = Wire::session(config(|_| ()));
-    for (code, may_have_run) in [(-32601, false), (-32602, false), (-32603, true), (-32800, true), (7, true)]
-    {
+    for (code, may_have_run) in [
+        (-32601, false),
+        (-32602, false),
+        (-32603, true),
+        (-32800, true),
+        (7, true),
+    ] {
         let (call, post) = wire.call();
         wire.reply(&post, 200, "", post.error(code, Value::Null));
         assert_eq!(wire.error(call).may_have_run(), may_have_run, "{code}");
     }
     // tower-http answers 408 when a handler takes too long.
-    for (status, may_have_run) in [(303, true), (408, true), (413, false), (429, false), (504, true)] {
+    for (status, may_have_run) in [
+        (303, true),
+        (408, true),
+        (413, false),
+        (429, false),
+        (504, true),
+    ] {
         let (call, post) = wire.call();
         wire.reply(&post, status, "", "");
         assert_eq!(wire.error(call).may_have_run(), may_have_run, "{status}");
@@ -66,7 +82,10 @@ fn events_that_make_no_claim_to_be_json_rpc_are_passed_over() {
     let (mut wire, stream) = Wire::http_sse("");
     let (call, post) = wire.call();
     wire.reply(&post, 202, "", "");
-    wire.chunk(&stream, "data: ping\n\ndata: {\"type\":\"heartbeat\"}\n\ndata: [DONE]\n\n");
+    wire.chunk(
+        &stream,
+        "data: ping\n\ndata: {\"type\":\"heartbeat\"}\n\ndata: [DONE]\n\n",
+    );
     wire.event(&stream, "", post.result(json!({})));
     assert_eq!(wire.outcome(call), Some(Ok(json!({}))));
 }
@@ -74,7 +93,10 @@ fn events_that_make_no_claim_to_be_json_rpc_are_passed_over() {
 #[test]
 fn an_http_sse_server_may_hold_a_post_until_its_call_is_done() {
     let (mut wire, stream) = Wire::http_sse("");
-    let call = wire.client.call(Request::tool("work", ()).with_timeout(ms(300_000)), wire.now);
+    let call = wire.client.call(
+        Request::tool("work", ()).with_timeout(ms(300_000)),
+        wire.now,
+    );
     let post = wire.next();
     wire.wait(ms(200_000));
     wire.event(&stream, "", post.result(json!({})));
@@ -96,7 +118,11 @@ fn a_quiet_listen_stream_with_no_event_ids_is_replaced_ever_more_rarely() {
         (get.at - heard).as_secs()
     };
     assert_eq!([0; 7].map(&mut life), [45, 90, 180, 360, 720, 1440, 1440]);
-    assert_eq!([100, 0].map(&mut life), [1440, 45], "keep-alives make silence suspect again");
+    assert_eq!(
+        [100, 0].map(&mut life),
+        [1440, 45],
+        "keep-alives make silence suspect again"
+    );
 }
 
 #[test]
@@ -110,8 +136,13 @@ fn compression_is_declined_and_named_if_it_comes_anyway() {
 
 #[test]
 fn retry_after_is_read_as_seconds_or_as_a_date_by_the_servers_clock() {
-    let dated = "Date: Sun, 06 Nov 1994 08:49:37 GMT\r\nRetry-After: Sun, 06 Nov 1994 08:49:44 GMT\r\n";
-    for headers in ["Retry-After: 7\r\n", dated, "Retry-After: Thu, 01 Jan 1970 00:00:07 GMT\r\n"] {
+    let dated =
+        "Date: Sun, 06 Nov 1994 08:49:37 GMT\r\nRetry-After: Sun, 06 Nov 1994 08:49:44 GMT\r\n";
+    for headers in [
+        "Retry-After: 7\r\n",
+        dated,
+        "Retry-After: Thu, 01 Jan 1970 00:00:07 GMT\r\n",
+    ] {
         let mut wire = Wire::session(Config::default());
         let get = wire.next();
         wire.reply(&get, 503, headers, "");
@@ -133,10 +164,19 @@ fn a_short_retry_does_not_hammer_a_server_that_is_down() {
 
 #[test]
 fn a_connection_is_dropped_before_the_keep_alive_time_out_that_the_server_names() {
-    for (header, idle) in [("timeout=2, max=100", 1000), ("max=9,Timeout=1", 500), ("timeout=75", 4000)] {
+    for (header, idle) in [
+        ("timeout=2, max=100", 1000),
+        ("max=9,Timeout=1", 500),
+        ("timeout=75", 4000),
+    ] {
         let mut wire = Wire::stateless(config(|_| ()));
         let (_, post) = wire.call();
-        wire.reply(&post, 200, &format!("Keep-Alive: {header}\r\n"), post.result(json!({})));
+        wire.reply(
+            &post,
+            200,
+            &format!("Keep-Alive: {header}\r\n"),
+            post.result(json!({})),
+        );
         wire.wait(ms(idle - 1));
         assert_eq!(wire.open.len(), 1, "{header}");
         wire.wait(ms(1));
@@ -149,15 +189,26 @@ fn a_redirect_that_is_not_followed_names_its_target_but_not_the_query() {
     let mut wire = Wire::session(config(|_| ()));
     for status in [301, 307] {
         let (call, post) = wire.call();
-        wire.reply(&post, status, "Location: https://mcp.test/a/mcp?key=secret\r\n", "");
+        wire.reply(
+            &post,
+            status,
+            "Location: https://mcp.test/a/mcp?key=secret\r\n",
+            "",
+        );
         let error = wire.error(call).to_string();
-        assert!(error.contains("https://mcp.test/a/mcp") && !error.contains("secret"), "{error}");
+        assert!(
+            error.contains("https://mcp.test/a/mcp") && !error.contains("secret"),
+            "{error}"
+        );
     }
 }
 
 #[test]
 fn a_url_may_have_a_query_and_no_path_or_a_fragment() {
-    for (url, line) in [("http://mcp.test?a=b", "POST /?a=b"), ("http://mcp.test/x#y", "POST /x")] {
+    for (url, line) in [
+        ("http://mcp.test?a=b", "POST /?a=b"),
+        ("http://mcp.test/x#y", "POST /x"),
+    ] {
         let client = Client::new(url, Config::default(), [1; 32], Time::EPOCH).unwrap();
         assert_eq!(Wire::around(client).next().line, line);
     }
@@ -187,8 +238,19 @@ fn a_403_asks_for_a_token_only_if_it_wants_more_scope() {
     assert_eq!(wire.error(call).status(), Some(403));
 
     let (_, post) = wire.call();
-    wire.reply(&post, 403, "WWW-Authenticate: Bearer error=\"insufficient_scope\", scope=\"w\"\r\n", "");
-    assert!(matches!(wire.outputs.last(), Some(Output::TokenNeeded { challenge: Some(_) })));
+    wire.reply(
+        &post,
+        403,
+        "WWW-Authenticate: Bearer error=\"insufficient_scope\", scope=\"w\"\r\n",
+        "",
+    );
+    assert!(matches!(
+        wire.outputs.last(),
+        Some(Output::TokenNeeded { challenge: Some(_) })
+    ));
     wire.client.set_token(Some("wide"), wire.now).unwrap();
-    assert_eq!(wire.expect("tools/call").header("authorization"), Some("Bearer wide"));
+    assert_eq!(
+        wire.expect("tools/call").header("authorization"),
+        Some("Bearer wide")
+    );
 }

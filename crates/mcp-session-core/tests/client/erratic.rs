@@ -8,7 +8,10 @@ struct Dice(u64);
 
 impl Dice {
     fn roll(&mut self, sides: usize) -> usize {
-        self.0 = self.0.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
+        self.0 = self
+            .0
+            .wrapping_mul(6_364_136_223_846_793_005)
+            .wrapping_add(1_442_695_040_888_963_407);
         (self.0 >> 33) as usize % sides
     }
 }
@@ -28,17 +31,30 @@ fn react(wire: &mut Wire, dice: &mut Dice, to: &Sent, about: &Sent, legacy: bool
         _ if to.line.starts_with("POST /a/mcp") && legacy => wire.reply(to, 405, "", ""),
         _ if to.line.starts_with("POST /a/messages") => wire.reply(to, 202, "", ""),
         4..=14 if to.line.starts_with("POST") => {
-            let session = if dice.roll(8) > 0 { format!("Mcp-Session-Id: {id}\r\n") } else { String::new() };
-            let discovery = json!({"supportedVersions": (["2026-07-28", "2025-11-25"][..dice.roll(3)])});
+            let session = if dice.roll(8) > 0 {
+                format!("Mcp-Session-Id: {id}\r\n")
+            } else {
+                String::new()
+            };
+            let discovery =
+                json!({"supportedVersions": (["2026-07-28", "2025-11-25"][..dice.roll(3)])});
             let is_probe = to.body["method"] == "server/discover";
-            wire.reply(to, 200, &session, to.result(if is_probe { discovery } else { result }));
+            wire.reply(
+                to,
+                200,
+                &session,
+                to.result(if is_probe { discovery } else { result }),
+            );
         }
         _ => {
             wire.stream(to, "");
             let cursor = if dice.roll(4) > 0 { id.as_str() } else { "" };
             wire.chunk(
                 to,
-                format!("id: {cursor}\nevent: endpoint\ndata: messages?s={}\n\n", dice.roll(5) / 4),
+                format!(
+                    "id: {cursor}\nevent: endpoint\ndata: messages?s={}\n\n",
+                    dice.roll(5) / 4
+                ),
             );
             if dice.roll(2) == 0 {
                 wire.event(to, cursor, about.result(result));
@@ -54,24 +70,35 @@ fn every_call_ends_once_and_is_sent_again_only_after_a_refusal() {
     for seed in 0..600 {
         let mut dice = Dice(seed);
         let legacy = seed % 3 == 0;
-        let mut config =
-            config(|it| (it.listen, it.max_in_flight, it.asks_for_tokens) = (true, 4, seed % 2 == 0));
+        let mut config = config(|it| {
+            (it.listen, it.max_in_flight, it.asks_for_tokens) = (true, 4, seed % 2 == 0)
+        });
         config.log_level = (seed % 5 < 2).then_some(mcp_session_core::LogLevel::Info);
         let mut wire = Wire::new(config);
-        let (mut calls, mut answered, mut maybe_run) = (Vec::new(), Vec::<Sent>::new(), BTreeSet::new());
+        let (mut calls, mut answered, mut maybe_run) =
+            (Vec::new(), Vec::<Sent>::new(), BTreeSet::new());
         for step in 0..150 {
             wire.pump();
-            let old = answered.len().checked_sub(1 + dice.roll(6)).map(|at| &answered[at]);
+            let old = answered
+                .len()
+                .checked_sub(1 + dice.roll(6))
+                .map(|at| &answered[at]);
             match (dice.roll(20), old) {
-                (0..=2, _) => calls.push(
-                    wire.client.call(Request::tool("work", json!({"n": step})).with_progress(), wire.now),
-                ),
+                (0..=2, _) => calls.push(wire.client.call(
+                    Request::tool("work", json!({"n": step})).with_progress(),
+                    wire.now,
+                )),
                 (3, _) => wire.wait(ms([50, 300, 3000, 50_000][dice.roll(4)])),
-                (4, _) if !calls.is_empty() => wire.client.cancel(calls[dice.roll(calls.len())], wire.now),
+                (4, _) if !calls.is_empty() => {
+                    wire.client.cancel(calls[dice.roll(calls.len())], wire.now)
+                }
                 (5, _) => wire.client.set_token(Some("t"), wire.now).unwrap(),
                 (6, _) => wire.refuses = dice.roll(6) == 0,
                 (7, _) => calls.push(wire.client.subscribe(
-                    Subscription { uris: vec![step.to_string()], ..Default::default() },
+                    Subscription {
+                        uris: vec![step.to_string()],
+                        ..Default::default()
+                    },
                     wire.now,
                 )),
                 (8, Some(old)) => wire.cut(old),
@@ -83,13 +110,21 @@ fn every_call_ends_once_and_is_sent_again_only_after_a_refusal() {
                             json!({"protocolVersion": "2024-11-05", "capabilities": {"logging": {}}}),
                         ),
                     };
-                    let stream = answered.iter().rfind(|it| it.line.starts_with("GET")).filter(|_| legacy);
+                    let stream = answered
+                        .iter()
+                        .rfind(|it| it.line.starts_with("GET"))
+                        .filter(|_| legacy);
                     wire.event(stream.unwrap_or(old), "e", message);
                 }
                 _ => {
-                    let Some(sent) = wire.sent.pop_front() else { continue };
+                    let Some(sent) = wire.sent.pop_front() else {
+                        continue;
+                    };
                     let call = sent.body["params"]["arguments"]["n"].as_u64();
-                    assert!(call.is_none_or(|n| maybe_run.insert(n)), "seed {seed}: sent twice: {sent:?}");
+                    assert!(
+                        call.is_none_or(|n| maybe_run.insert(n)),
+                        "seed {seed}: sent twice: {sent:?}"
+                    );
                     if react(&mut wire, &mut dice, &sent, old.unwrap_or(&sent), legacy) {
                         call.map(|n| maybe_run.remove(&n));
                     }
@@ -103,23 +138,38 @@ fn every_call_ends_once_and_is_sent_again_only_after_a_refusal() {
                     Client::restore(&saved, Config::default(), [3; 32], Time::EPOCH).unwrap();
                 let mut restored = Wire::around(client);
                 restored.wait(ms(61_000));
-                assert!(calls.iter().all(|call| restored.outcome(*call).is_some()), "seed {seed}");
+                assert!(
+                    calls.iter().all(|call| restored.outcome(*call).is_some()),
+                    "seed {seed}"
+                );
             }
         }
         wire.wait(ms(200_000));
         for call in calls {
             results += u32::from(
-                wire.outcome(call).unwrap_or_else(|| panic!("seed {seed}: {call:?} hangs")).is_ok(),
+                wire.outcome(call)
+                    .unwrap_or_else(|| panic!("seed {seed}: {call:?} hangs"))
+                    .is_ok(),
             );
         }
         wire.client.close(wire.now);
         wire.wait(ms(3000));
         assert_eq!(
-            wire.outputs.iter().filter(|it| matches!(it, Output::Closed(_))).count(),
+            wire.outputs
+                .iter()
+                .filter(|it| matches!(it, Output::Closed(_)))
+                .count(),
             1,
             "seed {seed}"
         );
-        assert_eq!((wire.open.len(), wire.client.deadline()), (0, None), "seed {seed}");
+        assert_eq!(
+            (wire.open.len(), wire.client.deadline()),
+            (0, None),
+            "seed {seed}"
+        );
     }
-    assert!(results > 400, "only {results} calls got through, so little was tried");
+    assert!(
+        results > 400,
+        "only {results} calls got through, so little was tried"
+    );
 }

@@ -20,8 +20,22 @@ fn every_way_that_an_older_server_meets_the_probe_leads_to_initialize() {
     let reactions: [fn(&mut Wire, &Sent); 11] = [
         |wire, probe| wire.reply(probe, 200, "", probe.error(-32601, Value::Null)),
         |wire, probe| wire.reply(probe, 200, "", probe.error(-32602, Value::Null)),
-        |wire, probe| wire.reply(probe, 400, "", r#"{"jsonrpc":"2.0","id":null,"error":{"code":-32000}}"#),
-        |wire, probe| wire.reply(probe, 200, "", r#"{"jsonrpc":"2.0","error":{"code":-32000}}"#),
+        |wire, probe| {
+            wire.reply(
+                probe,
+                400,
+                "",
+                r#"{"jsonrpc":"2.0","id":null,"error":{"code":-32000}}"#,
+            )
+        },
+        |wire, probe| {
+            wire.reply(
+                probe,
+                200,
+                "",
+                r#"{"jsonrpc":"2.0","error":{"code":-32000}}"#,
+            )
+        },
         |wire, probe| wire.reply(probe, 400, "", ""),
         |wire, probe| wire.reply(probe, 404, "", "<html>"),
         |wire, probe| wire.reply(probe, 405, "", ""),
@@ -58,8 +72,7 @@ fn when_nothing_works_the_error_lists_every_attempt_and_ends_waiting_calls() {
     for status in [400, 405, 404] {
         wire.refuse_next(status);
     }
-    let expected =
-        "found no MCP server there; server/discover: HTTP 400; initialize: HTTP 405; HTTP+SSE: HTTP 404";
+    let expected = "found no MCP server there; server/discover: HTTP 400; initialize: HTTP 405; HTTP+SSE: HTTP 404";
     assert_eq!(wire.failure().to_string(), expected);
     assert!(!wire.error(call).may_have_run());
 }
@@ -69,7 +82,12 @@ fn an_unsupported_version_error_is_a_list_to_pick_from() {
     let refused = |supported: &str| {
         let mut wire = Wire::new(config(|_| ()));
         let probe = wire.next();
-        wire.reply(&probe, 400, "", probe.error(-32022, json!({"supported": [supported]})));
+        wire.reply(
+            &probe,
+            400,
+            "",
+            probe.error(-32022, json!({"supported": [supported]})),
+        );
         wire
     };
     let mut wire = refused("2025-06-18");
@@ -78,10 +96,17 @@ fn an_unsupported_version_error_is_a_list_to_pick_from() {
 
     let mut wire = refused("2026-07-28");
     let probe = wire.expect("server/discover");
-    wire.reply(&probe, 400, "", probe.error(-32022, json!({"supported": ["2026-07-28"]})));
+    wire.reply(
+        &probe,
+        400,
+        "",
+        probe.error(-32022, json!({"supported": ["2026-07-28"]})),
+    );
     assert!(matches!(wire.failure(), Error::Handshake(attempts) if attempts.len() == 2));
 
-    assert!(matches!(refused("2099-01-01").failure(), Error::Handshake(attempts) if attempts.len() == 1));
+    assert!(
+        matches!(refused("2099-01-01").failure(), Error::Handshake(attempts) if attempts.len() == 1)
+    );
 }
 
 #[test]
@@ -89,7 +114,12 @@ fn a_stateless_server_too_slow_for_the_probe_is_still_found() {
     let mut wire = Wire::new(config(|_| ()));
     wire.expect("server/discover");
     let initialize = wire.expect("initialize");
-    wire.reply(&initialize, 400, "", initialize.error(-32022, json!({"supported": ["2026-07-28"]})));
+    wire.reply(
+        &initialize,
+        400,
+        "",
+        initialize.error(-32022, json!({"supported": ["2026-07-28"]})),
+    );
     let probe = wire.expect("server/discover");
     wire.wait(ms(20_000));
     wire.answer(&probe, json!({"supportedVersions": ["2026-07-28"]}));
@@ -101,9 +131,19 @@ fn a_refusal_of_access_is_reported_with_its_challenge_and_nothing_else_is_tried(
     for status in [401, 403, 429] {
         let mut wire = Wire::new(config(|_| ()));
         let probe = wire.next();
-        wire.reply(&probe, status, "WWW-Authenticate: Bearer scope=\"a\"\r\n", "");
-        let Error::Http(refusal) = wire.failure() else { panic!() };
-        assert_eq!((refusal.status, refusal.challenge.as_deref()), (status, Some("Bearer scope=\"a\"")));
+        wire.reply(
+            &probe,
+            status,
+            "WWW-Authenticate: Bearer scope=\"a\"\r\n",
+            "",
+        );
+        let Error::Http(refusal) = wire.failure() else {
+            panic!()
+        };
+        assert_eq!(
+            (refusal.status, refusal.challenge.as_deref()),
+            (status, Some("Bearer scope=\"a\""))
+        );
         wire.expect_silence();
     }
 }
@@ -130,13 +170,20 @@ fn by_default_a_session_is_taken_where_one_is_issued() {
 #[test]
 fn a_setting_prefers_the_newest_revision_or_pins_one() {
     assert_eq!(offered_both(Revision::Newest).found(), STATELESS);
-    assert_eq!(offered_both(Revision::Exactly(Version::V2026_07_28)).found(), STATELESS);
+    assert_eq!(
+        offered_both(Revision::Exactly(Version::V2026_07_28)).found(),
+        STATELESS
+    );
 
-    let mut wire = Wire::new(config(|it| it.revision = Revision::Exactly(Version::V2026_07_28)));
+    let mut wire = Wire::new(config(|it| {
+        it.revision = Revision::Exactly(Version::V2026_07_28)
+    }));
     wire.refuse_next(400);
     assert!(matches!(wire.failure(), Error::Handshake(_)));
 
-    let mut wire = Wire::new(config(|it| it.revision = Revision::Exactly(Version::V2025_06_18)));
+    let mut wire = Wire::new(config(|it| {
+        it.revision = Revision::Exactly(Version::V2025_06_18)
+    }));
     let initialize = wire.expect("initialize");
     wire.answer(&initialize, json!({"protocolVersion": "2025-03-26"}));
     assert!(wire.failure().to_string().contains("it chose '2025-03-26'"));
@@ -144,28 +191,66 @@ fn a_setting_prefers_the_newest_revision_or_pins_one() {
 
 #[test]
 fn the_log_level_is_set_before_any_call_goes_out() {
-    let mut wire = Wire::new(config(|it| it.log_level = Some(mcp_session_core::LogLevel::Error)));
+    let mut wire = Wire::new(config(|it| {
+        it.log_level = Some(mcp_session_core::LogLevel::Error)
+    }));
     wire.start();
     wire.refuse_next(400);
     let initialize = wire.next();
-    wire.answer(&initialize, json!({"protocolVersion": "2025-06-18", "capabilities": {"logging": {}}}));
+    wire.answer(
+        &initialize,
+        json!({"protocolVersion": "2025-06-18", "capabilities": {"logging": {}}}),
+    );
     wire.accept("notifications/initialized");
     let level = wire.expect("logging/setLevel");
-    assert_eq!((&level.body["params"]["level"], wire.sent.len()), (&json!("error"), 0));
+    assert_eq!(
+        (&level.body["params"]["level"], wire.sent.len()),
+        (&json!("error"), 0)
+    );
     wire.answer(&level, json!({}));
-    assert_eq!(wire.expect("tools/call").header("mcp-protocol-version"), Some("2025-06-18"));
+    assert_eq!(
+        wire.expect("tools/call").header("mcp-protocol-version"),
+        Some("2025-06-18")
+    );
     assert_eq!(wire.found().0, Dialect::Sessionless);
 }
 
 #[test]
 fn unusable_urls_and_headers_are_refused_by_name() {
-    let fault = |url, config| Client::new(url, config, [0; 32], Time::EPOCH).unwrap_err().to_string();
-    for url in ["mcp.test/mcp", "ftp://mcp.test", "http://mcp.test:99999/", "http://a b/", ""] {
+    let fault = |url, config| {
+        Client::new(url, config, [0; 32], Time::EPOCH)
+            .unwrap_err()
+            .to_string()
+    };
+    for url in [
+        "mcp.test/mcp",
+        "ftp://mcp.test",
+        "http://mcp.test:99999/",
+        "http://a b/",
+        "",
+    ] {
         assert!(fault(url, Config::default()).contains("URL"), "{url}");
     }
-    for (name, value) in [("X-A", "1\r\nX-B: 2"), ("Content-Length", "1"), ("X A", "1")] {
-        assert!(fault(URL, config(|it| it.headers.push((name.into(), value.into())))).contains(name));
+    for (name, value) in [
+        ("X-A", "1\r\nX-B: 2"),
+        ("Content-Length", "1"),
+        ("X A", "1"),
+    ] {
+        assert!(
+            fault(
+                URL,
+                config(|it| it.headers.push((name.into(), value.into())))
+            )
+            .contains(name)
+        );
     }
     let client = Client::new("https://[::1]/mcp", Config::default(), [0; 32], Time::EPOCH).unwrap();
-    assert_eq!(client.origin(), &Origin { tls: true, host: "::1".into(), port: 443 });
+    assert_eq!(
+        client.origin(),
+        &Origin {
+            tls: true,
+            host: "::1".into(),
+            port: 443
+        }
+    );
 }

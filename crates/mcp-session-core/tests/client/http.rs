@@ -22,9 +22,19 @@ fn events_are_parsed_as_the_standard_says_however_the_bytes_are_split() {
                 ),
                 false => format!("HTTP/1.1 103 Early Hints\r\n\r\n{STREAM}\r\n{body}"),
             };
-            response.as_bytes().chunks(piece).for_each(|bytes| wire.raw(&post, bytes));
-            assert_eq!((wire.outcome(call), wire.steps()), (Some(Ok(json!({"a": "é世"}))), vec![1.0, 2.0]));
-            assert_eq!(wire.call().1.on == post.on, chunked, "only a framed response frees its connection");
+            response
+                .as_bytes()
+                .chunks(piece)
+                .for_each(|bytes| wire.raw(&post, bytes));
+            assert_eq!(
+                (wire.outcome(call), wire.steps()),
+                (Some(Ok(json!({"a": "é世"}))), vec![1.0, 2.0])
+            );
+            assert_eq!(
+                wire.call().1.on == post.on,
+                chunked,
+                "only a framed response frees its connection"
+            );
         }
     }
 }
@@ -33,9 +43,21 @@ fn events_are_parsed_as_the_standard_says_however_the_bytes_are_split() {
 fn bad_input_fails_its_call_with_the_cause_and_spares_the_others() {
     let chunked = "HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n";
     let cases = [
-        ("HTTP/1.1 200 OK\r\nContent-Length: 99999999999\r\n\r\n".into(), "", "longer than 1000 bytes"),
-        ("HTTP/1.1 200 OK\r\n\r\n".into(), "endless ", "longer than 1000 bytes"),
-        (format!("{STREAM}\r\nid: 1\n\ndata: "), "endless ", "longer than 1000 bytes"),
+        (
+            "HTTP/1.1 200 OK\r\nContent-Length: 99999999999\r\n\r\n".into(),
+            "",
+            "longer than 1000 bytes",
+        ),
+        (
+            "HTTP/1.1 200 OK\r\n\r\n".into(),
+            "endless ",
+            "longer than 1000 bytes",
+        ),
+        (
+            format!("{STREAM}\r\nid: 1\n\ndata: "),
+            "endless ",
+            "longer than 1000 bytes",
+        ),
         (format!("{STREAM}\r\n"), "data:\n", "longer than 1000 bytes"),
         ("HTTP/1.1 200 OK\r\nX: ".into(), "endless ", "head"),
         (format!("{chunked}0\r\nX: "), "endless ", "HTTP"),
@@ -46,8 +68,16 @@ fn bad_input_fails_its_call_with_the_cause_and_spares_the_others() {
             "",
             "not valid JSON",
         ),
-        (format!("{STREAM}\r\nid: 1\ndata: {{\"jsonrpc\n\n"), "", "not valid JSON"),
-        (format!("{STREAM}\r\ndata: {{\"result\":{}\n\n", "[".repeat(200)), "", "nest"),
+        (
+            format!("{STREAM}\r\nid: 1\ndata: {{\"jsonrpc\n\n"),
+            "",
+            "not valid JSON",
+        ),
+        (
+            format!("{STREAM}\r\ndata: {{\"result\":{}\n\n", "[".repeat(200)),
+            "",
+            "nest",
+        ),
         ("HTTP/1.1 500 Oops\r\n\r\n".into(), "endless ", "HTTP 500"),
     ];
     for (start, filler, cause) in cases {
@@ -56,7 +86,10 @@ fn bad_input_fails_its_call_with_the_cause_and_spares_the_others() {
         wire.raw(&post, &start);
         (0..10).for_each(|_| wire.raw(&post, filler.repeat(1000)));
         let error = wire.error(bad).to_string();
-        assert!(error.contains(cause) && !wire.open.contains(&post.on), "{start}: {error}");
+        assert!(
+            error.contains(cause) && !wire.open.contains(&post.on),
+            "{start}: {error}"
+        );
         wire.answer(&other, json!({}));
         assert_eq!(wire.outcome(good), Some(Ok(json!({}))));
     }
@@ -90,7 +123,10 @@ fn only_a_few_same_origin_307s_and_308s_are_followed() {
     ] {
         let (call, post) = wire.call();
         wire.reply(&post, 307, &format!("Location: {location}\r\n"), "");
-        assert!(wire.error(call).to_string().contains("another origin"), "{location}");
+        assert!(
+            wire.error(call).to_string().contains("another origin"),
+            "{location}"
+        );
     }
     for status in [301, 302, 303] {
         let (call, post) = wire.call();
@@ -105,16 +141,26 @@ fn an_endpoint_on_another_origin_is_refused() {
     let mut wire = Wire::new(config(|it| it.force_http_sse = true));
     let stream = wire.next();
     wire.stream(&stream, "");
-    wire.chunk(&stream, "event: endpoint\ndata: http://other.test/messages\n\n");
+    wire.chunk(
+        &stream,
+        "event: endpoint\ndata: http://other.test/messages\n\n",
+    );
     assert!(wire.failure().to_string().contains("another origin"));
     wire.expect_silence();
 }
 
 #[test]
 fn cookies_are_sent_back_until_they_are_removed() {
-    let mut wire = Wire::new(config(|it| it.headers.push(("Cookie".into(), "own=1".into()))));
+    let mut wire = Wire::new(config(|it| {
+        it.headers.push(("Cookie".into(), "own=1".into()))
+    }));
     let probe = wire.next();
-    wire.reply(&probe, 400, "Set-Cookie: a=x=; Path=/; HttpOnly\r\nSet-Cookie: b=2\r\n", "");
+    wire.reply(
+        &probe,
+        400,
+        "Set-Cookie: a=x=; Path=/; HttpOnly\r\nSet-Cookie: b=2\r\n",
+        "",
+    );
     wire.initialize("s1");
     let (_, post) = wire.call();
     assert_eq!(post.header("cookie"), Some("own=1; a=x=; b=2"));
@@ -125,8 +171,15 @@ fn cookies_are_sent_back_until_they_are_removed() {
 #[test]
 fn a_notification_may_be_accepted_with_any_success() {
     let mut wire = Wire::session(config(|_| ()));
-    for (status, body) in [(202, ""), (204, ""), (200, "OK"), (200, r#"{"jsonrpc":"2.0","result":{}}"#)] {
-        let call = wire.client.call(Request::notification("x/changed", ()), wire.now);
+    for (status, body) in [
+        (202, ""),
+        (204, ""),
+        (200, "OK"),
+        (200, r#"{"jsonrpc":"2.0","result":{}}"#),
+    ] {
+        let call = wire
+            .client
+            .call(Request::notification("x/changed", ()), wire.now);
         let post = wire.next();
         assert_eq!(post.body.get("id"), None);
         wire.reply(&post, status, "", body);
@@ -148,19 +201,34 @@ fn a_401_asks_once_for_a_token_and_each_refused_request_is_sent_once_more() {
     let mut wire = Wire::new(config(|it| it.asks_for_tokens = true));
     (0..4).for_each(|_| wire.expect_silence());
     wire.client.set_token(Some("old"), wire.now).unwrap();
-    assert_eq!(wire.refuse_next(400).header("authorization"), Some("Bearer old"));
+    assert_eq!(
+        wire.refuse_next(400).header("authorization"),
+        Some("Bearer old")
+    );
     wire.initialize("s1");
     let calls = [wire.call(), wire.call()];
-    calls.iter().for_each(|(_, post)| wire.reply(post, 401, "WWW-Authenticate: Bearer error=\"x\"\r\n", ""));
-    let asked = wire.outputs.iter().filter_map(|it| {
-        if let Output::TokenNeeded { challenge } = it { Some(challenge.as_deref()) } else { None }
+    calls.iter().for_each(|(_, post)| {
+        wire.reply(post, 401, "WWW-Authenticate: Bearer error=\"x\"\r\n", "")
     });
-    assert_eq!(asked.collect::<Vec<_>>(), [None, Some("Bearer error=\"x\"")]);
+    let asked = wire.outputs.iter().filter_map(|it| {
+        if let Output::TokenNeeded { challenge } = it {
+            Some(challenge.as_deref())
+        } else {
+            None
+        }
+    });
+    assert_eq!(
+        asked.collect::<Vec<_>>(),
+        [None, Some("Bearer error=\"x\"")]
+    );
     wire.client.set_token(Some("new"), wire.now).unwrap();
     let again = wire.next();
     assert_eq!(again.header("authorization"), Some("Bearer new"));
     wire.answer(&again, json!({}));
     wire.refuse_next(401);
-    assert_eq!((wire.outcome(calls[0].0), wire.error(calls[1].0).status()), (Some(Ok(json!({}))), Some(401)));
+    assert_eq!(
+        (wire.outcome(calls[0].0), wire.error(calls[1].0).status()),
+        (Some(Ok(json!({}))), Some(401))
+    );
     assert!(wire.client.set_token(Some("a\r\nX: 1"), wire.now).is_err());
 }

@@ -12,7 +12,11 @@ fn streaming(wire: &mut Wire) -> (CallId, Sent) {
 
 #[test]
 fn a_cut_stream_resumes_from_its_last_whole_event_at_any_version() {
-    for version in [Version::V2024_11_05, Version::V2025_03_26, Version::V2025_11_25] {
+    for version in [
+        Version::V2024_11_05,
+        Version::V2025_03_26,
+        Version::V2025_11_25,
+    ] {
         let mut wire = Wire::new(config(|it| it.revision = Revision::Exactly(version)));
         wire.initialize("s1");
         let (call, post) = streaming(&mut wire);
@@ -21,7 +25,10 @@ fn a_cut_stream_resumes_from_its_last_whole_event_at_any_version() {
         // The cursor outlives connections that deliver nothing.
         for _ in 0..3 {
             let get = wire.next();
-            assert_eq!((get.header("last-event-id"), get.header("mcp-session-id")), (Some("e1"), Some("s1")));
+            assert_eq!(
+                (get.header("last-event-id"), get.header("mcp-session-id")),
+                (Some("e1"), Some("s1"))
+            );
             wire.stream(&get, "");
             wire.chunk(&get, "");
         }
@@ -29,7 +36,10 @@ fn a_cut_stream_resumes_from_its_last_whole_event_at_any_version() {
         wire.stream(&get, "");
         wire.event(&get, "e2", post.progress(2));
         wire.event(&get, "e3", post.result(json!({"done": true})));
-        assert_eq!((wire.outcome(call), wire.steps()), (Some(Ok(json!({"done": true}))), vec![1.0, 2.0]));
+        assert_eq!(
+            (wire.outcome(call), wire.steps()),
+            (Some(Ok(json!({"done": true}))), vec![1.0, 2.0])
+        );
         wire.expect_silence();
     }
 }
@@ -51,9 +61,13 @@ fn each_stream_has_its_own_cursor() {
 fn retry_is_honoured_until_the_next_one() {
     let mut wire = Wire::session(config(|_| ()));
     let (_, mut stream) = streaming(&mut wire);
-    for (field, delay) in
-        [("retry: 700\n\n", 700), (":\n", 700), (":\n", 700), ("retry: 250\n\n", 250), ("retry: 0\n", 100)]
-    {
+    for (field, delay) in [
+        ("retry: 700\n\n", 700),
+        (":\n", 700),
+        (":\n", 700),
+        ("retry: 250\n\n", 250),
+        ("retry: 0\n", 100),
+    ] {
         wire.chunk(&stream, field);
         wire.chunk(&stream, "");
         let ended = wire.now;
@@ -73,7 +87,11 @@ fn back_off_doubles_through_503s_and_empty_200s_and_resets_on_progress_or_uptime
         let before = wire.now;
         let get = wire.next();
         let ceiling = ms((100 << attempt).min(10_000));
-        assert!((ceiling / 2..=ceiling).contains(&(get.at - before)), "{attempt}: {:?}", get.at - before);
+        assert!(
+            (ceiling / 2..=ceiling).contains(&(get.at - before)),
+            "{attempt}: {:?}",
+            get.at - before
+        );
         delays.push(get.at - before);
         match attempt % 2 {
             0 => wire.reply(&get, 503, "", ""),
@@ -81,8 +99,10 @@ fn back_off_doubles_through_503s_and_empty_200s_and_resets_on_progress_or_uptime
         }
     }
     assert_ne!(delays[7], delays[8], "no jitter");
-    let recoveries: [fn(&mut Wire, &Sent, &Sent); 2] =
-        [|wire, get, post| wire.event(get, "e2", post.progress(2)), |wire, _, _| wire.wait(ms(11_000))];
+    let recoveries: [fn(&mut Wire, &Sent, &Sent); 2] = [
+        |wire, get, post| wire.event(get, "e2", post.progress(2)),
+        |wire, _, _| wire.wait(ms(11_000)),
+    ];
     for recover in recoveries {
         let get = wire.next();
         wire.stream(&get, "");
@@ -202,7 +222,10 @@ fn silence_is_noticed_but_not_while_comments_come_or_the_host_has_paused() {
     wire.client.set_paused(post.on, false, wire.now);
     let heard = wire.now;
     let get = wire.next();
-    assert_eq!(((get.at - heard).as_secs(), get.header("last-event-id")), (45, Some("e1")));
+    assert_eq!(
+        ((get.at - heard).as_secs(), get.header("last-event-id")),
+        (45, Some("e1"))
+    );
     assert!(!wire.open.contains(&post.on));
 }
 
@@ -227,7 +250,10 @@ fn the_listen_stream_is_retried_for_ever_except_after_405_and_calls_never_notice
     for status in [400, 401, 404, 409, 500, 503].repeat(10) {
         let before = wire.now;
         let get = wire.refuse_next(status);
-        assert_eq!((get.header("mcp-session-id"), get.at - before <= ms(10_000)), (Some("s1"), true));
+        assert_eq!(
+            (get.header("mcp-session-id"), get.at - before <= ms(10_000)),
+            (Some("s1"), true)
+        );
     }
     wire.refuse_next(405);
     wire.expect_silence();
@@ -242,7 +268,10 @@ fn http_sse_resumes_and_a_repeated_endpoint_does_not_take_the_cursor_back() {
     for _ in 0..2 {
         wire.cut(&stream);
         stream = wire.next();
-        assert_eq!((stream.line.as_str(), stream.header("last-event-id")), ("GET /a/mcp", Some("e1")));
+        assert_eq!(
+            (stream.line.as_str(), stream.header("last-event-id")),
+            ("GET /a/mcp", Some("e1"))
+        );
         wire.stream(&stream, "");
         wire.chunk(&stream, "id: e0\nevent: endpoint\ndata: messages?s=1\n\n");
     }

@@ -87,7 +87,8 @@ fn a_silent_http_sse_stream_with_no_ids_is_replaced_once_a_call_has_timed_out_on
         (Error::TimedOut, &post.body["id"])
     );
     wire.wait(ms(45_000));
-    wire.sent.retain(|sent| sent.body["method"] != "notifications/cancelled");
+    wire.sent
+        .retain(|sent| sent.body["method"] != "notifications/cancelled");
     wire.open_http_sse("", "messages?s=2");
 }
 
@@ -98,7 +99,9 @@ fn closing_ends_calls_deletes_the_session_and_does_not_wait_for_ever() {
     wire.client.close(wire.now);
     assert_eq!(wire.error(call), Error::Closed);
     assert!(
-        wire.sent.iter().any(|it| it.line == "DELETE /a/mcp" && it.header("mcp-session-id") == Some("s1"))
+        wire.sent
+            .iter()
+            .any(|it| it.line == "DELETE /a/mcp" && it.header("mcp-session-id") == Some("s1"))
     );
     wire.wait(ms(3000));
     assert!(matches!(wire.outputs.last(), Some(Output::Closed(None))));
@@ -112,25 +115,41 @@ fn a_restored_client_resumes_its_streams_and_reuses_no_id() {
     let mut wire = Wire::session(Config::default());
     let listen = wire.next();
     wire.stream(&listen, "Set-Cookie: node=a\r\n");
-    wire.event(&listen, "l1", json!({"jsonrpc": "2.0", "id": "q", "method": "roots/list"}));
+    wire.event(
+        &listen,
+        "l1",
+        json!({"jsonrpc": "2.0", "id": "q", "method": "roots/list"}),
+    );
     let ((resumable, post), (hopeless, _)) = (wire.call(), wire.call());
     wire.stream(&post, "");
     wire.event(&post, "e1", post.progress(1));
-    let saved = wire.client.save(wire.outputs.iter().filter_map(Unread::new).collect()).unwrap();
+    let saved = wire
+        .client
+        .save(wire.outputs.iter().filter_map(Unread::new).collect())
+        .unwrap();
     let later_id = wire.call().1.body["id"].as_u64();
 
     let (client, calls) = Client::restore(&saved, Config::default(), [2; 32], Time::EPOCH).unwrap();
     assert_eq!(calls, [resumable, hopeless]);
     let mut wire = Wire::around(client);
     let (get, listen) = (wire.next(), wire.next());
-    assert_eq!((get.header("last-event-id"), listen.header("last-event-id")), (Some("e1"), Some("l1")));
-    assert_eq!((get.header("mcp-session-id"), get.header("cookie")), (Some("s1"), Some("node=a")));
+    assert_eq!(
+        (get.header("last-event-id"), listen.header("last-event-id")),
+        (Some("e1"), Some("l1"))
+    );
+    assert_eq!(
+        (get.header("mcp-session-id"), get.header("cookie")),
+        (Some("s1"), Some("node=a"))
+    );
     assert!(matches!(wire.error(hopeless), Error::OutcomeUnknown(_)));
     assert_eq!(wire.requests()[0].1.method(), "roots/list");
     wire.stream(&get, "");
     wire.event(&get, "e2", post.progress(2));
     wire.event(&get, "e3", post.result(json!({})));
-    assert_eq!((wire.outcome(resumable), wire.steps()), (Some(Ok(json!({}))), vec![1.0, 2.0]));
+    assert_eq!(
+        (wire.outcome(resumable), wire.steps()),
+        (Some(Ok(json!({}))), vec![1.0, 2.0])
+    );
     assert!(wire.call().1.body["id"].as_u64() > later_id);
 
     for len in 0..saved.len() {
@@ -139,7 +158,11 @@ fn a_restored_client_resumes_its_streams_and_reuses_no_id() {
 }
 
 fn watching(uri: &str) -> Subscription {
-    Subscription { tools: true, uris: vec![uri.into()], ..Default::default() }
+    Subscription {
+        tools: true,
+        uris: vec![uri.into()],
+        ..Default::default()
+    }
 }
 
 #[test]
@@ -149,20 +172,35 @@ fn a_stateless_subscription_is_renewed_after_a_drop_and_the_gap_is_reported() {
     let notification = |method| json!({"jsonrpc": "2.0", "method": method, "params": {}});
     for _ in 0..2 {
         let listen = wire.expect("subscriptions/listen");
-        assert_eq!(listen.body["params"]["notifications"]["resourceSubscriptions"], json!(["a:1"]));
+        assert_eq!(
+            listen.body["params"]["notifications"]["resourceSubscriptions"],
+            json!(["a:1"])
+        );
         wire.stream(&listen, "");
-        wire.event(&listen, "", notification("notifications/subscriptions/acknowledged"));
+        wire.event(
+            &listen,
+            "",
+            notification("notifications/subscriptions/acknowledged"),
+        );
         for _ in 0..4 {
             wire.expect_silence();
             wire.chunk(&listen, ":\n");
         }
-        wire.event(&listen, "", notification("notifications/tools/list_changed"));
+        wire.event(
+            &listen,
+            "",
+            notification("notifications/tools/list_changed"),
+        );
         wire.cut(&listen);
     }
     assert!(wire.outcome(call).unwrap().is_ok());
     assert!(matches!(
         wire.events()[..],
-        [Event::Notification(_), Event::Missed { .. }, Event::Notification(_)]
+        [
+            Event::Notification(_),
+            Event::Missed { .. },
+            Event::Notification(_)
+        ]
     ));
 }
 
@@ -195,7 +233,10 @@ fn a_refused_unsubscribe_does_not_fail_the_new_subscription() {
     let request = wire.expect("resources/subscribe");
     wire.reply(&request, 200, "", request.error(-32002, Value::Null));
     let call = wire.client.subscribe(watching("a:1"), wire.now);
-    let (old, new) = (wire.expect("resources/unsubscribe"), wire.expect("resources/subscribe"));
+    let (old, new) = (
+        wire.expect("resources/unsubscribe"),
+        wire.expect("resources/subscribe"),
+    );
     wire.reply(&old, 200, "", old.error(-32002, Value::Null));
     wire.answer(&new, json!({}));
     assert!(wire.outcome(call).unwrap().is_ok());
@@ -208,15 +249,26 @@ fn subscribing_in_a_session_says_what_can_arrive() {
         wire.refuse_next(400);
         let initialize = wire.next();
         let capabilities = json!({"tools": {"listChanged": true}, "prompts": {}});
-        let result =
-            initialize.result(json!({"protocolVersion": "2025-11-25", "capabilities": capabilities}));
+        let result = initialize
+            .result(json!({"protocolVersion": "2025-11-25", "capabilities": capabilities}));
         wire.reply(&initialize, 200, "Mcp-Session-Id: s1\r\n", result);
         wire.accept("notifications/initialized");
-        let call = wire
-            .client
-            .subscribe(Subscription { tools: true, prompts: true, ..Default::default() }, wire.now);
-        let agreed = Subscription { tools: listen, ..Default::default() };
-        assert_eq!(wire.outcome(call), Some(Ok(json!({"notifications": agreed}))));
+        let call = wire.client.subscribe(
+            Subscription {
+                tools: true,
+                prompts: true,
+                ..Default::default()
+            },
+            wire.now,
+        );
+        let agreed = Subscription {
+            tools: listen,
+            ..Default::default()
+        };
+        assert_eq!(
+            wire.outcome(call),
+            Some(Ok(json!({"notifications": agreed})))
+        );
     }
 }
 
@@ -226,8 +278,18 @@ fn a_client_restored_with_no_listen_cursor_reports_the_gap() {
     let listen = wire.next();
     wire.stream(&listen, "");
     let saved = wire.client.save(Vec::new()).unwrap();
-    let mut wire = Wire::around(Client::restore(&saved, Config::default(), [2; 32], Time::EPOCH).unwrap().0);
+    let mut wire = Wire::around(
+        Client::restore(&saved, Config::default(), [2; 32], Time::EPOCH)
+            .unwrap()
+            .0,
+    );
     let listen = wire.next();
     wire.stream(&listen, "");
-    assert!(matches!(wire.events()[..], [Event::Missed { call: None, count: None }]));
+    assert!(matches!(
+        wire.events()[..],
+        [Event::Missed {
+            call: None,
+            count: None
+        }]
+    ));
 }

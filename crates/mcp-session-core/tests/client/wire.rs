@@ -49,8 +49,7 @@ impl Sent {
     }
 
     pub(crate) fn progress(&self, step: u32) -> Value {
-        let params =
-            json!({"progressToken": self.body["params"]["_meta"]["progressToken"], "progress": step});
+        let params = json!({"progressToken": self.body["params"]["_meta"]["progressToken"], "progress": step});
         json!({"jsonrpc": "2.0", "method": "notifications/progress", "params": params})
     }
 }
@@ -109,15 +108,24 @@ impl Wire {
 
     pub(crate) fn open_http_sse(&mut self, id: &str, endpoint: &str) -> Sent {
         let stream = self.next();
-        assert_eq!((stream.line.as_str(), stream.header("last-event-id")), ("GET /a/mcp", None));
+        assert_eq!(
+            (stream.line.as_str(), stream.header("last-event-id")),
+            ("GET /a/mcp", None)
+        );
         self.stream(&stream, "");
-        self.chunk(&stream, format!("{id}event: endpoint\ndata: {endpoint}\n\n"));
+        self.chunk(
+            &stream,
+            format!("{id}event: endpoint\ndata: {endpoint}\n\n"),
+        );
         let initialize = self.expect("initialize");
         assert_eq!(initialize.line, format!("POST /a/{endpoint}"));
         self.reply(&initialize, 202, "", "Accepted");
         self.chunk(
             &stream,
-            format!("data: {}\n\n", initialize.result(json!({"protocolVersion": "2024-11-05"}))),
+            format!(
+                "data: {}\n\n",
+                initialize.result(json!({"protocolVersion": "2024-11-05"}))
+            ),
         );
         self.accept("notifications/initialized");
         stream
@@ -126,10 +134,19 @@ impl Wire {
     pub(crate) fn initialize(&mut self, session: &str) {
         let initialize = self.expect("initialize");
         assert_eq!(initialize.header("mcp-session-id"), None);
-        let result =
-            initialize.result(json!({"protocolVersion": initialize.body["params"]["protocolVersion"]}));
-        self.reply(&initialize, 200, &format!("Mcp-Session-Id: {session}\r\n"), result);
-        assert_eq!(self.accept("notifications/initialized").header("mcp-session-id"), Some(session));
+        let result = initialize
+            .result(json!({"protocolVersion": initialize.body["params"]["protocolVersion"]}));
+        self.reply(
+            &initialize,
+            200,
+            &format!("Mcp-Session-Id: {session}\r\n"),
+            result,
+        );
+        assert_eq!(
+            self.accept("notifications/initialized")
+                .header("mcp-session-id"),
+            Some(session)
+        );
     }
 
     pub(crate) fn pump(&mut self) {
@@ -148,13 +165,24 @@ impl Wire {
                     let text = String::from_utf8(bytes).unwrap();
                     let (head, body) = text.split_once("\r\n\r\n").unwrap();
                     let line = head.split_once(" HTTP/1.1").unwrap().0.into();
-                    let body = if body.is_empty() { Value::Null } else { body.parse().unwrap() };
-                    self.sent.push_back(Sent { on, at: self.now, line, head: head.into(), body });
+                    let body = if body.is_empty() {
+                        Value::Null
+                    } else {
+                        body.parse().unwrap()
+                    };
+                    self.sent.push_back(Sent {
+                        on,
+                        at: self.now,
+                        line,
+                        head: head.into(),
+                        body,
+                    });
                 }
                 Io::Close(id) => drop(self.open.remove(&id)),
             }
         }
-        self.outputs.extend(std::iter::from_fn(|| self.client.poll_output()));
+        self.outputs
+            .extend(std::iter::from_fn(|| self.client.poll_output()));
     }
 
     /// Jumps to the next deadline, unless that is after `limit`.
@@ -164,7 +192,10 @@ impl Wire {
         };
         self.now = self.now.max(deadline);
         self.client.handle_timeout(self.now);
-        assert!(self.client.deadline().is_none_or(|next| next > self.now), "a deadline is left in the past");
+        assert!(
+            self.client.deadline().is_none_or(|next| next > self.now),
+            "a deadline is left in the past"
+        );
         self.pump();
         true
     }
@@ -181,7 +212,11 @@ impl Wire {
     pub(crate) fn next(&mut self) -> Sent {
         self.pump();
         while self.sent.is_empty() {
-            assert!(self.tick(Time::NEVER), "the client sends nothing more: {:?}", self.outputs);
+            assert!(
+                self.tick(Time::NEVER),
+                "the client sends nothing more: {:?}",
+                self.outputs
+            );
         }
         self.sent.pop_front().unwrap()
     }
@@ -213,7 +248,8 @@ impl Wire {
     }
 
     pub(crate) fn start(&mut self) -> CallId {
-        self.client.call(Request::tool("work", ()).with_progress(), self.now)
+        self.client
+            .call(Request::tool("work", ()).with_progress(), self.now)
     }
 
     #[track_caller]
@@ -228,21 +264,36 @@ impl Wire {
 
     pub(crate) fn reply(&mut self, to: &Sent, status: u16, headers: &str, body: impl ToString) {
         let body = body.to_string();
-        self.raw(to, format!("HTTP/1.1 {status} X\r\n{headers}Content-Length: {}\r\n\r\n{body}", body.len()));
+        self.raw(
+            to,
+            format!(
+                "HTTP/1.1 {status} X\r\n{headers}Content-Length: {}\r\n\r\n{body}",
+                body.len()
+            ),
+        );
     }
 
     pub(crate) fn answer(&mut self, to: &Sent, result: Value) {
-        self.reply(to, 200, "Content-Type: application/json\r\n", to.result(result));
+        self.reply(
+            to,
+            200,
+            "Content-Type: application/json\r\n",
+            to.result(result),
+        );
     }
 
     pub(crate) fn stream(&mut self, to: &Sent, headers: &str) {
-        let framing = "Content-Type: text/event-stream; charset=utf-8\r\nTransfer-Encoding: chunked";
+        let framing =
+            "Content-Type: text/event-stream; charset=utf-8\r\nTransfer-Encoding: chunked";
         self.raw(to, format!("HTTP/1.1 200 OK\r\n{headers}{framing}\r\n\r\n"));
     }
 
     /// An empty one ends the stream.
     pub(crate) fn chunk(&mut self, to: &Sent, text: impl AsRef<str>) {
-        self.raw(to, format!("{:x}\r\n{}\r\n", text.as_ref().len(), text.as_ref()));
+        self.raw(
+            to,
+            format!("{:x}\r\n{}\r\n", text.as_ref().len(), text.as_ref()),
+        );
     }
 
     pub(crate) fn event(&mut self, to: &Sent, id: &str, message: Value) {
@@ -270,39 +321,65 @@ impl Wire {
 
     #[track_caller]
     pub(crate) fn error(&mut self, call: CallId) -> Error {
-        self.outcome(call).expect("the call has not ended").unwrap_err()
+        self.outcome(call)
+            .expect("the call has not ended")
+            .unwrap_err()
     }
 
     pub(crate) fn steps(&self) -> Vec<f64> {
-        let step =
-            |output: &Output| if let Output::Progress(_, it) = output { Some(it.progress()) } else { None };
+        let step = |output: &Output| {
+            if let Output::Progress(_, it) = output {
+                Some(it.progress())
+            } else {
+                None
+            }
+        };
         self.outputs.iter().filter_map(step).collect()
     }
 
     pub(crate) fn events(&self) -> Vec<&Event> {
         self.outputs
             .iter()
-            .filter_map(|it| if let Output::Event(event) = it { Some(event) } else { None })
+            .filter_map(|it| {
+                if let Output::Event(event) = it {
+                    Some(event)
+                } else {
+                    None
+                }
+            })
             .collect()
     }
 
     pub(crate) fn requests(&self) -> Vec<(RequestId, ServerRequest)> {
         let request = |it: &Output| {
-            if let Output::Request(id, request) = it { Some((*id, request.clone())) } else { None }
+            if let Output::Request(id, request) = it {
+                Some((*id, request.clone()))
+            } else {
+                None
+            }
         };
         self.outputs.iter().filter_map(request).collect()
     }
 
     #[track_caller]
     pub(crate) fn found(&self) -> (Dialect, Version) {
-        assert!(matches!(self.outputs[..], [Output::Connected, ..]), "{:?}", self.outputs);
-        self.client.server().map(|server| (server.dialect(), server.version())).unwrap()
+        assert!(
+            matches!(self.outputs[..], [Output::Connected, ..]),
+            "{:?}",
+            self.outputs
+        );
+        self.client
+            .server()
+            .map(|server| (server.dialect(), server.version()))
+            .unwrap()
     }
 
     #[track_caller]
     pub(crate) fn failure(&mut self) -> Error {
         self.pump();
-        let Some(Output::Closed(Some(error))) = self.outputs.last() else { panic!("{:?}", self.outputs) };
+        let Some(Output::Closed(Some(error))) = self.outputs.last() else {
+            panic!("{:?}", self.outputs)
+        };
         error.clone()
     }
 }

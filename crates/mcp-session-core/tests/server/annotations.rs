@@ -14,13 +14,31 @@ fn fault(properties: Value) -> InvalidAnnotation {
 
 #[test]
 fn an_annotation_is_a_unique_token_on_a_primitive_reached_through_properties() {
-    for name in [json!(""), json!("a b"), json!("a\r\nb"), json!("é"), json!(7)] {
-        assert!(matches!(fault(json!({ "a": marked("string", name) })), InvalidAnnotation::Name(_)));
+    for name in [
+        json!(""),
+        json!("a b"),
+        json!("a\r\nb"),
+        json!("é"),
+        json!(7),
+    ] {
+        assert!(matches!(
+            fault(json!({ "a": marked("string", name) })),
+            InvalidAnnotation::Name(_)
+        ));
     }
     let twice = json!({ "a": marked("string", "Name"), "b": marked("string", "NAME") });
     assert!(matches!(fault(twice), InvalidAnnotation::Repeated(_)));
-    for kind in [json!("number"), json!("object"), json!(["string", "array"]), json!("null"), Value::Null] {
-        assert!(matches!(fault(json!({ "a": marked(kind, "A") })), InvalidAnnotation::Type(_)));
+    for kind in [
+        json!("number"),
+        json!("object"),
+        json!(["string", "array"]),
+        json!("null"),
+        Value::Null,
+    ] {
+        assert!(matches!(
+            fault(json!({ "a": marked(kind, "A") })),
+            InvalidAnnotation::Type(_)
+        ));
     }
     let inner = json!({ "properties": { "b": marked("string", "B") } });
     for outer in [
@@ -29,7 +47,10 @@ fn an_annotation_is_a_unique_token_on_a_primitive_reached_through_properties() {
         json!({ "if": inner }),
         json!({ "$defs": { "d": inner } }),
     ] {
-        assert!(matches!(fault(json!({ "a": outer })), InvalidAnnotation::Unreachable(_)));
+        assert!(matches!(
+            fault(json!({ "a": outer })),
+            InvalidAnnotation::Unreachable(_)
+        ));
     }
 }
 
@@ -43,8 +64,16 @@ fn arguments_become_headers_unless_they_are_null_or_absent() {
     let mirrored = ParamHeaders::from_schema(&json!({ "properties": properties })).unwrap();
     let headers = |arguments| {
         let headers = mirrored.headers(Json::new(arguments).unwrap());
-        headers.map(|(name, value)| format!("{name}: {value}")).collect::<Vec<_>>()
+        headers
+            .map(|(name, value)| format!("{name}: {value}"))
+            .collect::<Vec<_>>()
     };
-    assert_eq!(headers(r#"{"a": 42.0, "b": {"c": true}}"#), ["Mcp-Param-A: 42", "Mcp-Param-C: true"]);
-    assert_eq!(headers(r#"{"a": null, "d": "=?base64??="}"#), ["Mcp-Param-D: =?base64?PT9iYXNlNjQ/Pz0=?="]);
+    assert_eq!(
+        headers(r#"{"a": 42.0, "b": {"c": true}}"#),
+        ["Mcp-Param-A: 42", "Mcp-Param-C: true"]
+    );
+    assert_eq!(
+        headers(r#"{"a": null, "d": "=?base64??="}"#),
+        ["Mcp-Param-D: =?base64?PT9iYXNlNjQ/Pz0=?="]
+    );
 }

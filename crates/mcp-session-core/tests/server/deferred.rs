@@ -17,7 +17,9 @@ fn deferred(body: &str) -> (Endpoint, Admitted, ExchangeId) {
         "/mcp",
         [("origin", ORIGIN.as_bytes())],
     );
-    let request = gate.admit(NOW, head, body.as_bytes(), Caller::default()).unwrap();
+    let request = gate
+        .admit(NOW, head, body.as_bytes(), Caller::default())
+        .unwrap();
     let mut endpoint = Endpoint::new(gate, [2; 32]);
     let id = endpoint.defer(NOW, &request);
     assert_eq!(body_of(&mut endpoint, id), (String::new(), Output::Pending));
@@ -29,8 +31,13 @@ fn head_of(endpoint: &mut Endpoint, id: ExchangeId) -> ResponseHead {
         std::iter::from_fn(|| endpoint.poll_event())
             .any(|event| matches!(event, Event::Output(it) if it == id))
     );
-    let Output::Head(head) = endpoint.poll_output(NOW, id, &mut Vec::new()) else { panic!("no head") };
-    assert!(head.headers().any(|header| header == ("access-control-allow-origin", ORIGIN)));
+    let Output::Head(head) = endpoint.poll_output(NOW, id, &mut Vec::new()) else {
+        panic!("no head")
+    };
+    assert!(
+        head.headers()
+            .any(|header| header == ("access-control-allow-origin", ORIGIN))
+    );
     head
 }
 
@@ -45,7 +52,13 @@ fn a_deferred_request_is_answered_on_its_own_exchange_unless_its_client_has_left
     let (mut endpoint, mut request, id) = deferred(&rpc::ping(7).to_string());
     endpoint.serve_deferred(NOW, id, &mut request).unwrap();
     assert_eq!(head_of(&mut endpoint, id).status(), 200);
-    assert_eq!(body_of(&mut endpoint, id), (r#"{"jsonrpc":"2.0","id":7,"result":{}}"#.into(), Output::End));
+    assert_eq!(
+        body_of(&mut endpoint, id),
+        (
+            r#"{"jsonrpc":"2.0","id":7,"result":{}}"#.into(),
+            Output::End
+        )
+    );
     assert_eq!(endpoint.stats(), Stats::default());
 
     let (mut endpoint, mut request, id) = deferred(&rpc::echo(1, "").to_string());
@@ -57,11 +70,18 @@ fn a_deferred_request_is_answered_on_its_own_exchange_unless_its_client_has_left
 #[test]
 fn a_relayed_response_keeps_only_the_headers_that_an_endpoint_sets() {
     let (mut endpoint, _, id) = deferred(&rpc::ping(1).to_string());
-    let headers = [("retry-after", "1"), ("content-type", "text/plain"), ("content-length", "999")];
+    let headers = [
+        ("retry-after", "1"),
+        ("content-type", "text/plain"),
+        ("content-length", "999"),
+    ];
     endpoint.relay_head(id, 429, headers, Some(b"busy".into()));
     let head = head_of(&mut endpoint, id);
     assert_eq!((head.status(), head.content_length()), (429, Some(4)));
-    assert_eq!(headers.map(|header| head.headers().any(|kept| kept == header)), [true, true, false]);
+    assert_eq!(
+        headers.map(|header| head.headers().any(|kept| kept == header)),
+        [true, true, false]
+    );
     assert_eq!(body_of(&mut endpoint, id), ("busy".into(), Output::End));
 }
 
@@ -71,12 +91,21 @@ fn a_relayed_stream_counts_its_backlog_and_says_when_that_has_gone() {
     endpoint.relay_head(id, 200, [], None);
     assert_eq!(head_of(&mut endpoint, id).content_length(), None);
     endpoint.relay_events(id, b"first", false);
-    assert_eq!((endpoint.relay_backlog(id), endpoint.usage().buffered_bytes), (Some(5), 5));
-    assert_eq!(body_of(&mut endpoint, id), ("first".into(), Output::Pending));
+    assert_eq!(
+        (endpoint.relay_backlog(id), endpoint.usage().buffered_bytes),
+        (Some(5), 5)
+    );
+    assert_eq!(
+        body_of(&mut endpoint, id),
+        ("first".into(), Output::Pending)
+    );
     assert!(matches!(endpoint.poll_event(), Some(Event::Consumed(it)) if it == id));
     endpoint.relay_events(id, b"last", true);
     assert_eq!(body_of(&mut endpoint, id), ("last".into(), Output::End));
-    assert_eq!((endpoint.relay_backlog(id), endpoint.stats()), (None, Stats::default()));
+    assert_eq!(
+        (endpoint.relay_backlog(id), endpoint.stats()),
+        (None, Stats::default())
+    );
 }
 
 #[test]

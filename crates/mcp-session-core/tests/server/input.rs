@@ -12,7 +12,9 @@ use crate::world::{TICK, World, id_of, seconds, slow};
 
 impl World {
     fn ask(&mut self, sender: impl Into<Sender>, method: &str) -> Result<AskId, AskError> {
-        self.server.endpoint().ask(self.now, sender.into(), method, Json::EMPTY_OBJECT)
+        self.server
+            .endpoint()
+            .ask(self.now, sender.into(), method, Json::EMPTY_OBJECT)
     }
 
     fn answers(&mut self) -> Vec<Result<String, AskError>> {
@@ -33,7 +35,10 @@ impl World {
         self.reply(&call, Input::new().roots("where").state("secret"));
         let result = &self.seen(wire).json()["result"];
         assert_eq!(
-            (&result["resultType"], &result["inputRequests"]["where"]["method"]),
+            (
+                &result["resultType"],
+                &result["inputRequests"]["where"]["method"]
+            ),
             (&json!("input_required"), &json!("roots/list"))
         );
         message["params"]["requestState"] = result["requestState"].clone();
@@ -53,13 +58,26 @@ fn assert_second_round(call: &Call) {
 fn a_request_travels_on_its_calls_stream_and_only_its_session_can_answer() {
     let mut world = World::new();
     let [session, other] = [(); 2].map(|()| world.open());
-    let (listener, (wire, call)) =
-        (world.start(Request::get().session(&session)), world.begin_in(&session, 1));
+    let (listener, (wire, call)) = (
+        world.start(Request::get().session(&session)),
+        world.begin_in(&session, 1),
+    );
     world.ask(&call, "roots/list").unwrap();
     let request = world.seen(wire).last();
-    assert_eq!((&request["method"], world.seen(listener).messages()), (&json!("roots/list"), vec![]));
+    assert_eq!(
+        (&request["method"], world.seen(listener).messages()),
+        (&json!("roots/list"), vec![])
+    );
     for (session, from) in [(&other, "other"), (&session, "own"), (&session, "again")] {
-        assert_eq!(world.post(session, &rpc::result(&request["id"], json!({ "from": from }))).status, 202);
+        assert_eq!(
+            world
+                .post(
+                    session,
+                    &rpc::result(&request["id"], json!({ "from": from }))
+                )
+                .status,
+            202
+        );
     }
     assert_eq!(world.answers(), [Ok(r#"{"from":"own"}"#.into())]);
 }
@@ -68,13 +86,22 @@ fn a_request_travels_on_its_calls_stream_and_only_its_session_can_answer() {
 fn a_request_fails_at_once_without_a_route_or_the_capability() {
     let mut world = World::new();
     let session = world.open();
-    let json_only = Request::post(&slow(1)).session(&session).header("Accept", "application/json");
-    for request in [json_only, Request::post(&slow(1)), Request::stateless(&slow(1))] {
+    let json_only = Request::post(&slow(1))
+        .session(&session)
+        .header("Accept", "application/json");
+    for request in [
+        json_only,
+        Request::post(&slow(1)),
+        Request::stateless(&slow(1)),
+    ] {
         let (_, call) = world.begin(request);
         assert_eq!(world.ask(&call, "ping"), Err(AskError::NoRoute));
     }
     let (_, call) = world.begin_in(&session, 2);
-    assert_eq!(world.ask(&call, "elicitation/create"), Err(AskError::MissingCapability("elicitation")));
+    assert_eq!(
+        world.ask(&call, "elicitation/create"),
+        Err(AskError::MissingCapability("elicitation"))
+    );
 }
 
 #[test]
@@ -86,10 +113,15 @@ fn a_request_that_times_out_is_taken_back() {
     world.wait(seconds(600) - TICK);
     assert_eq!(world.answers(), []);
     world.wait(TICK);
-    let [request, retraction] = &world.seen(wire).messages()[..] else { panic!() };
+    let [request, retraction] = &world.seen(wire).messages()[..] else {
+        panic!()
+    };
     assert_eq!(
         (retraction, world.answers()),
-        (&rpc::cancel(request["id"].clone()), vec![Err(AskError::TimedOut)])
+        (
+            &rpc::cancel(request["id"].clone()),
+            vec![Err(AskError::TimedOut)]
+        )
     );
 }
 
@@ -100,7 +132,10 @@ fn open_requests_fail_when_their_call_or_session_ends() {
     let (_, call) = world.begin_in(&session, 1);
     world.ask(&call, "ping").unwrap();
     world.ask(id_of(&session), "ping").unwrap();
-    assert_eq!(world.fetch(Request::get().session(&session)).last()["method"], "ping");
+    assert_eq!(
+        world.fetch(Request::get().session(&session)).last()["method"],
+        "ping"
+    );
     world.post(&session, &rpc::cancel(1));
     world.fetch(Request::new("DELETE").session(&session));
     assert_eq!(
@@ -114,15 +149,27 @@ fn in_a_session_a_round_is_played_over_server_requests() {
     let mut world = World::new();
     let session = world.open();
     let (wire, call) = world.begin_in(&session, 1);
-    world.reply(&call, Input::new().roots("where").sample("what", json!({ "messages": [] })).state("secret"));
+    world.reply(
+        &call,
+        Input::new()
+            .roots("where")
+            .sample("what", json!({ "messages": [] }))
+            .state("secret"),
+    );
     for request in world.seen(wire).messages() {
         assert!(world.calls.is_empty());
-        world.post(&session, &rpc::result(&request["id"], json!({ "roots": [] })));
+        world.post(
+            &session,
+            &rpc::result(&request["id"], json!({ "roots": [] })),
+        );
     }
     let again = world.calls.pop_front().unwrap();
     assert_second_round(&again);
     world.finish(&again);
-    assert_eq!((text_of(&world.seen(wire).last()), world.answers()), ("done", vec![]));
+    assert_eq!(
+        (text_of(&world.seen(wire).last()), world.answers()),
+        ("done", vec![])
+    );
 }
 
 #[test]
@@ -136,7 +183,12 @@ fn a_round_that_the_client_refuses_fails_the_call() {
         &session,
         &json!({ "jsonrpc": "2.0", "id": id, "error": { "code": -1, "message": "the user said no" } }),
     );
-    assert!(world.seen(wire).last()["error"]["message"].as_str().unwrap().contains("the user said no"));
+    assert!(
+        world.seen(wire).last()["error"]["message"]
+            .as_str()
+            .unwrap()
+            .contains("the user said no")
+    );
     assert_eq!((world.calls.len(), world.stats().usage.calls), (0, 0));
 }
 
@@ -145,7 +197,13 @@ fn a_client_in_a_session_cannot_bring_its_own_answers() {
     let (mut world, mut message) = (World::new(), slow(1));
     message["params"]["inputResponses"] = json!({ "confirm": { "action": "accept" } });
     let session = world.open();
-    assert_eq!(world.begin(Request::post(&message).session(&session)).1.input("confirm"), None);
+    assert_eq!(
+        world
+            .begin(Request::post(&message).session(&session))
+            .1
+            .input("confirm"),
+        None
+    );
 }
 
 #[test]
@@ -154,12 +212,23 @@ fn input_that_the_client_cannot_give_is_a_missing_capability() {
     let (wire, call) = world.begin(Request::stateless(&slow(1)));
     world.reply(
         &call,
-        Input::new().elicit("a", json!({ "mode": "url" })).sample("b", json!({ "tools": [] })).roots("c"),
+        Input::new()
+            .elicit("a", json!({ "mode": "url" }))
+            .sample("b", json!({ "tools": [] }))
+            .roots("c"),
     );
-    let (seen, required) =
-        (world.seen(wire), json!({ "elicitation": { "url": {} }, "sampling": { "tools": {} } }));
-    assert_eq!((seen.status, &seen.json()["error"]["code"]), (400, &json!(-32021)));
-    assert_eq!(seen.json()["error"]["data"]["requiredCapabilities"], required);
+    let (seen, required) = (
+        world.seen(wire),
+        json!({ "elicitation": { "url": {} }, "sampling": { "tools": {} } }),
+    );
+    assert_eq!(
+        (seen.status, &seen.json()["error"]["code"]),
+        (400, &json!(-32021))
+    );
+    assert_eq!(
+        seen.json()["error"]["data"]["requiredCapabilities"],
+        required
+    );
 }
 
 #[test]
@@ -203,11 +272,17 @@ fn another_node_opens_state_only_with_the_same_key() {
 
 #[test]
 fn a_request_that_the_queue_drops_fails_at_once() {
-    for limit in [|limits: &mut Limits| limits.queue_bytes = 1000, |it: &mut Limits| it.replay_bytes = 1000] {
+    for limit in [
+        |limits: &mut Limits| limits.queue_bytes = 1000,
+        |it: &mut Limits| it.replay_bytes = 1000,
+    ] {
         let mut world = World::with(|config| limit(&mut config.limits));
         let session = world.open();
         world.ask(id_of(&session), "ping").unwrap();
-        assert_eq!(world.fetch(Request::get().session(&session)).last()["method"], "ping");
+        assert_eq!(
+            world.fetch(Request::get().session(&session)).last()["method"],
+            "ping"
+        );
         world.ask(id_of(&session), "roots/list").unwrap();
         world.tell(&session, 1..=100);
         world.ask(id_of(&session), "ping").unwrap();
@@ -223,10 +298,15 @@ fn a_request_fails_once_its_client_resumes_across_a_gap_that_held_it() {
     for from_call in [false, true] {
         let mut world = World::with(|config| config.limits.replay_bytes = 0);
         let session = world.open();
-        let (listener, (wire, call)) =
-            (world.start(Request::get().session(&session)), world.begin_in(&session, 1));
-        let (wire, sender): (_, Sender) =
-            if from_call { (wire, (&call).into()) } else { (listener, id_of(&session).into()) };
+        let (listener, (wire, call)) = (
+            world.start(Request::get().session(&session)),
+            world.begin_in(&session, 1),
+        );
+        let (wire, sender): (_, Sender) = if from_call {
+            (wire, (&call).into())
+        } else {
+            (listener, id_of(&session).into())
+        };
         world.ask(sender, "ping").unwrap();
         let cursor = world.seen(wire).cursor().unwrap();
         world.ask(sender, "roots/list").unwrap();

@@ -20,7 +20,9 @@ struct Line {
 
 fn endpoint(change: impl FnOnce(&mut Limits)) -> Endpoint {
     let mut config = Config::new("test", "1");
-    config.capabilities.insert("tools".into(), json!({ "listChanged": true }));
+    config
+        .capabilities
+        .insert("tools".into(), json!({ "listChanged": true }));
     change(&mut config.limits);
     Endpoint::new(Arc::new(Gate::new(config, [1; 32])), [2; 32])
 }
@@ -43,15 +45,26 @@ impl Line {
     }
 
     fn on(mut endpoint: Endpoint) -> Self {
-        let pipe = endpoint.open_pipe(Time::EPOCH, RequestHead::default(), Caller::default()).unwrap();
+        let pipe = endpoint
+            .open_pipe(Time::EPOCH, RequestHead::default(), Caller::default())
+            .unwrap();
         let lines = Lines::new(endpoint.gate().config().limits.message_bytes);
-        Self { endpoint, pipe, lines, now: Time::EPOCH, ended: false }
+        Self {
+            endpoint,
+            pipe,
+            lines,
+            now: Time::EPOCH,
+            ended: false,
+        }
     }
 
     fn write(&mut self, bytes: &[u8]) {
         self.lines.receive(bytes);
         while let Some(line) = self.lines.pop() {
-            let message = self.endpoint.gate().admit_message(self.now, &self.pipe, line);
+            let message = self
+                .endpoint
+                .gate()
+                .admit_message(self.now, &self.pipe, line);
             let _ = self.endpoint.handle_message(self.now, &self.pipe, message);
         }
     }
@@ -66,20 +79,32 @@ impl Line {
 
     fn start(&mut self, message: &Value) -> Call {
         self.send(message);
-        let call = |event| if let Event::Call(call) = event { Some(call) } else { None };
+        let call = |event| {
+            if let Event::Call(call) = event {
+                Some(call)
+            } else {
+                None
+            }
+        };
         self.events().into_iter().find_map(call).expect("a call")
     }
 
     fn respond(&mut self, call: &Call, reply: Reply) {
         let mut buffer = Vec::new();
-        let outcome = self.endpoint.gate().encode(self.now, call, Ok(reply), &mut buffer);
+        let outcome = self
+            .endpoint
+            .gate()
+            .encode(self.now, call, Ok(reply), &mut buffer);
         let _ = self.endpoint.respond(self.now, call.id(), outcome);
     }
 
     fn subscribe(&mut self, id: &str) {
         let call = self.start(&listen(id));
         self.respond(&call, Reply::empty());
-        assert_eq!(self.one()["method"], "notifications/subscriptions/acknowledged");
+        assert_eq!(
+            self.one()["method"],
+            "notifications/subscriptions/acknowledged"
+        );
     }
 
     fn read(&mut self) -> Vec<Value> {
@@ -89,7 +114,11 @@ impl Line {
             assert!(out.is_empty() || out.ends_with(b"\n"));
         }
         self.ended = output == Output::End;
-        str::from_utf8(&out).unwrap().lines().map(|line| line.parse().unwrap()).collect()
+        str::from_utf8(&out)
+            .unwrap()
+            .lines()
+            .map(|line| line.parse().unwrap())
+            .collect()
     }
 
     #[track_caller]
@@ -105,7 +134,10 @@ impl Line {
 
     #[track_caller]
     fn assert_nothing_is_left(&self) {
-        assert_eq!((self.endpoint.stats(), self.endpoint.deadline()), (Stats::default(), None));
+        assert_eq!(
+            (self.endpoint.stats(), self.endpoint.deadline()),
+            (Stats::default(), None)
+        );
     }
 }
 
@@ -113,15 +145,29 @@ impl Line {
 fn each_request_chooses_its_era() {
     let mut line = Line::new();
     line.shake_hands(rpc::LATEST);
-    let (old, new) = (line.start(&rpc::echo(1, "")), line.start(&modern(&rpc::echo(2, ""))));
-    assert_eq!((old.version().as_str(), old.session_id()), (rpc::LATEST, Some(line.pipe.session())));
-    assert_eq!((new.version().as_str(), new.session_id()), (rpc::STATELESS, None));
+    let (old, new) = (
+        line.start(&rpc::echo(1, "")),
+        line.start(&modern(&rpc::echo(2, ""))),
+    );
+    assert_eq!(
+        (old.version().as_str(), old.session_id()),
+        (rpc::LATEST, Some(line.pipe.session()))
+    );
+    assert_eq!(
+        (new.version().as_str(), new.session_id()),
+        (rpc::STATELESS, None)
+    );
 
     // The session's log level and capabilities are not the stateless call's.
     let mut buffer = Vec::new();
     let log = Notification::log(&mut buffer, LogLevel::Error, None, "text").unwrap();
     line.endpoint.send(line.now, (&new).into(), &log).unwrap();
-    let ask = line.endpoint.ask(line.now, (&new).into(), "roots/list", Json::new("{}").unwrap());
+    let ask = line.endpoint.ask(
+        line.now,
+        (&new).into(),
+        "roots/list",
+        Json::new("{}").unwrap(),
+    );
     assert_eq!((ask, line.read()), (Err(AskError::NoRoute), vec![]));
     line.endpoint.send(line.now, (&old).into(), &log).unwrap();
     assert_eq!(line.one()["params"]["data"], "text");
@@ -129,7 +175,10 @@ fn each_request_chooses_its_era() {
     line.respond(&new, Reply::text("new"));
     assert_eq!(line.one()["result"]["resultType"], "complete");
     line.respond(&old, Reply::text("old"));
-    assert_eq!(line.one()["result"], json!({ "content": [{ "type": "text", "text": "old" }] }));
+    assert_eq!(
+        line.one()["result"],
+        json!({ "content": [{ "type": "text", "text": "old" }] })
+    );
 }
 
 #[test]
@@ -140,16 +189,22 @@ fn a_stateless_request_is_checked_as_over_http() {
     for (message, code) in [(future, -32022), (modern(&rpc::ping(1)), -32601)] {
         line.send(&message);
         let refusal = line.one();
-        assert_eq!((&refusal["id"], &refusal["error"]["code"]), (&json!(1), &json!(code)));
+        assert_eq!(
+            (&refusal["id"], &refusal["error"]["code"]),
+            (&json!(1), &json!(code))
+        );
     }
 }
 
 #[test]
 fn a_bad_or_oversize_line_gets_an_error_however_it_is_split() {
-    let late_id =
-        |text: &str| format!(r#"{{"method":"m","params":{{"id":9,"a":[{text}]}},"jsonrpc":"2.0","id":"x"}}"#);
-    let (long, deep) =
-        (late_id(&format!(r#""{}""#, r#"}\"]"#.repeat(500))), late_id(&("[".repeat(200) + &"]".repeat(200))));
+    let late_id = |text: &str| {
+        format!(r#"{{"method":"m","params":{{"id":9,"a":[{text}]}},"jsonrpc":"2.0","id":"x"}}"#)
+    };
+    let (long, deep) = (
+        late_id(&format!(r#""{}""#, r#"}\"]"#.repeat(500))),
+        late_id(&("[".repeat(200) + &"]".repeat(200))),
+    );
     let input = format!(
         "\u{feff}{}\r\n\r\n  \nnot json\n{long}\n{}\n{deep}\n{}\n",
         rpc::ping(1),
@@ -162,11 +217,21 @@ fn a_bad_or_oversize_line_gets_an_error_however_it_is_split() {
             line.write(bytes);
             assert!(line.lines.buffered() <= 1000);
         }
-        let seen: Vec<_> =
-            line.read().iter().map(|reply| json!([reply["id"], reply["error"]["code"]])).collect();
+        let seen: Vec<_> = line
+            .read()
+            .iter()
+            .map(|reply| json!([reply["id"], reply["error"]["code"]]))
+            .collect();
         assert_eq!(
             json!(seen),
-            json!([[1, null], [null, -32700], ["x", -32600], [null, -32600], ["x", -32600], [2, null]])
+            json!([
+                [1, null],
+                [null, -32700],
+                ["x", -32600],
+                [null, -32600],
+                ["x", -32600],
+                [2, null]
+            ])
         );
     }
 }
@@ -177,7 +242,11 @@ fn a_batch_is_served_only_where_the_revision_has_them() {
         let mut line = Line::new();
         line.shake_hands(version);
         line.send(&json!([rpc::ping(1), rpc::cancel(9), rpc::ping(2)]));
-        let seen: Vec<_> = line.read().iter().map(|it| json!([it["id"], it["error"]["code"]])).collect();
+        let seen: Vec<_> = line
+            .read()
+            .iter()
+            .map(|it| json!([it["id"], it["error"]["code"]]))
+            .collect();
         assert_eq!(seen, [json!([1, error]), json!([2, error])]);
     }
 }
@@ -189,7 +258,10 @@ fn a_notification_cancels_a_call_or_subscription_in_silence() {
     for request in [rpc::echo(1, ""), modern(&rpc::echo(1, ""))] {
         let call = line.start(&request);
         line.send(&rpc::cancel(1));
-        assert_eq!(line.endpoint.check_call(call.id()), Err(SendError::Cancelled(CancelReason::Client)));
+        assert_eq!(
+            line.endpoint.check_call(call.id()),
+            Err(SendError::Cancelled(CancelReason::Client))
+        );
         line.respond(&call, Reply::empty());
     }
     line.send(&rpc::cancel("s"));
@@ -202,7 +274,10 @@ fn changes_go_to_subscriptions_and_only_after_a_handshake_to_the_pipe() {
     let mut line = Line::new();
     line.subscribe("s");
     line.endpoint.announce(line.now, &Change::Tools);
-    assert_eq!(line.one()["params"]["_meta"]["io.modelcontextprotocol/subscriptionId"], "s");
+    assert_eq!(
+        line.one()["params"]["_meta"]["io.modelcontextprotocol/subscriptionId"],
+        "s"
+    );
     line.shake_hands(rpc::LATEST);
     line.endpoint.announce(line.now, &Change::Tools);
     assert_eq!(line.read().len(), 2);
@@ -222,7 +297,10 @@ fn at_the_end_of_input_calls_finish_and_subscriptions_are_torn_down() {
     line.respond(&late, Reply::empty());
     assert_eq!(line.read()[2], rpc::cancel("late"));
     line.respond(&call, Reply::text("x".repeat(1 << 20)));
-    assert_eq!((rpc::text_of(&line.one()).len(), line.ended), (1 << 20, true));
+    assert_eq!(
+        (rpc::text_of(&line.one()).len(), line.ended),
+        (1 << 20, true)
+    );
     line.assert_nothing_is_left();
 }
 
@@ -235,8 +313,11 @@ fn at_the_end_of_input_nothing_waits_for_an_answer_or_past_the_drain_timeout() {
     assert_eq!(line.one()["method"], "roots/list");
     line.endpoint.handle_end_of_input(line.now, &line.pipe);
     line.respond(&asks_late, Input::new().roots("r").into());
-    let failed: Vec<_> =
-        line.read().iter().map(|reply| json!([reply["id"], reply["error"].is_object()])).collect();
+    let failed: Vec<_> = line
+        .read()
+        .iter()
+        .map(|reply| json!([reply["id"], reply["error"].is_object()]))
+        .collect();
     assert_eq!(json!(failed), json!([[1, true], [2, true]]));
 
     line.now = line.endpoint.deadline().unwrap();
@@ -252,9 +333,16 @@ fn a_disconnect_cancels_every_call_and_ends_the_session() {
     let mut line = Line::new();
     line.subscribe("s");
     let call = line.start(&rpc::echo(1, ""));
-    line.endpoint.handle_disconnect(line.now, line.pipe.exchange());
-    assert_eq!(line.endpoint.check_call(call.id()), Err(SendError::Cancelled(CancelReason::Disconnected)));
-    assert!(matches!(line.events().last(), Some(Event::SessionEnded(_, EndReason::Disconnected))));
+    line.endpoint
+        .handle_disconnect(line.now, line.pipe.exchange());
+    assert_eq!(
+        line.endpoint.check_call(call.id()),
+        Err(SendError::Cancelled(CancelReason::Disconnected))
+    );
+    assert!(matches!(
+        line.events().last(),
+        Some(Event::SessionEnded(_, EndReason::Disconnected))
+    ));
     line.respond(&call, Reply::empty());
     line.send(&rpc::ping(2));
     line.assert_nothing_is_left();
@@ -264,7 +352,10 @@ fn a_disconnect_cancels_every_call_and_ends_the_session() {
 fn a_session_that_the_server_ends_fails_its_calls_and_ends_the_pipe() {
     let mut line = Line::new();
     let call = line.start(&modern(&rpc::echo(1, "")));
-    assert!(line.endpoint.end_session(line.now, line.pipe.session(), EndReason::Closed));
+    assert!(
+        line.endpoint
+            .end_session(line.now, line.pipe.session(), EndReason::Closed)
+    );
     assert!(line.one()["error"].is_object() && line.ended);
     line.respond(&call, Reply::empty());
     line.assert_nothing_is_left();
@@ -281,26 +372,41 @@ fn an_idle_pipe_is_never_expired_evicted_journaled_or_reached_over_http() {
     assert!(!line.endpoint.evict(line.now));
     let id = line.pipe.session().to_string();
     let head = RequestHead::new("DELETE", "/mcp", [("mcp-session-id", id.as_bytes())]);
-    let mut request = line.endpoint.gate().admit(line.now, head, b"", Caller::default()).unwrap();
+    let mut request = line
+        .endpoint
+        .gate()
+        .admit(line.now, head, b"", Caller::default())
+        .unwrap();
     assert_eq!(
-        line.endpoint.handle_request(line.now, &mut request).unwrap_err().reason(),
+        line.endpoint
+            .handle_request(line.now, &mut request)
+            .unwrap_err()
+            .reason(),
         Reason::UnknownSession
     );
     line.endpoint.announce(line.now, &Change::Tools);
     assert_eq!(line.one()["method"], "notifications/tools/list_changed");
-    line.endpoint.handle_disconnect(line.now, line.pipe.exchange());
+    line.endpoint
+        .handle_disconnect(line.now, line.pipe.exchange());
     assert!(!line.endpoint.has_journal_writes());
 }
 
 #[test]
 fn a_request_waits_a_while_for_a_place_and_any_message_for_unread_output() {
     let mut line = Line::on(endpoint(|limits| {
-        (limits.calls_per_session, limits.message_bytes, limits.stream_window) = (1, 1000, 100)
+        (
+            limits.calls_per_session,
+            limits.message_bytes,
+            limits.stream_window,
+        ) = (1, 1000, 100)
     }));
     let delay = |line: &mut Line, message: &Value| {
         let text = message.to_string();
-        let message =
-            line.endpoint.gate().admit_message(line.now, &line.pipe, Incoming::Message(text.as_bytes()));
+        let message = line.endpoint.gate().admit_message(
+            line.now,
+            &line.pipe,
+            Incoming::Message(text.as_bytes()),
+        );
         line.endpoint.delay_for(line.now, &mut line.pipe, &message)
     };
     line.start(&rpc::echo(1, ""));
@@ -310,7 +416,12 @@ fn a_request_waits_a_while_for_a_place_and_any_message_for_unread_output() {
     assert_eq!(delay(&mut line, &rpc::ping(2)), None);
     (0..20).for_each(|id| line.send(&rpc::ping(id)));
     assert_eq!(delay(&mut line, &rpc::cancel(1)), Some(Time::NEVER));
-    assert!(line.read()[19]["error"]["message"].as_str().unwrap().contains("1 calls in flight"));
+    assert!(
+        line.read()[19]["error"]["message"]
+            .as_str()
+            .unwrap()
+            .contains("1 calls in flight")
+    );
     assert_eq!(delay(&mut line, &rpc::cancel(1)), None);
 }
 
@@ -325,21 +436,37 @@ fn a_restored_pipe_keeps_its_handshake_and_subscriptions_and_fails_its_running_c
         let snapshot = line.endpoint.snapshot(id).unwrap();
         line.endpoint = endpoint(|_| {});
         line.endpoint.restore(line.now, id, &snapshot).unwrap();
-        assert!(line.endpoint.pipe(id, RequestHead::default(), Caller::new("another")).is_none());
-        line.pipe = line.endpoint.pipe(id, RequestHead::default(), Caller::default()).unwrap();
-        let failed: Vec<_> =
-            line.read().iter().map(|reply| json!([reply["id"], reply["error"]["code"]])).collect();
+        assert!(
+            line.endpoint
+                .pipe(id, RequestHead::default(), Caller::new("another"))
+                .is_none()
+        );
+        line.pipe = line
+            .endpoint
+            .pipe(id, RequestHead::default(), Caller::default())
+            .unwrap();
+        let failed: Vec<_> = line
+            .read()
+            .iter()
+            .map(|reply| json!([reply["id"], reply["error"]["code"]]))
+            .collect();
         assert_eq!(failed, Vec::from_iter(first.then(|| json!([7, -32603]))));
         line.endpoint.announce(line.now, &Change::Tools);
         assert_eq!(line.read().len(), 2);
     }
-    assert_eq!(line.start(&rpc::echo(8, "")).version().as_str(), "2025-06-18");
+    assert_eq!(
+        line.start(&rpc::echo(8, "")).version().as_str(),
+        "2025-06-18"
+    );
 }
 
 #[test]
 fn a_host_that_does_not_upgrade_says_so() {
     let head = RequestHead::new("GET", "/mcp", [("upgrade", &b"websocket"[..])]);
-    let refusal = endpoint(|_| {}).gate().admit(Time::EPOCH, head, b"", Caller::default()).unwrap_err();
+    let refusal = endpoint(|_| {})
+        .gate()
+        .admit(Time::EPOCH, head, b"", Caller::default())
+        .unwrap_err();
     assert!(refusal.to_string().contains("does not serve WebSocket"));
 }
 
@@ -370,9 +497,10 @@ fn the_server_cancels_a_subscription_that_the_host_runs_too() {
 #[test]
 fn an_error_never_takes_the_id_of_a_bad_response_which_could_be_a_calls_too() {
     let mut line = Line::new();
-    for bad in
-        [json!({ "id": 1, "result": {} }), json!({ "jsonrpc": "2.0", "id": 1, "result": {}, "error": {} })]
-    {
+    for bad in [
+        json!({ "id": 1, "result": {} }),
+        json!({ "jsonrpc": "2.0", "id": 1, "result": {}, "error": {} }),
+    ] {
         line.send(&bad);
         assert_eq!(line.one().get("id"), None);
     }
@@ -380,11 +508,21 @@ fn an_error_never_takes_the_id_of_a_bad_response_which_could_be_a_calls_too() {
 
 #[test]
 fn a_request_fails_at_once_if_its_answer_is_past_a_limit() {
-    let mut line = Line::on(endpoint(|limits| (limits.message_bytes, limits.json_depth) = (200, 3)));
-    for (result, reason) in
-        [(json!({ "a": "x".repeat(200) }), Reason::TooLarge), (json!({ "a": [[[]]] }), Reason::Malformed)]
-    {
-        line.endpoint.ask(line.now, line.pipe.session().into(), "ping", Json::EMPTY_OBJECT).unwrap();
+    let mut line = Line::on(endpoint(|limits| {
+        (limits.message_bytes, limits.json_depth) = (200, 3)
+    }));
+    for (result, reason) in [
+        (json!({ "a": "x".repeat(200) }), Reason::TooLarge),
+        (json!({ "a": [[[]]] }), Reason::Malformed),
+    ] {
+        line.endpoint
+            .ask(
+                line.now,
+                line.pipe.session().into(),
+                "ping",
+                Json::EMPTY_OBJECT,
+            )
+            .unwrap();
         let request = line.one();
         line.send(&rpc::result(&request["id"], result));
         let last = line.events().pop();

@@ -34,7 +34,10 @@ fn a_call_resumes_exactly_once_after_a_cut_at_any_byte() {
                 assert_eq!((after.status, &*after.body), (204, ""));
             } else {
                 assert_eq!(
-                    ([before.messages(), after.messages()].concat(), after.complete),
+                    (
+                        [before.messages(), after.messages()].concat(),
+                        after.complete
+                    ),
                     (whole.clone(), true)
                 );
             }
@@ -52,14 +55,22 @@ fn listen_and_http_sse_streams_resume_exactly_once_after_a_cut_at_any_byte() {
             (wire, session, Request::get())
         } else {
             let session = world.open();
-            (world.start(Request::get().session(&session)), session.clone(), Request::get().session(&session))
+            (
+                world.start(Request::get().session(&session)),
+                session.clone(),
+                Request::get().session(&session),
+            )
         };
         world.tell(&session, 1..=3);
         world.hang_up(wire);
         world.tell(&session, 4..=5);
         for (before, cursor) in cuts(&world.wire(wire).received.clone()) {
             assert_eq!(
-                [before.numbers(), world.fetch(get.clone().after(&cursor)).numbers()].concat(),
+                [
+                    before.numbers(),
+                    world.fetch(get.clone().after(&cursor)).numbers()
+                ]
+                .concat(),
                 up_to(5)
             );
         }
@@ -78,9 +89,16 @@ fn a_resume_takes_over_from_a_connection_that_looks_alive_and_goes_on_live() {
     let new = world.start(Request::get().session(&session).after(&cursor));
     world.progress(&call, [5]);
     world.finish(&call);
-    assert_eq!((world.seen(old).numbers(), world.seen(old).complete), (up_to(4), true));
     assert_eq!(
-        (world.seen(new).numbers(), text_of(&world.seen(new).last()), world.stats().resumes),
+        (world.seen(old).numbers(), world.seen(old).complete),
+        (up_to(4), true)
+    );
+    assert_eq!(
+        (
+            world.seen(new).numbers(),
+            text_of(&world.seen(new).last()),
+            world.stats().resumes
+        ),
         (vec![3, 4, 5], "done", 1)
     );
 }
@@ -93,7 +111,12 @@ fn resuming_a_cancelled_call_from_its_end_gets_204() {
     world.progress(&call, [1]);
     world.post(&session, &rpc::cancel(1));
     let cursor = world.seen(wire).cursor().unwrap();
-    assert_eq!(world.fetch(Request::get().session(&session).after(&cursor)).status, 204);
+    assert_eq!(
+        world
+            .fetch(Request::get().session(&session).after(&cursor))
+            .status,
+        204
+    );
 }
 
 #[test]
@@ -106,10 +129,27 @@ fn a_slow_or_large_response_is_resumable_and_a_quick_small_one_is_not_kept() {
     world.wait(seconds(1) / 20);
     let primed = world.cut(wire).cursor().unwrap();
     world.finish(&call);
-    assert_eq!(text_of(&world.fetch(Request::get().session(&session).after(&primed)).last()), "done");
+    assert_eq!(
+        text_of(
+            &world
+                .fetch(Request::get().session(&session).after(&primed))
+                .last()
+        ),
+        "done"
+    );
     let text = "é".repeat(400_000);
-    let primed = world.post(&session, &rpc::echo(3, &text)).events()[0].id.clone().unwrap();
-    assert_eq!(text_of(&world.fetch(Request::get().session(&session).after(&primed)).last()), text);
+    let primed = world.post(&session, &rpc::echo(3, &text)).events()[0]
+        .id
+        .clone()
+        .unwrap();
+    assert_eq!(
+        text_of(
+            &world
+                .fetch(Request::get().session(&session).after(&primed))
+                .last()
+        ),
+        text
+    );
 }
 
 #[test]
@@ -121,7 +161,10 @@ fn a_cut_inside_a_large_message_replays_all_of_it() {
     world.post(&session, &rpc::echo(1, &text));
     world.hang_up(wire);
     let again = world.fetch(Request::get().to(&format!("/sse?sessionId={session}")));
-    assert_eq!(again.messages().iter().map(text_of).collect::<Vec<_>>(), [text]);
+    assert_eq!(
+        again.messages().iter().map(text_of).collect::<Vec<_>>(),
+        [text]
+    );
 }
 
 #[test]
@@ -139,7 +182,10 @@ fn the_newest_listener_draws_and_the_oldest_closes_past_the_cap() {
         listeners.map(|wire| world.seen(wire).numbers()),
         [vec![1], vec![2], vec![3], vec![4, 6], vec![5]]
     );
-    assert_eq!(listeners.map(|wire| world.seen(wire).complete), [true, false, false, false, false]);
+    assert_eq!(
+        listeners.map(|wire| world.seen(wire).complete),
+        [true, false, false, false, false]
+    );
 }
 
 #[test]
@@ -147,10 +193,19 @@ fn a_listener_without_a_cursor_gets_what_is_unsent_and_the_host_is_told() {
     let mut world = World::new();
     let session = world.open();
     world.tell(&session, 1..=2);
-    assert_eq!((world.fetch(Request::get().session(&session)).numbers(), world.gaps()), (vec![1, 2], vec![]));
+    assert_eq!(
+        (
+            world.fetch(Request::get().session(&session)).numbers(),
+            world.gaps()
+        ),
+        (vec![1, 2], vec![])
+    );
     world.tell(&session, 3..=4);
     assert_eq!(
-        (world.fetch(Request::get().session(&session)).numbers(), world.gaps()),
+        (
+            world.fetch(Request::get().session(&session)).numbers(),
+            world.gaps()
+        ),
         (vec![3, 4], vec![None])
     );
 }
@@ -162,19 +217,38 @@ fn a_cursor_past_retention_gets_the_count_of_what_it_missed_and_then_the_rest() 
     let (wire, call) = world.begin_in(&session, 1);
     world.progress(&call, [1]);
     let cursor = world.seen(wire).cursor().unwrap();
-    world.server.endpoint().ask(world.now, (&call).into(), "ping", Json::EMPTY_OBJECT).unwrap();
+    world
+        .server
+        .endpoint()
+        .ask(world.now, (&call).into(), "ping", Json::EMPTY_OBJECT)
+        .unwrap();
     world.progress(&call, 2..=50);
     let resumed = world.start(Request::get().session(&session).after(&cursor));
     world.finish(&call);
     let resumed = world.seen(resumed);
-    let missed: u64 = resumed.header("mcp-replay-missed").unwrap().parse().unwrap();
-    let [notice, request, ..] = &resumed.messages()[..] else { panic!() };
+    let missed: u64 = resumed
+        .header("mcp-replay-missed")
+        .unwrap()
+        .parse()
+        .unwrap();
+    let [notice, request, ..] = &resumed.messages()[..] else {
+        panic!()
+    };
     assert_eq!(
-        (&notice["params"]["level"], &notice["params"]["data"]["missed"]),
+        (
+            &notice["params"]["level"],
+            &notice["params"]["data"]["missed"]
+        ),
         (&json!("warning"), &json!(missed))
     );
-    assert_eq!((&request["method"], text_of(&resumed.last())), (&json!("ping"), "done"));
-    assert_eq!((resumed.numbers(), world.gaps()), ((missed + 2..=50).collect(), vec![Some(missed)]));
+    assert_eq!(
+        (&request["method"], text_of(&resumed.last())),
+        (&json!("ping"), "done")
+    );
+    assert_eq!(
+        (resumed.numbers(), world.gaps()),
+        ((missed + 2..=50).collect(), vec![Some(missed)])
+    );
     assert!((30..49).contains(&missed));
 }
 
@@ -189,7 +263,13 @@ fn a_server_that_declares_no_logging_reports_a_gap_in_the_head_alone() {
     world.finish(&call);
     let primed = world.seen(wire).events()[0].id.clone().unwrap();
     let resumed = world.fetch(Request::get().session(&session).after(&primed));
-    assert_eq!((resumed.header("mcp-replay-missed"), resumed.messages().len()), (Some("3"), 1));
+    assert_eq!(
+        (
+            resumed.header("mcp-replay-missed"),
+            resumed.messages().len()
+        ),
+        (Some("3"), 1)
+    );
 }
 
 #[test]
@@ -197,18 +277,31 @@ fn a_cursor_that_is_not_this_sessions_replays_nothing() {
     let mut world = World::new();
     let [mine, theirs] = [(); 2].map(|()| world.open());
     let [[_, my_call], [their_listen, their_call]] = [&mine, &theirs].map(|session| {
-        let (listener, (wire, call)) =
-            (world.start(Request::get().session(session)), world.begin_in(session, 1));
+        let (listener, (wire, call)) = (
+            world.start(Request::get().session(session)),
+            world.begin_in(session, 1),
+        );
         world.tell(session, [1]);
         world.progress(&call, [1]);
         [listener, wire].map(|wire| world.cut(wire).events()[0].id.clone().unwrap())
     });
     for cursor in [their_call, format!("{}99", my_call.trim_end_matches('0'))] {
-        world.fetch(Request::get().session(&mine).after(&cursor)).assert_refused(410, "no longer kept");
+        world
+            .fetch(Request::get().session(&mine).after(&cursor))
+            .assert_refused(410, "no longer kept");
     }
-    for (cursor, n) in [&*their_listen, "", "7", "not.a.c1.cursor", "é"].into_iter().zip(2..) {
+    for (cursor, n) in [&*their_listen, "", "7", "not.a.c1.cursor", "é"]
+        .into_iter()
+        .zip(2..)
+    {
         world.tell(&mine, [n]);
-        assert_eq!(world.fetch(Request::get().session(&mine).after(cursor)).numbers(), [n], "{cursor}");
+        assert_eq!(
+            world
+                .fetch(Request::get().session(&mine).after(cursor))
+                .numbers(),
+            [n],
+            "{cursor}"
+        );
     }
 }
 
@@ -216,9 +309,15 @@ fn a_cursor_that_is_not_this_sessions_replays_nothing() {
 fn an_older_client_gets_no_priming_event_and_no_early_close() {
     let mut world = World::with(|config| config.max_connection_age = Some(seconds(1)));
     let session = world.open_at("2025-06-18");
-    let (listener, (wire, call)) =
-        (world.start(Request::get().session(&session)), world.begin_in(&session, 1));
-    world.server.endpoint().close_connection(world.now, call.id()).unwrap();
+    let (listener, (wire, call)) = (
+        world.start(Request::get().session(&session)),
+        world.begin_in(&session, 1),
+    );
+    world
+        .server
+        .endpoint()
+        .close_connection(world.now, call.id())
+        .unwrap();
     world.wait(seconds(40));
     for seen in [world.seen(listener), world.seen(wire)] {
         assert_eq!((seen.events(), seen.complete), (vec![], false));
@@ -232,7 +331,10 @@ fn a_quiet_stream_gets_its_head_at_once_and_then_only_comments() {
     let wire = world.start(Request::get().session(&session));
     let seen = world.seen(wire);
     assert_eq!(
-        (seen.header("x-accel-buffering"), seen.header("cache-control")),
+        (
+            seen.header("x-accel-buffering"),
+            seen.header("cache-control")
+        ),
         (Some("no"), Some("no-cache"))
     );
     world.wait(seconds(30) - TICK);
@@ -249,15 +351,27 @@ fn connections_close_early_by_age_or_at_the_handlers_word_and_the_client_polls()
     for step in 1..=3 {
         world.progress(&call, [step]);
         match step {
-            2 => world.server.endpoint().close_connection(world.now, call.id()).unwrap(),
+            2 => world
+                .server
+                .endpoint()
+                .close_connection(world.now, call.id())
+                .unwrap(),
             _ => world.wait(seconds(5)),
         }
         let seen = world.seen(wire);
         assert_eq!(
-            (seen.numbers(), seen.complete, seen.events().pop().unwrap().retry),
+            (
+                seen.numbers(),
+                seen.complete,
+                seen.events().pop().unwrap().retry
+            ),
             (vec![step], true, Some("1000".into()))
         );
-        wire = world.start(Request::get().session(&session).after(&seen.cursor().unwrap()));
+        wire = world.start(
+            Request::get()
+                .session(&session)
+                .after(&seen.cursor().unwrap()),
+        );
         // A client that forgets its cursor on an empty connection is given it again.
         let first = world.seen(wire).events().remove(0);
         assert_eq!((first.id, first.data), (seen.cursor(), Some(String::new())));
@@ -275,13 +389,19 @@ fn an_http_sse_session_waits_five_minutes_for_its_stream_and_takes_posts_meanwhi
     world.wait(seconds(300) - TICK);
     let resumed = world.fetch(Request::get().to("/sse").after(&before.cursor().unwrap()));
     assert_eq!(
-        (resumed.endpoint(), resumed.messages().iter().map(text_of).collect()),
+        (
+            resumed.endpoint(),
+            resumed.messages().iter().map(text_of).collect()
+        ),
         (before.endpoint(), vec!["meanwhile"])
     );
     world.post(&session, &rpc::echo(2, "by query"));
     let by_query = world.fetch(Request::get().to(&before.endpoint().unwrap()));
     assert_eq!(
-        (by_query.messages().iter().map(text_of).collect(), world.gaps()),
+        (
+            by_query.messages().iter().map(text_of).collect(),
+            world.gaps()
+        ),
         (vec!["by query"], vec![None])
     );
     world.wait(seconds(300));
@@ -308,9 +428,18 @@ fn an_http_sse_client_that_reconnects_without_a_handshake_is_served() {
     let wire = world.start(Request::get().header("MCP-Protocol-Version", LATEST));
     let endpoint = world.seen(wire).endpoint().unwrap();
     let (_, call) = world.begin(Request::post(&slow(1)).to(&endpoint));
-    assert_eq!((call.version(), call.client_capabilities().text()), (Version::V2025_11_25, "{}"));
+    assert_eq!(
+        (call.version(), call.client_capabilities().text()),
+        (Version::V2025_11_25, "{}")
+    );
     world.finish(&call);
-    assert_eq!((world.seen(wire).events().len(), text_of(&world.seen(wire).last())), (2, "done"));
+    assert_eq!(
+        (
+            world.seen(wire).events().len(),
+            text_of(&world.seen(wire).last())
+        ),
+        (2, "done")
+    );
 }
 
 #[test]
@@ -319,19 +448,38 @@ fn a_stalled_reader_holds_up_only_its_own_sender() {
     let session = world.open();
     let [(stalled_wire, stalled), (wire, other)] = [1, 2].map(|id| world.begin_in(&session, id));
     let listener = world.start(Request::get().session(&session));
-    [stalled_wire, listener].into_iter().for_each(|wire| world.stall(wire, true));
-    let blocked_at =
-        (1..).find(|&step| world.try_progress(&stalled, step, 1000) == Err(SendError::Blocked)).unwrap();
-    let queue_blocked_at =
-        (1..).find(|n| world.log(id_of(&session).into(), LogLevel::Info, n).is_err()).unwrap();
+    [stalled_wire, listener]
+        .into_iter()
+        .for_each(|wire| world.stall(wire, true));
+    let blocked_at = (1..)
+        .find(|&step| world.try_progress(&stalled, step, 1000) == Err(SendError::Blocked))
+        .unwrap();
+    let queue_blocked_at = (1..)
+        .find(|n| {
+            world
+                .log(id_of(&session).into(), LogLevel::Info, n)
+                .is_err()
+        })
+        .unwrap();
     world.progress(&other, [1]);
     world.reply(&other, Reply::text("unhindered"));
     assert_eq!(text_of(&world.seen(wire).last()), "unhindered");
-    [stalled_wire, listener].into_iter().for_each(|wire| world.stall(wire, false));
-    let writable = world.pick(|event| if let Event::Writable(sender) = event { Some(*sender) } else { None });
+    [stalled_wire, listener]
+        .into_iter()
+        .for_each(|wire| world.stall(wire, false));
+    let writable = world.pick(|event| {
+        if let Event::Writable(sender) = event {
+            Some(*sender)
+        } else {
+            None
+        }
+    });
     assert_eq!(writable, [(&stalled).into(), id_of(&session).into()]);
     assert_eq!(
-        (world.seen(stalled_wire).numbers(), world.seen(listener).numbers()),
+        (
+            world.seen(stalled_wire).numbers(),
+            world.seen(listener).numbers()
+        ),
         (up_to(blocked_at - 1), up_to(queue_blocked_at - 1))
     );
 }
@@ -340,23 +488,38 @@ fn a_stalled_reader_holds_up_only_its_own_sender() {
 fn a_cursor_on_a_stream_that_has_expired_is_a_gap_for_both_ends() {
     let mut world = World::new();
     let session = world.open();
-    let (listener, (wire, call)) =
-        (world.start(Request::get().session(&session)), world.begin_in(&session, 1));
+    let (listener, (wire, call)) = (
+        world.start(Request::get().session(&session)),
+        world.begin_in(&session, 1),
+    );
     world.progress(&call, [1]);
     let [on_listen, on_call] = [listener, wire].map(|wire| world.seen(wire).cursor().unwrap());
     world.tell(&session, [1]);
-    [listener, wire].into_iter().for_each(|wire| world.hang_up(wire));
+    [listener, wire]
+        .into_iter()
+        .for_each(|wire| world.hang_up(wire));
     world.finish(&call);
     world.wait(seconds(300));
     world.tell(&session, [2]);
 
     let resumed = world.fetch(Request::get().session(&session).after(&on_listen));
-    assert_eq!((resumed.header("mcp-replay-missed"), world.gaps()), (Some("unknown"), vec![None]));
-    let [notice, next] = &resumed.messages()[..] else { panic!("{resumed:?}") };
     assert_eq!(
-        (&notice["params"]["level"], notice["params"]["data"].get("missed"), &next["params"]["data"]),
+        (resumed.header("mcp-replay-missed"), world.gaps()),
+        (Some("unknown"), vec![None])
+    );
+    let [notice, next] = &resumed.messages()[..] else {
+        panic!("{resumed:?}")
+    };
+    assert_eq!(
+        (
+            &notice["params"]["level"],
+            notice["params"]["data"].get("missed"),
+            &next["params"]["data"]
+        ),
         (&json!("warning"), Some(&json!(null)), &json!(2))
     );
-    world.fetch(Request::get().session(&session).after(&on_call)).assert_refused(410, "no longer kept");
+    world
+        .fetch(Request::get().session(&session).after(&on_call))
+        .assert_refused(410, "no longer kept");
     assert_eq!(world.gaps(), [None, None]);
 }

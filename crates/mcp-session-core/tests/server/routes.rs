@@ -8,7 +8,10 @@ use crate::world::World;
 
 fn with_a_tool() -> Routes<&'static str> {
     let mut routes = Routes::default();
-    routes.add_tool(Tool::new("add", "Adds", json!({ "type": "object" })).with("title", "Add"), "the tool");
+    routes.add_tool(
+        Tool::new("add", "Adds", json!({ "type": "object" })).with("title", "Add"),
+        "the tool",
+    );
     routes
 }
 
@@ -23,8 +26,16 @@ fn outcome(routes: &Routes<&str>, method: &str, mut params: Value) -> Value {
     });
     world.server.respond(world.now, &call, returned).unwrap();
     let response = world.seen(wire).json();
-    let found = ["/result/structuredContent/route", "/result/tools", "/error/code"];
-    found.into_iter().find_map(|path| response.pointer(path)).unwrap().clone()
+    let found = [
+        "/result/structuredContent/route",
+        "/result/tools",
+        "/error/code",
+    ];
+    found
+        .into_iter()
+        .find_map(|path| response.pointer(path))
+        .unwrap()
+        .clone()
 }
 
 #[test]
@@ -32,13 +43,21 @@ fn a_call_goes_to_its_tool_or_gets_the_code_of_its_fault() {
     let listing = json!([{ "name": "add", "title": "Add", "description": "Adds", "inputSchema": { "type": "object" } }]);
     for (method, params, expected) in [
         ("tools/call", json!({ "name": "add" }), json!("the tool")),
-        ("tools/call", json!({ "name": "add", "arguments": [1, 2] }), json!(-32602)),
+        (
+            "tools/call",
+            json!({ "name": "add", "arguments": [1, 2] }),
+            json!(-32602),
+        ),
         ("tools/call", json!({ "name": "other" }), json!(-32602)),
         ("tools/call", json!({ "name": 7 }), json!(-32602)),
         ("tools/list", json!({}), listing),
         ("resources/read", json!({}), json!(-32601)),
     ] {
-        assert_eq!(outcome(&with_a_tool(), method, params.clone()), expected, "{method} {params}");
+        assert_eq!(
+            outcome(&with_a_tool(), method, params.clone()),
+            expected,
+            "{method} {params}"
+        );
     }
     assert_eq!(outcome(&Routes::default(), "tools/list", json!({})), -32601);
 }
@@ -49,8 +68,14 @@ fn a_method_replaces_the_listing_and_gets_only_unknown_tools() {
     routes.add_method("tools/list", "own listing");
     routes.add_method("tools/call", "any other");
     assert_eq!(outcome(&routes, "tools/list", json!({})), "own listing");
-    assert_eq!(outcome(&routes, "tools/call", json!({ "name": "other" })), "any other");
-    assert_eq!(outcome(&routes, "tools/call", json!({ "name": "add" })), "the tool");
+    assert_eq!(
+        outcome(&routes, "tools/call", json!({ "name": "other" })),
+        "any other"
+    );
+    assert_eq!(
+        outcome(&routes, "tools/call", json!({ "name": "add" })),
+        "the tool"
+    );
 }
 
 #[test]

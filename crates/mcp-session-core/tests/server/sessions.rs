@@ -12,21 +12,39 @@ use crate::world::{World, id_of, seconds, slow};
 fn unknown_ended_and_foreign_sessions_get_the_same_404() {
     let mut world = World::new();
     let (deleted, expired) = (world.open(), world.half_open(LATEST));
-    assert_eq!(world.fetch(Request::new("DELETE").session(&deleted)).status, 200);
+    assert_eq!(
+        world.fetch(Request::new("DELETE").session(&deleted)).status,
+        200
+    );
     world.wait(seconds(60));
     let opened = world.fetch(Request::post(&rpc::initialize(LATEST)).by("alice"));
     let (alices, anonymous) = (opened.header("mcp-session-id").unwrap(), world.open());
     let (_, alices_http_sse) = world.open_http_sse(Request::get().by("alice"));
-    for request in [Request::post(&rpc::echo(1, "x")), Request::get(), Request::new("DELETE")] {
+    for request in [
+        Request::post(&rpc::echo(1, "x")),
+        Request::get(),
+        Request::new("DELETE"),
+    ] {
         let unknown = world.fetch(request.clone().session("nonsense"));
         unknown.assert_refused(404, "initialize");
         for session in [&deleted, &expired, alices, &alices_http_sse, &anonymous] {
-            assert_eq!(world.fetch(request.clone().session(session).by("bob")), unknown);
+            assert_eq!(
+                world.fetch(request.clone().session(session).by("bob")),
+                unknown
+            );
         }
         assert_eq!(world.fetch(request.session(alices)), unknown);
     }
-    assert_eq!((world.handled, world.endings()), (0, vec![EndReason::Deleted, EndReason::HandshakeTimeout]));
-    assert_eq!(world.fetch(Request::post(&rpc::ping(1)).session(alices).by("alice")).status, 200);
+    assert_eq!(
+        (world.handled, world.endings()),
+        (0, vec![EndReason::Deleted, EndReason::HandshakeTimeout])
+    );
+    assert_eq!(
+        world
+            .fetch(Request::post(&rpc::ping(1)).session(alices).by("alice"))
+            .status,
+        200
+    );
 }
 
 #[test]
@@ -50,12 +68,16 @@ fn an_http_sse_get_for_a_dead_or_foreign_session_opens_a_fresh_one() {
 fn calls_that_share_an_id_each_get_their_own_answer_and_cannot_be_cancelled() {
     let mut world = World::new();
     let session = world.open();
-    let [(first_wire, first), (second_wire, second)] = [(); 2].map(|()| world.begin_in(&session, 1));
+    let [(first_wire, first), (second_wire, second)] =
+        [(); 2].map(|()| world.begin_in(&session, 1));
     world.post(&session, &rpc::cancel(1));
     world.reply(&second, Reply::text("second"));
     world.reply(&first, Reply::text("first"));
     assert_eq!(
-        [text_of(&world.seen(first_wire).last()), text_of(&world.seen(second_wire).last())],
+        [
+            text_of(&world.seen(first_wire).last()),
+            text_of(&world.seen(second_wire).last())
+        ],
         ["first", "second"]
     );
     assert_eq!(world.cancellations(), []);
@@ -65,11 +87,19 @@ fn calls_that_share_an_id_each_get_their_own_answer_and_cannot_be_cancelled() {
 fn a_handler_sees_its_own_request_in_every_dialect() {
     let mut world = World::new();
     let opened = world.fetch(Request::post(&rpc::initialize(LATEST)).by("alice"));
-    let (streamable, (_, http_sse)) =
-        (opened.header("mcp-session-id").unwrap(), world.open_http_sse(Request::get().by("alice")));
+    let (streamable, (_, http_sse)) = (
+        opened.header("mcp-session-id").unwrap(),
+        world.open_http_sse(Request::get().by("alice")),
+    );
     for (request, session) in [
-        (Request::post(&slow(1)).session(streamable), Some(streamable)),
-        (Request::post(&slow(1)).to(&format!("/messages?sessionId={http_sse}")), Some(&*http_sse)),
+        (
+            Request::post(&slow(1)).session(streamable),
+            Some(streamable),
+        ),
+        (
+            Request::post(&slow(1)).to(&format!("/messages?sessionId={http_sse}")),
+            Some(&*http_sse),
+        ),
         (Request::stateless(&slow(1)), None),
     ] {
         for trace in ["first", "second"] {
@@ -92,11 +122,16 @@ fn a_handler_sees_its_own_request_in_every_dialect() {
 fn a_running_call_or_an_attached_stream_holds_off_expiry() {
     let mut world = World::new();
     let [abandoned, calling, listening] = [(); 3].map(|()| world.open());
-    let ((wire, call), stream) =
-        (world.begin_in(&calling, 1), world.start(Request::get().session(&listening)));
+    let ((wire, call), stream) = (
+        world.begin_in(&calling, 1),
+        world.start(Request::get().session(&listening)),
+    );
     world.hang_up(wire);
     world.wait(seconds(30 * 3600));
-    assert_eq!([&abandoned, &calling, &listening].map(|session| world.is_live(session)), [false, true, true]);
+    assert_eq!(
+        [&abandoned, &calling, &listening].map(|session| world.is_live(session)),
+        [false, true, true]
+    );
     world.finish(&call);
     world.hang_up(stream);
     world.wait(seconds(24 * 3600 - 1));
@@ -114,21 +149,39 @@ fn cancelling_tells_the_handler_and_ends_the_exchange() {
         let mut world = World::new();
         let session = world.open();
         let (wire, call) = world.begin(
-            Request::post(&rpc::call("a/b", "slow", json!({}))).session(&session).header("Accept", accept),
+            Request::post(&rpc::call("a/b", "slow", json!({})))
+                .session(&session)
+                .header("Accept", accept),
         );
         world.progress(&call, 1..=streaming.into());
         world.fetch(
-            Request::post_bytes(rpc::cancel("a/b").to_string().replace("a/b", "a\\/b")).session(&session),
+            Request::post_bytes(rpc::cancel("a/b").to_string().replace("a/b", "a\\/b"))
+                .session(&session),
         );
         let seen = world.seen(wire);
-        let errors =
-            seen.messages().iter().filter(|message| message["error"]["code"] == RpcError::CANCELLED).count();
-        assert_eq!((seen.status, seen.complete, errors), (200, true, usize::from(accept != "*/*")));
+        let errors = seen
+            .messages()
+            .iter()
+            .filter(|message| message["error"]["code"] == RpcError::CANCELLED)
+            .count();
+        assert_eq!(
+            (seen.status, seen.complete, errors),
+            (200, true, usize::from(accept != "*/*"))
+        );
         assert_eq!(world.cancellations(), [CancelReason::Client]);
         let cancelled = Err(SendError::Cancelled(CancelReason::Client));
-        assert_eq!((world.try_progress(&call, 2, 0), world.stats().usage.calls), (cancelled, 1));
-        assert_eq!(world.server.respond(world.now, &call, Ok(Reply::empty())), cancelled);
-        assert_eq!(world.server.respond(world.now, &call, Ok(Reply::empty())), Err(SendError::Gone));
+        assert_eq!(
+            (world.try_progress(&call, 2, 0), world.stats().usage.calls),
+            (cancelled, 1)
+        );
+        assert_eq!(
+            world.server.respond(world.now, &call, Ok(Reply::empty())),
+            cancelled
+        );
+        assert_eq!(
+            world.server.respond(world.now, &call, Ok(Reply::empty())),
+            Err(SendError::Gone)
+        );
     }
 }
 
@@ -136,9 +189,12 @@ fn cancelling_tells_the_handler_and_ends_the_exchange() {
 fn cancelling_one_call_of_a_batch_leaves_the_rest() {
     let mut world = World::new();
     let session = world.open_at("2025-03-26");
-    let (wire, _) = world.begin(Request::post(&json!([slow(1), rpc::echo(2, "kept")])).session(&session));
+    let (wire, _) =
+        world.begin(Request::post(&json!([slow(1), rpc::echo(2, "kept")])).session(&session));
     world.post(&session, &rpc::cancel(1));
-    let [kept] = &world.seen(wire).messages()[..] else { panic!() };
+    let [kept] = &world.seen(wire).messages()[..] else {
+        panic!()
+    };
     assert_eq!((text_of(kept), world.seen(wire).complete), ("kept", true));
 }
 
@@ -158,7 +214,10 @@ fn delete_ends_every_exchange_and_gives_running_calls_an_error() {
         );
     }
     assert!(world.seen(listener).complete);
-    assert_eq!((world.cancellations(), world.stats().streams), (vec![CancelReason::SessionEnded; 2], 0));
+    assert_eq!(
+        (world.cancellations(), world.stats().streams),
+        (vec![CancelReason::SessionEnded; 2], 0)
+    );
 }
 
 #[test]
@@ -185,15 +244,24 @@ fn logs_follow_the_sessions_level() {
     log_both(&mut world, 10);
     for (level, n) in [("debug", 20), ("error", 30)] {
         assert_eq!(
-            world.post(&session, &rpc::request(2, "logging/setLevel", json!({ "level": level }))).json()["result"],
+            world
+                .post(
+                    &session,
+                    &rpc::request(2, "logging/setLevel", json!({ "level": level }))
+                )
+                .json()["result"],
             json!({})
         );
         log_both(&mut world, n);
     }
     assert_eq!(world.seen(wire).numbers(), [11, 20, 21]);
     assert_eq!(
-        world.post(&session, &rpc::request(2, "logging/setLevel", json!({ "level": "loud" }))).json()["error"]
-            ["code"],
+        world
+            .post(
+                &session,
+                &rpc::request(2, "logging/setLevel", json!({ "level": "loud" }))
+            )
+            .json()["error"]["code"],
         -32602
     );
 }
@@ -205,12 +273,21 @@ fn a_change_reaches_all_sessions_but_a_resource_only_its_subscribers() {
     let streams = [&subscriber, &other].map(|session| world.start(Request::get().session(session)));
     let about = |method, uri| rpc::request(1, method, json!({ "uri": uri }));
     assert_eq!(
-        world.post(&subscriber, &about("resources/subscribe", "test://a")).json()["result"],
+        world
+            .post(&subscriber, &about("resources/subscribe", "test://a"))
+            .json()["result"],
         json!({})
     );
     let (wire, guarded) =
         world.begin(Request::post(&about("resources/subscribe", "test://guarded")).session(&other));
-    world.server.respond(world.now, &guarded, Err(RpcError::invalid_params("not yours"))).unwrap();
+    world
+        .server
+        .respond(
+            world.now,
+            &guarded,
+            Err(RpcError::invalid_params("not yours")),
+        )
+        .unwrap();
     assert_eq!(world.seen(wire).json()["error"]["message"], "not yours");
     // Prompts are not among the capabilities.
     for change in [
@@ -224,7 +301,10 @@ fn a_change_reaches_all_sessions_but_a_resource_only_its_subscribers() {
     world.post(&subscriber, &about("resources/unsubscribe", "test://a"));
     world.announce(&Change::Resource("test://a".into()));
     let tools = rpc::notification("notifications/tools/list_changed", json!({}));
-    let updated = rpc::notification("notifications/resources/updated", json!({ "uri": "test://a" }));
+    let updated = rpc::notification(
+        "notifications/resources/updated",
+        json!({ "uri": "test://a" }),
+    );
     assert_eq!(
         streams.map(|stream| world.seen(stream).messages()),
         [vec![tools.clone(), updated], vec![tools]]
@@ -241,7 +321,8 @@ fn shutdown_closes_listeners_ends_subscriptions_and_lets_calls_finish() {
         "subscriptions/listen",
         json!({ "notifications": {} }),
     )));
-    let [(finishing_wire, finishing), (late_wire, _)] = [1, 2].map(|id| world.begin_in(&session, id));
+    let [(finishing_wire, finishing), (late_wire, _)] =
+        [1, 2].map(|id| world.begin_in(&session, id));
     let (http_sse, http_sse_session) = world.open_http_sse(Request::get());
     let (_, on_http_sse) = world.begin_in(&http_sse_session, 3);
     world.server.shut_down(world.now);
@@ -250,14 +331,22 @@ fn shutdown_closes_listeners_ends_subscriptions_and_lets_calls_finish() {
         world.seen(subscription).last()["result"]["_meta"]["io.modelcontextprotocol/subscriptionId"],
         7
     );
-    world.post(&session, &rpc::echo(4, "new")).assert_refused(503, "shutting down");
+    world
+        .post(&session, &rpc::echo(4, "new"))
+        .assert_refused(503, "shutting down");
     for (wire, call) in [(finishing_wire, &finishing), (http_sse, &on_http_sse)] {
         world.finish(call);
-        assert_eq!((text_of(&world.seen(wire).last()), world.wire(wire).closed), ("done", true));
+        assert_eq!(
+            (text_of(&world.seen(wire).last()), world.wire(wire).closed),
+            ("done", true)
+        );
     }
     assert!(!world.server.endpoint().is_drained());
     world.server.endpoint().close(world.now);
-    assert_eq!(world.seen(late_wire).last()["error"]["message"], "the server shut down during the call");
+    assert_eq!(
+        world.seen(late_wire).last()["error"]["message"],
+        "the server shut down during the call"
+    );
     assert_eq!(
         (world.cancellations(), world.endings()),
         (vec![CancelReason::Shutdown], vec![EndReason::Released; 2])
@@ -272,10 +361,16 @@ fn the_host_hears_of_openings_and_notifications() {
         panic!("{:?}", world.events)
     };
     assert_eq!(
-        (info.id(), info.client_info().unwrap().get("name").unwrap().text()),
+        (
+            info.id(),
+            info.client_info().unwrap().get("name").unwrap().text()
+        ),
         (id_of(&session), "\"test\"")
     );
-    assert_eq!((message.method(), message.session_id()), ("notifications/initialized", Some(info.id())));
+    assert_eq!(
+        (message.method(), message.session_id()),
+        ("notifications/initialized", Some(info.id()))
+    );
 }
 
 #[test]
@@ -292,6 +387,12 @@ fn a_call_with_no_session_gets_logs_from_info_up() {
 fn a_handshake_that_the_host_refuses_names_no_session() {
     let mut world = World::with(|config| config.host_answers_everything = true);
     let refused = world.fetch(Request::post(&rpc::initialize(rpc::LATEST)));
-    assert_eq!((refused.header("mcp-session-id"), &refused.json()["error"]["code"]), (None, &json!(-32601)));
+    assert_eq!(
+        (
+            refused.header("mcp-session-id"),
+            &refused.json()["error"]["code"]
+        ),
+        (None, &json!(-32601))
+    );
     assert_eq!(world.stats().usage.sessions, 0);
 }

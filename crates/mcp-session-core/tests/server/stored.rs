@@ -27,7 +27,11 @@ impl Node {
     fn with(configure: fn(&mut Config)) -> Self {
         let mut world = World::with(configure);
         world.server.endpoint().keep_journal();
-        Self { world, stored: BTreeMap::new(), configure }
+        Self {
+            world,
+            stored: BTreeMap::new(),
+            configure,
+        }
     }
 
     /// Commits until nothing is left, and gives the writes.
@@ -62,7 +66,11 @@ impl Node {
         let opened = self.fetch(sign(Request::post(&rpc::initialize(rpc::LATEST))));
         let session = opened.header("mcp-session-id").unwrap();
         self.fetch(
-            sign(Request::post(&rpc::notification("notifications/initialized", json!({})))).session(session),
+            sign(Request::post(&rpc::notification(
+                "notifications/initialized",
+                json!({}),
+            )))
+            .session(session),
         );
         session.into()
     }
@@ -77,14 +85,21 @@ impl Node {
         let mut next = Self::with(self.configure);
         (next.world.now, next.stored) = (self.world.now, self.stored.clone());
         for (&id, (bytes, _)) in &self.stored {
-            next.world.server.endpoint().restore(self.world.now, id, bytes).unwrap();
+            next.world
+                .server
+                .endpoint()
+                .restore(self.world.now, id, bytes)
+                .unwrap();
         }
         next.commit();
         next
     }
 
     fn abandon(&mut self, session: &str) {
-        self.world.server.endpoint().abandon(self.world.now, id_of(session));
+        self.world
+            .server
+            .endpoint()
+            .abandon(self.world.now, id_of(session));
     }
 
     fn is_silent(&mut self, id: mcp_session_core::server::ConnectionId) -> bool {
@@ -94,16 +109,25 @@ impl Node {
 }
 
 fn resume(session: &str, seen: &Response) -> Request {
-    Request::get().session(session).after(&seen.cursor().unwrap())
+    Request::get()
+        .session(session)
+        .after(&seen.cursor().unwrap())
 }
 
 #[test]
 fn a_session_id_an_event_and_a_change_each_wait_for_their_commit() {
     let mut node = Node::new();
-    let handshake = node.world.start(Request::post(&rpc::initialize(rpc::LATEST)));
+    let handshake = node
+        .world
+        .start(Request::post(&rpc::initialize(rpc::LATEST)));
     assert!(node.is_silent(handshake));
     node.commit();
-    let session = node.world.seen(handshake).header("mcp-session-id").unwrap().to_owned();
+    let session = node
+        .world
+        .seen(handshake)
+        .header("mcp-session-id")
+        .unwrap()
+        .to_owned();
 
     let (stream, call) = node.world.begin_in(&session, 1);
     node.world.progress(&call, [1]);
@@ -115,7 +139,11 @@ fn a_session_id_an_event_and_a_change_each_wait_for_their_commit() {
     assert_eq!(node.world.seen(stream).numbers(), [1, 2, 3]);
 
     let (setter, call) = node.world.begin_in(&session, 2);
-    node.world.server.endpoint().set_session_value(node.world.now, id_of(&session), b"cart").unwrap();
+    node.world
+        .server
+        .endpoint()
+        .set_session_value(node.world.now, id_of(&session), b"cart")
+        .unwrap();
     node.world.finish(&call);
     assert!(node.is_silent(setter));
     node.commit();
@@ -124,7 +152,10 @@ fn a_session_id_an_event_and_a_change_each_wait_for_their_commit() {
     let delete = node.world.start(Request::new("DELETE").session(&session));
     assert!(node.is_silent(delete));
     node.commit();
-    assert_eq!((node.world.seen(delete).status, node.stored.len()), (200, 0));
+    assert_eq!(
+        (node.world.seen(delete).status, node.stored.len()),
+        (200, 0)
+    );
 }
 
 #[test]
@@ -133,10 +164,20 @@ fn a_small_call_needs_no_write_and_the_stored_copy_still_outlasts_the_session() 
     let (session, mut writes) = (node.open(), 0);
     for _ in 0..48 * 6 {
         node.world.wait(seconds(600));
-        assert_eq!(rpc::text_of(&node.world.post(&session, &rpc::echo(1, "now")).json()), "now");
-        writes += node.commit().into_iter().inspect(|write| assert_eq!(write.edit, Edit::Keep)).count();
+        assert_eq!(
+            rpc::text_of(&node.world.post(&session, &rpc::echo(1, "now")).json()),
+            "now"
+        );
+        writes += node
+            .commit()
+            .into_iter()
+            .inspect(|write| assert_eq!(write.edit, Edit::Keep))
+            .count();
         let left = node.stored[&id_of(&session)].1 - node.world.now;
-        assert!((seconds(24 * 3600)..=seconds(27 * 3600)).contains(&left), "{left:?}");
+        assert!(
+            (seconds(24 * 3600)..=seconds(27 * 3600)).contains(&left),
+            "{left:?}"
+        );
     }
     assert_eq!(writes, 48 / 3);
     node.world.wait(seconds(24 * 3600));
@@ -171,9 +212,17 @@ fn a_call_that_died_ends_in_an_error_after_its_committed_events_and_does_not_run
     let mut next = node.successor();
     for _ in 0..3 {
         let rest = next.fetch(resume(&session, &seen));
-        assert_eq!((rest.numbers(), rest.messages().len(), rest.complete), (vec![2], 2, true));
+        assert_eq!(
+            (rest.numbers(), rest.messages().len(), rest.complete),
+            (vec![2], 2, true)
+        );
         assert_eq!(rest.last()["id"], 7);
-        assert!(rest.last()["error"]["message"].as_str().unwrap().contains("restarted"));
+        assert!(
+            rest.last()["error"]["message"]
+                .as_str()
+                .unwrap()
+                .contains("restarted")
+        );
         assert_eq!(next.world.handled, 0);
         next = next.successor();
     }
@@ -190,7 +239,11 @@ fn a_cursor_past_what_the_store_kept_never_skips_a_new_event() {
     node.world.tell(&session, [2, 3]);
     node.commit();
     next.world.tell(&session, [4, 5, 6]);
-    assert_eq!(next.fetch(resume(&session, &node.world.seen(listener))).numbers(), [4, 5, 6]);
+    assert_eq!(
+        next.fetch(resume(&session, &node.world.seen(listener)))
+            .numbers(),
+        [4, 5, 6]
+    );
 }
 
 #[test]
@@ -207,20 +260,42 @@ fn a_fenced_session_gives_out_nothing_uncommitted_and_holds_up_no_other() {
     node.world.progress(&opening, [1]);
     node.world.progress(&other, [1]);
     let level = node.world.start(
-        Request::post(&rpc::request(4, "logging/setLevel", json!({ "level": "error" }))).session(&lost),
+        Request::post(&rpc::request(
+            4,
+            "logging/setLevel",
+            json!({ "level": "error" }),
+        ))
+        .session(&lost),
     );
 
-    let batch = node.world.server.endpoint().poll_journal(node.world.now).unwrap();
+    let batch = node
+        .world
+        .server
+        .endpoint()
+        .poll_journal(node.world.now)
+        .unwrap();
     node.abandon(&lost);
     node.world.server.endpoint().handle_commit(batch.id);
-    assert!(node.commit().iter().all(|write| write.session != id_of(&lost)));
+    assert!(
+        node.commit()
+            .iter()
+            .all(|write| write.session != id_of(&lost))
+    );
 
     let broken = node.world.seen(stream);
-    assert_eq!((broken.numbers(), broken.messages().len(), broken.complete), (vec![1], 1, true));
+    assert_eq!(
+        (broken.numbers(), broken.messages().len(), broken.complete),
+        (vec![1], 1, true)
+    );
     for unanswered in [unopened, level, json] {
-        node.world.seen(unanswered).assert_refused(500, "may or may not have taken effect");
+        node.world
+            .seen(unanswered)
+            .assert_refused(500, "may or may not have taken effect");
     }
-    assert_eq!(node.world.try_progress(&plain, 1, 0), Err(SendError::Cancelled(CancelReason::Released)));
+    assert_eq!(
+        node.world.try_progress(&plain, 1, 0),
+        Err(SendError::Cancelled(CancelReason::Released))
+    );
     assert_eq!(node.world.seen(neighbour).numbers(), [1]);
 }
 
@@ -260,14 +335,20 @@ fn closing_stores_each_calls_error_before_it_goes_out_and_releases_the_session()
 fn in_an_outage_handshakes_get_503_and_senders_wait() {
     let mut node = Node::new();
     let session = node.open();
-    let handshake =
-        node.world.start(Request::post(&rpc::initialize(rpc::LATEST)).header("Origin", "http://localhost"));
+    let handshake = node
+        .world
+        .start(Request::post(&rpc::initialize(rpc::LATEST)).header("Origin", "http://localhost"));
     let (stream, call) = node.world.begin(Request::post(&slow(1)).session(&session));
-    let sent = (1..).take_while(|&step| node.world.try_progress(&call, step, 10_000).is_ok()).count();
+    let sent = (1..)
+        .take_while(|&step| node.world.try_progress(&call, step, 10_000).is_ok())
+        .count();
     node.world.server.endpoint().handle_outage(node.world.now);
     let refused = node.world.seen(handshake);
     refused.assert_refused(503, "try again");
-    assert_eq!(refused.header("access-control-allow-origin"), Some("http://localhost"));
+    assert_eq!(
+        refused.header("access-control-allow-origin"),
+        Some("http://localhost")
+    );
     assert!(node.is_silent(stream) && sent < 30);
     node.commit();
     assert_eq!(node.world.seen(stream).numbers().len(), sent);
@@ -278,10 +359,17 @@ fn eviction_releases_a_session_that_was_used_and_deletes_an_abandoned_handshake(
     let mut node = Node::with(|config| config.limits.sessions = 1);
     node.fetch(Request::post(&rpc::initialize(rpc::LATEST)));
     let (first, second) = (node.open(), node.open());
-    assert_eq!(node.world.endings(), [EndReason::Evicted, EndReason::Released]);
+    assert_eq!(
+        node.world.endings(),
+        [EndReason::Evicted, EndReason::Released]
+    );
     assert_eq!(node.stored.len(), 2);
     let bytes = &node.stored[&id_of(&first)].0;
-    node.world.server.endpoint().restore(node.world.now, id_of(&first), bytes).unwrap();
+    node.world
+        .server
+        .endpoint()
+        .restore(node.world.now, id_of(&first), bytes)
+        .unwrap();
     assert!(node.world.is_live(&first) && !node.world.is_live(&second));
 }
 
@@ -356,16 +444,28 @@ proptest! {
 
 #[test]
 fn a_session_that_is_restored_again_and_again_is_told_once_that_the_lists_may_have_changed() {
-    let mut node =
-        Node::with(|config| _ = config.capabilities.insert("tools".into(), json!({ "listChanged": true })));
+    let mut node = Node::with(|config| {
+        _ = config
+            .capabilities
+            .insert("tools".into(), json!({ "listChanged": true }))
+    });
     let session = node.open();
     for _ in 0..3 {
         node = node.successor();
-        node.world.server.endpoint().announce_everything_to(node.world.now, id_of(&session));
+        node.world
+            .server
+            .endpoint()
+            .announce_everything_to(node.world.now, id_of(&session));
         node.commit();
     }
     let listener = node.world.start(Request::get().session(&session));
     node.commit();
     let heard = node.world.seen(listener).messages();
-    assert_eq!(heard, [rpc::notification("notifications/tools/list_changed", json!({}))]);
+    assert_eq!(
+        heard,
+        [rpc::notification(
+            "notifications/tools/list_changed",
+            json!({})
+        )]
+    );
 }

@@ -16,7 +16,9 @@ const ID: &str = "00000000-0000-4000-8000-000000000001";
 fn record() -> [Vec<u8>; 2] {
     let mut node = Node::new();
     let session = node.open_as(|request| request.by("alice"));
-    let (id, post) = (id_of(&session), |message| Request::post(&message).session(&session).by("alice"));
+    let (id, post) = (id_of(&session), |message| {
+        Request::post(&message).session(&session).by("alice")
+    });
     let (dropped, call) = node.world.begin(post(slow(1)));
     node.world.progress(&call, [1]);
     node.world.finish(&call);
@@ -24,13 +26,27 @@ fn record() -> [Vec<u8>; 2] {
     node.world.cut(dropped);
     node.world.server.endpoint().shed(node.world.now, 1);
     node.world.wait(crate::world::seconds(301));
-    node.fetch(post(rpc::request(2, "logging/setLevel", json!({ "level": "notice" }))));
-    for (method, uri) in
-        [("subscribe", "test://kept"), ("subscribe", "test://left"), ("unsubscribe", "test://left")]
-    {
-        node.fetch(post(rpc::request(3, &format!("resources/{method}"), json!({ "uri": uri }))));
+    node.fetch(post(rpc::request(
+        2,
+        "logging/setLevel",
+        json!({ "level": "notice" }),
+    )));
+    for (method, uri) in [
+        ("subscribe", "test://kept"),
+        ("subscribe", "test://left"),
+        ("unsubscribe", "test://left"),
+    ] {
+        node.fetch(post(rpc::request(
+            3,
+            &format!("resources/{method}"),
+            json!({ "uri": uri }),
+        )));
     }
-    node.world.server.endpoint().set_session_value(node.world.now, id, b"cart").unwrap();
+    node.world
+        .server
+        .endpoint()
+        .set_session_value(node.world.now, id, b"cart")
+        .unwrap();
     node.world.log(id.into(), LogLevel::Error, 1).unwrap();
     node.fetch(Request::get().session(&session).by("alice"));
     let (_, call) = node.world.begin(post(slow(4)));
@@ -38,12 +54,25 @@ fn record() -> [Vec<u8>; 2] {
     node.world.log(id.into(), LogLevel::Error, 2).unwrap();
     node.commit();
     let journal = node.stored[&id].0.clone();
-    [journal.clone(), restored(&journal).unwrap().world.server.endpoint().snapshot(id_of(ID)).unwrap()]
+    [
+        journal.clone(),
+        restored(&journal)
+            .unwrap()
+            .world
+            .server
+            .endpoint()
+            .snapshot(id_of(ID))
+            .unwrap(),
+    ]
 }
 
 fn restored(bytes: &[u8]) -> Result<Node, RestoreError> {
     let mut node = Node::new();
-    node.world.server.endpoint().restore(node.world.now, id_of(ID), bytes).map(|()| node)
+    node.world
+        .server
+        .endpoint()
+        .restore(node.world.now, id_of(ID), bytes)
+        .map(|()| node)
 }
 
 /// If the format has changed, give it a new number and keep reading the old files. If only what is recorded
@@ -53,7 +82,11 @@ fn what_is_written_is_what_the_golden_files_hold() {
     let recorded = record();
     if std::env::var_os("WRITE_GOLDEN").is_some() {
         for (name, bytes) in ["journal", "snapshot"].into_iter().zip(&recorded) {
-            std::fs::write(format!("{}/tests/golden/{name}.v1", env!("CARGO_MANIFEST_DIR")), bytes).unwrap();
+            std::fs::write(
+                format!("{}/tests/golden/{name}.v1", env!("CARGO_MANIFEST_DIR")),
+                bytes,
+            )
+            .unwrap();
         }
     }
     assert_eq!(recorded, [JOURNAL, SNAPSHOT]);
@@ -69,9 +102,15 @@ fn the_golden_files_restore_all_that_the_session_had() {
             (info.dialect(), info.version(), info.principal()),
             (Dialect::Streamable, Version::V2025_11_25, Some("alice"))
         );
-        assert!(info.client_capabilities().get("sampling").is_some() && info.client_info().is_some());
+        assert!(
+            info.client_capabilities().get("sampling").is_some() && info.client_info().is_some()
+        );
         assert_eq!(endpoint.session_value(id), Some(&b"cart"[..]));
-        assert_eq!(node.world.post(ID, &rpc::ping(1)).status, 404, "it is alice's");
+        assert_eq!(
+            node.world.post(ID, &rpc::ping(1)).status,
+            404,
+            "it is alice's"
+        );
 
         node.world.log(id.into(), LogLevel::Info, 3).unwrap();
         node.world.log(id.into(), LogLevel::Notice, 4).unwrap();
@@ -80,11 +119,17 @@ fn the_golden_files_restore_all_that_the_session_had() {
         }
         let get = Request::get().session(ID).by("alice");
         let heard = node.fetch(get.clone());
-        assert_eq!((heard.numbers(), &heard.last()["params"]["uri"]), (vec![2, 4], &json!("test://kept")));
+        assert_eq!(
+            (heard.numbers(), &heard.last()["params"]["uri"]),
+            (vec![2, 4], &json!("test://kept"))
+        );
 
         let cursor = heard.cursor().unwrap();
         let call = node.fetch(get.after(&format!("{}.0.c3.0", cursor.split('.').next().unwrap())));
-        assert_eq!((call.numbers(), &call.last()["id"]), (vec![1, 2], &json!(4)));
+        assert_eq!(
+            (call.numbers(), &call.last()["id"]),
+            (vec![1, 2], &json!(4))
+        );
     }
 }
 
@@ -93,8 +138,13 @@ fn a_cut_corrupt_or_newer_copy_is_refused_and_touches_no_other_session() {
     let mut node = Node::new();
     let other = node.open_as(|request| request);
     let before = node.world.stats();
-    let mut restore =
-        |bytes: &[u8]| node.world.server.endpoint().restore(node.world.now, id_of(ID), bytes).unwrap_err();
+    let mut restore = |bytes: &[u8]| {
+        node.world
+            .server
+            .endpoint()
+            .restore(node.world.now, id_of(ID), bytes)
+            .unwrap_err()
+    };
     for at in 0..SNAPSHOT.len() {
         assert_eq!(restore(&SNAPSHOT[..at]), RestoreError::Truncated);
     }
@@ -103,8 +153,14 @@ fn a_cut_corrupt_or_newer_copy_is_refused_and_touches_no_other_session() {
         flipped[at] ^= 0x10;
         restore(&flipped);
     }
-    assert_eq!(restore(&[SNAPSHOT, SNAPSHOT].concat()), RestoreError::Corrupt);
-    assert_eq!(restore(&JOURNAL[..JOURNAL.len() - 1]), RestoreError::Truncated);
+    assert_eq!(
+        restore(&[SNAPSHOT, SNAPSHOT].concat()),
+        RestoreError::Corrupt
+    );
+    assert_eq!(
+        restore(&JOURNAL[..JOURNAL.len() - 1]),
+        RestoreError::Truncated
+    );
     let newer = restore(&[&[2], &SNAPSHOT[1..]].concat());
     assert!(newer == RestoreError::Format(2) && newer.to_string().contains("upgrade"));
     assert_eq!((node.commit(), node.world.stats()), (vec![], before));
@@ -114,7 +170,8 @@ fn a_cut_corrupt_or_newer_copy_is_refused_and_touches_no_other_session() {
 /// A fault in a writer would come with a good checksum.
 #[test]
 fn records_that_make_no_sense_never_panic() {
-    for (at, value) in (9..SNAPSHOT.len()).flat_map(|at| [0, 1, 2, 3, 9, 0x7f, 0xff].map(|value| (at, value)))
+    for (at, value) in
+        (9..SNAPSHOT.len()).flat_map(|at| [0, 1, 2, 3, 9, 0x7f, 0xff].map(|value| (at, value)))
     {
         let mut bytes = SNAPSHOT.to_vec();
         bytes[at] = value;

@@ -41,8 +41,12 @@ impl World {
 
     pub(crate) fn with(change: impl FnOnce(&mut Config)) -> Self {
         let mut config = Config::new("test", "1");
-        config.capabilities.insert("tools".into(), json!({ "listChanged": true }));
-        config.capabilities.insert("resources".into(), json!({ "subscribe": true }));
+        config
+            .capabilities
+            .insert("tools".into(), json!({ "listChanged": true }));
+        config
+            .capabilities
+            .insert("resources".into(), json!({ "subscribe": true }));
         change(&mut config);
         Self {
             server: Server::new(config, [1; 32]),
@@ -62,7 +66,11 @@ impl World {
                 Action::Write(id) => self.write(id),
                 Action::CloseWrite(id) | Action::Close(id) => self.wire(id).closed = true,
                 Action::Authenticate(id, head) => {
-                    self.server.identify(now, id, head.bearer_token().map(Caller::new).unwrap_or_default());
+                    self.server.identify(
+                        now,
+                        id,
+                        head.bearer_token().map(Caller::new).unwrap_or_default(),
+                    );
                 }
                 Action::OtherPath(id, _, body) => {
                     self.server.answer(
@@ -82,9 +90,15 @@ impl World {
         self.handled += 1;
         let returned = match (call.method(), call.name().as_deref()) {
             ("tools/call", Some("echo")) => Ok(Reply::text(
-                call.arguments().get("text").and_then(|text| text.string()).unwrap().into_owned(),
+                call.arguments()
+                    .get("text")
+                    .and_then(|text| text.string())
+                    .unwrap()
+                    .into_owned(),
             )),
-            ("tools/call", _) | (_, Some("test://guarded")) => return self.calls.push_back(call.clone()),
+            ("tools/call", _) | (_, Some("test://guarded")) => {
+                return self.calls.push_back(call.clone());
+            }
             _ if call.params().get("left_to_the_test").is_some() => {
                 return self.calls.push_back(call.clone());
             }
@@ -174,12 +188,18 @@ impl World {
 
     /// Sends `initialize` and nothing more.
     pub(crate) fn half_open(&mut self, version: &str) -> String {
-        self.fetch(Request::post(&rpc::initialize(version))).header("mcp-session-id").unwrap().into()
+        self.fetch(Request::post(&rpc::initialize(version)))
+            .header("mcp-session-id")
+            .unwrap()
+            .into()
     }
 
     pub(crate) fn open_at(&mut self, version: &str) -> String {
         let session = self.half_open(version);
-        self.post(&session, &rpc::notification("notifications/initialized", json!({})));
+        self.post(
+            &session,
+            &rpc::notification("notifications/initialized", json!({})),
+        );
         session
     }
 
@@ -189,10 +209,15 @@ impl World {
 
     /// An initialized HTTP+SSE session: its stream and its ID.
     pub(crate) fn open_http_sse(&mut self, get: Request) -> (ConnectionId, String) {
-        let principal = get.headers.iter().find(|(name, _)| name == "Authorization").cloned();
+        let principal = get
+            .headers
+            .iter()
+            .find(|(name, _)| name == "Authorization")
+            .cloned();
         let stream = self.start(get);
         let opened = self.seen(stream);
-        let mut initialize = Request::post(&rpc::initialize("2024-11-05")).to(&opened.endpoint().unwrap());
+        let mut initialize =
+            Request::post(&rpc::initialize("2024-11-05")).to(&opened.endpoint().unwrap());
         initialize.headers.extend(principal);
         assert_eq!(self.fetch(initialize).status, 202);
         (stream, opened.header("x-connection-id").unwrap().into())
@@ -216,15 +241,26 @@ impl World {
     }
 
     /// Sends progress with a message of `pad` bytes.
-    pub(crate) fn try_progress(&mut self, call: &Call, step: u64, pad: usize) -> Result<(), SendError> {
-        let sent = self.server.progress(self.now, call, Progress::new(step as f64).message(&"x".repeat(pad)));
+    pub(crate) fn try_progress(
+        &mut self,
+        call: &Call,
+        step: u64,
+        pad: usize,
+    ) -> Result<(), SendError> {
+        let sent = self.server.progress(
+            self.now,
+            call,
+            Progress::new(step as f64).message(&"x".repeat(pad)),
+        );
         self.run();
         sent
     }
 
     #[track_caller]
     pub(crate) fn progress(&mut self, call: &Call, steps: impl IntoIterator<Item = u64>) {
-        steps.into_iter().for_each(|step| self.try_progress(call, step, 0).unwrap());
+        steps
+            .into_iter()
+            .for_each(|step| self.try_progress(call, step, 0).unwrap());
     }
 
     pub(crate) fn log(
@@ -246,14 +282,17 @@ impl World {
     /// Logs each number, outside any call.
     #[track_caller]
     pub(crate) fn tell(&mut self, session: &str, numbers: impl IntoIterator<Item = u64>) {
-        numbers
-            .into_iter()
-            .for_each(|number| self.log(id_of(session).into(), LogLevel::Info, number).unwrap());
+        numbers.into_iter().for_each(|number| {
+            self.log(id_of(session).into(), LogLevel::Info, number)
+                .unwrap()
+        });
     }
 
     #[track_caller]
     pub(crate) fn reply(&mut self, call: &Call, reply: impl Into<Reply>) {
-        self.server.respond(self.now, call, Ok(reply.into())).unwrap();
+        self.server
+            .respond(self.now, call, Ok(reply.into()))
+            .unwrap();
         self.run();
     }
 
@@ -276,15 +315,33 @@ impl World {
     }
 
     pub(crate) fn gaps(&self) -> Vec<Option<u64>> {
-        self.pick(|event| if let Event::Gap(gap) = event { Some(gap.missed) } else { None })
+        self.pick(|event| {
+            if let Event::Gap(gap) = event {
+                Some(gap.missed)
+            } else {
+                None
+            }
+        })
     }
 
     pub(crate) fn cancellations(&self) -> Vec<CancelReason> {
-        self.pick(|event| if let Event::Cancelled(_, reason) = event { Some(*reason) } else { None })
+        self.pick(|event| {
+            if let Event::Cancelled(_, reason) = event {
+                Some(*reason)
+            } else {
+                None
+            }
+        })
     }
 
     pub(crate) fn endings(&self) -> Vec<EndReason> {
-        self.pick(|event| if let Event::SessionEnded(_, reason) = event { Some(*reason) } else { None })
+        self.pick(|event| {
+            if let Event::SessionEnded(_, reason) = event {
+                Some(*reason)
+            } else {
+                None
+            }
+        })
     }
 
     pub(crate) fn pick<T>(&self, pick: impl Fn(&Event) -> Option<T>) -> Vec<T> {

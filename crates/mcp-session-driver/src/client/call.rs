@@ -18,7 +18,11 @@ pub struct Call<R: Runtime> {
 
 impl<R: Runtime> Call<R> {
     pub(super) fn new(client: Client<R>, id: CallId) -> Self {
-        Self { client, id, is_finished: false }
+        Self {
+            client,
+            id,
+            is_finished: false,
+        }
     }
 
     /// The name by which events and server requests refer to it.
@@ -34,7 +38,9 @@ impl<R: Runtime> Call<R> {
         let shared = self.client.shared();
         poll_fn(|cx| {
             let mut state = shared.lock();
-            let Some(inbox) = state.inboxes.get_mut(&self.id) else { return Poll::Ready(None) };
+            let Some(inbox) = state.inboxes.get_mut(&self.id) else {
+                return Poll::Ready(None);
+            };
             let progress = inbox.pop();
             if progress.is_none() && inbox.outcome.is_none() {
                 register(&mut inbox.waker, cx);
@@ -55,7 +61,9 @@ impl<R: Runtime> Call<R> {
         while self.progress().await.is_some() {}
         self.is_finished = true;
         let inbox = self.client.shared().lock().inboxes.remove(&self.id);
-        inbox.and_then(|inbox| inbox.outcome).unwrap_or(Err(Error::Closed))
+        inbox
+            .and_then(|inbox| inbox.outcome)
+            .unwrap_or(Err(Error::Closed))
     }
 }
 

@@ -16,27 +16,48 @@ const READ_BYTES: usize = 32 << 10;
 const READS_PER_TURN: usize = 16;
 
 pub(super) async fn run<R: Runtime>(shared: Arc<Shared<R>>, id: ConnectionId) {
-    let fault = connect_and_pump(&shared, id).await.err().map(|error| error.to_string());
+    let fault = connect_and_pump(&shared, id)
+        .await
+        .err()
+        .map(|error| error.to_string());
     if let Some(fault) = &fault {
         tracing::debug!(fault, "a connection to an MCP server broke");
     }
-    shared.with(|state, now| state.core.http().map(|core| core.handle_closed(id, fault.as_deref(), now)));
+    shared.with(|state, now| {
+        state
+            .core
+            .http()
+            .map(|core| core.handle_closed(id, fault.as_deref(), now))
+    });
 }
 
 async fn connect_and_pump<R: Runtime>(shared: &Arc<Shared<R>>, id: ConnectionId) -> io::Result<()> {
     let is_unwanted = |cx: &Context<'_>| {
-        shared.lock().links.get_mut(id).map(|link| register(&mut link.waker, cx)).is_none()
+        shared
+            .lock()
+            .links
+            .get_mut(id)
+            .map(|link| register(&mut link.waker, cx))
+            .is_none()
     };
-    let Some(origin) = &shared.origin else { return Ok(()) };
-    let Some(socket) =
-        unless(is_unwanted, shared.runtime.connect(&origin.host, origin.port)).await.transpose()?
+    let Some(origin) = &shared.origin else {
+        return Ok(());
+    };
+    let Some(socket) = unless(
+        is_unwanted,
+        shared.runtime.connect(&origin.host, origin.port),
+    )
+    .await
+    .transpose()?
     else {
         return Ok(());
     };
     #[cfg(feature = "tls")]
     if origin.tls {
         let handshake = super::tls::connect(socket, &origin.host, shared.options.tls.clone());
-        let Some(socket) = unless(is_unwanted, handshake).await.transpose()? else { return Ok(()) };
+        let Some(socket) = unless(is_unwanted, handshake).await.transpose()? else {
+            return Ok(());
+        };
         return pump(shared, id, socket).await;
     }
     pump(shared, id, socket).await
@@ -54,7 +75,11 @@ async fn pump<R: Runtime>(
         for _ in 0..READS_PER_TURN {
             let turn = shared.with(|state, now| {
                 if received > 0 && state.links.contains_key(id) {
-                    state.core.http()?.handle_data(id, &incoming[..std::mem::take(&mut received)], now);
+                    state.core.http()?.handle_data(
+                        id,
+                        &incoming[..std::mem::take(&mut received)],
+                        now,
+                    );
                     state.drain(Some(id), now);
                 }
                 let link = state.links.get_mut(id)?;
@@ -62,9 +87,15 @@ async fn pump<R: Runtime>(
                 if outgoing.is_empty() {
                     outgoing = std::mem::take(&mut link.outgoing);
                 }
-                Some((link.is_paused, !link.outgoing.is_empty(), state.core.expects_data(id)))
+                Some((
+                    link.is_paused,
+                    !link.outgoing.is_empty(),
+                    state.core.expects_data(id),
+                ))
             });
-            let Some((is_paused, has_more, expects_data)) = turn else { return Poll::Ready(Ok(())) };
+            let Some((is_paused, has_more, expects_data)) = turn else {
+                return Poll::Ready(Ok(()));
+            };
             while written < outgoing.len() {
                 match socket.poll_write(cx, &outgoing[written..]) {
                     Poll::Ready(Ok(len @ 1..)) => written += len,

@@ -27,8 +27,8 @@ use crate::runtime::Runtime;
 /// What a client's user needs besides [`Client`] and [`Call`], for adapters to re-export.
 pub mod prelude {
     pub use mcp_session_core::client::{
-        Attempt, CallId, Config, Error, Event, HttpError, Notification, Progress, Reply, Request, Revision,
-        ServerInfo, ServerRequest, Subscription,
+        Attempt, CallId, Config, Error, Event, HttpError, Notification, Progress, Reply, Request,
+        Revision, ServerInfo, ServerRequest, Subscription,
     };
     pub use mcp_session_core::{Dialect, Json, LogLevel, RpcError, Version};
     #[cfg(feature = "tls")]
@@ -75,15 +75,21 @@ impl<R: Runtime> Client<R> {
     /// Like [`Self::connect_with`], on the given runtime.
     pub async fn connect_on(runtime: R, url: &str, options: Options) -> Result<Self, Error> {
         if let Some((scheme, _)) = url.trim().split_once(':')
-            && ["ws", "wss"].iter().any(|known| known.eq_ignore_ascii_case(scheme))
+            && ["ws", "wss"]
+                .iter()
+                .any(|known| known.eq_ignore_ascii_case(scheme))
         {
             #[cfg(feature = "websocket")]
             return Box::pin(pipe::websocket::connect(runtime, url.trim(), options)).await;
             #[cfg(not(feature = "websocket"))]
-            return Err(Error::Invalid("a ws or wss URL needs the cargo feature `websocket`".into()));
+            return Err(Error::Invalid(
+                "a ws or wss URL needs the cargo feature `websocket`".into(),
+            ));
         }
         let core = core::Client::new(url, options.config.clone(), clock::seed(), clock::now())?;
-        Self::new(Shared::start(runtime, Transport::Http(core), options, &[])?).connected().await
+        Self::new(Shared::start(runtime, Transport::Http(core), options, &[])?)
+            .connected()
+            .await
     }
 
     fn new(shared: Arc<Shared<R>>) -> Self {
@@ -104,10 +110,23 @@ impl<R: Runtime> Client<R> {
     }
 
     /// Like [`Self::restore`], on the given runtime.
-    pub fn restore_on(runtime: R, saved: &[u8], options: Options) -> Result<(Self, Vec<Call<R>>), Error> {
-        let (core, ids) = core::Client::restore(saved, options.config.clone(), clock::seed(), clock::now())?;
-        let client = Self::new(Shared::start(runtime, Transport::Http(core), options, &ids)?);
-        let calls = ids.into_iter().map(|id| Call::new(client.clone(), id)).collect();
+    pub fn restore_on(
+        runtime: R,
+        saved: &[u8],
+        options: Options,
+    ) -> Result<(Self, Vec<Call<R>>), Error> {
+        let (core, ids) =
+            core::Client::restore(saved, options.config.clone(), clock::seed(), clock::now())?;
+        let client = Self::new(Shared::start(
+            runtime,
+            Transport::Http(core),
+            options,
+            &ids,
+        )?);
+        let calls = ids
+            .into_iter()
+            .map(|id| Call::new(client.clone(), id))
+            .collect();
         Ok((client, calls))
     }
 
@@ -127,7 +146,12 @@ impl<R: Runtime> Client<R> {
 
     /// The ID of the Streamable HTTP session. It is a credential.
     pub fn session_id(&self) -> Option<String> {
-        self.shared().lock().core.http()?.session_id().map(str::to_owned)
+        self.shared()
+            .lock()
+            .core
+            .http()?
+            .session_id()
+            .map(str::to_owned)
     }
 
     /// Calls a tool. Dropping the future cancels the call.
@@ -151,12 +175,17 @@ impl<R: Runtime> Client<R> {
 
     /// Sends a request of any method, such as `tools/list`. `()` stands for no parameters.
     pub async fn request(&self, method: &str, params: impl Serialize) -> Result<Reply, Error> {
-        self.start(Request::new(method.to_owned(), params)).finish().await
+        self.start(Request::new(method.to_owned(), params))
+            .finish()
+            .await
     }
 
     /// Sends a notification of any method, and waits until the server has taken it.
     pub async fn notify(&self, method: &str, params: impl Serialize) -> Result<(), Error> {
-        self.start(Request::notification(method.to_owned(), params)).finish().await.map(drop)
+        self.start(Request::notification(method.to_owned(), params))
+            .finish()
+            .await
+            .map(drop)
     }
 
     /// Sends `request` now, and returns the means to follow it.
@@ -167,11 +196,21 @@ impl<R: Runtime> Client<R> {
     /// Replaces the client's subscription, in any dialect, and renews it after every break. The changes
     /// come from [`Self::next_event`]. It returns the part of `subscription` that this server can deliver.
     pub async fn subscribe(&self, subscription: Subscription) -> Result<Subscription, Error> {
-        let reply = self.track(|core, now| core.subscribe(subscription, now)).finish().await?;
-        Ok(reply.json().get("notifications").and_then(|agreed| agreed.parse().ok()).unwrap_or_default())
+        let reply = self
+            .track(|core, now| core.subscribe(subscription, now))
+            .finish()
+            .await?;
+        Ok(reply
+            .json()
+            .get("notifications")
+            .and_then(|agreed| agreed.parse().ok())
+            .unwrap_or_default())
     }
 
-    fn track(&self, begin: impl FnOnce(&mut Transport, mcp_session_core::Time) -> CallId) -> Call<R> {
+    fn track(
+        &self,
+        begin: impl FnOnce(&mut Transport, mcp_session_core::Time) -> CallId,
+    ) -> Call<R> {
         let id = self.shared().with(|state, now| {
             let id = begin(&mut state.core, now);
             state.inboxes.insert(id, Default::default());
@@ -214,7 +253,11 @@ impl<R: Runtime> Client<R> {
         self.shared().with(|state, now| state.core.close(now));
         poll_fn(|cx| {
             let mut state = self.shared().lock();
-            if state.ending.is_some() { Poll::Ready(()) } else { state.watch(cx) }
+            if state.ending.is_some() {
+                Poll::Ready(())
+            } else {
+                state.watch(cx)
+            }
         })
         .await;
     }
@@ -228,6 +271,8 @@ impl<R: Runtime> Clone for Client<R> {
 
 impl<R: Runtime> std::fmt::Debug for Client<R> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Client").field("origin", &self.shared().origin).finish_non_exhaustive()
+        f.debug_struct("Client")
+            .field("origin", &self.shared().origin)
+            .finish_non_exhaustive()
     }
 }

@@ -78,7 +78,10 @@ impl Options {
 
     /// How many bytes of events may wait for `next_event`: 16 MiB.
     pub fn event_backlog(self, bytes: usize) -> Self {
-        Self { event_backlog: bytes, ..self }
+        Self {
+            event_backlog: bytes,
+            ..self
+        }
     }
 
     /// Declares `capabilities`, and answers what the server then asks: its requests, and the input
@@ -110,19 +113,26 @@ impl Options {
         F: Future<Output = Option<String>> + Send + 'static,
     {
         self.config.asks_for_tokens = true;
-        self.token_provider = Some(Arc::new(move |challenge| Box::pin(provide.clone()(challenge))));
+        self.token_provider = Some(Arc::new(move |challenge| {
+            Box::pin(provide.clone()(challenge))
+        }));
         self
     }
 
     /// Replaces the default TLS settings, which trust the system's certificate authorities.
     #[cfg(feature = "tls")]
     pub fn tls(self, config: Arc<rustls::ClientConfig>) -> Self {
-        Self { tls: Some(config), ..self }
+        Self {
+            tls: Some(config),
+            ..self
+        }
     }
 }
 
 impl std::fmt::Debug for Options {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Options").field("config", &self.config).finish_non_exhaustive()
+        f.debug_struct("Options")
+            .field("config", &self.config)
+            .finish_non_exhaustive()
     }
 }

@@ -81,7 +81,10 @@ enum Effect {
 }
 
 pub(super) fn register(slot: &mut Option<Waker>, cx: &Context<'_>) {
-    if !slot.as_ref().is_some_and(|waker| waker.will_wake(cx.waker())) {
+    if !slot
+        .as_ref()
+        .is_some_and(|waker| waker.will_wake(cx.waker()))
+    {
         *slot = Some(cx.waker().clone());
     }
 }
@@ -95,20 +98,30 @@ impl<R: Runtime> Shared<R> {
     ) -> Result<Arc<Self>, Error> {
         let origin = core.http().map(|core| core.origin().clone());
         if origin.as_ref().is_some_and(|origin| origin.tls) && !cfg!(feature = "tls") {
-            return Err(Error::Invalid("an https URL needs the cargo feature `tls`".into()));
+            return Err(Error::Invalid(
+                "an https URL needs the cargo feature `tls`".into(),
+            ));
         }
         let state = Mutex::new(State {
             core,
             links: SecondaryMap::new(),
             inboxes: calls.iter().map(|id| (*id, Inbox::default())).collect(),
-            events: Events { limit: options.event_backlog, ..Events::default() },
+            events: Events {
+                limit: options.event_backlog,
+                ..Events::default()
+            },
             answering: BTreeMap::new(),
             timer: (Time::NEVER, None),
             ending: None,
             watchers: Vec::new(),
             due: SmallVec::new(),
         });
-        let shared = Arc::new(Self { runtime, options, origin, state });
+        let shared = Arc::new(Self {
+            runtime,
+            options,
+            origin,
+            state,
+        });
         shared.with(|_, _| ());
         shared.runtime.spawn(tasks::keep_time(shared.clone()));
         Ok(shared)
@@ -131,10 +144,12 @@ impl<R: Runtime> Shared<R> {
             match effect {
                 Effect::Wake(waker) => waker.wake(),
                 Effect::Connect(id) => self.runtime.spawn(connection::run(self.clone(), id)),
-                Effect::Answer(id, request) => self.runtime.spawn(tasks::answer(self.clone(), id, request)),
-                Effect::FetchToken(challenge) => {
-                    self.runtime.spawn(tasks::fetch_token(self.clone(), challenge))
+                Effect::Answer(id, request) => {
+                    self.runtime.spawn(tasks::answer(self.clone(), id, request))
                 }
+                Effect::FetchToken(challenge) => self
+                    .runtime
+                    .spawn(tasks::fetch_token(self.clone(), challenge)),
             }
         }
         outcome
@@ -172,7 +187,11 @@ impl State {
         while let Some(output) = self.core.poll_output() {
             self.route(output, source, now);
         }
-        if self.core.deadline().is_some_and(|deadline| deadline < self.timer.0) {
+        if self
+            .core
+            .deadline()
+            .is_some_and(|deadline| deadline < self.timer.0)
+        {
             self.due.extend(self.timer.1.take().map(Effect::Wake));
         }
     }
@@ -180,12 +199,14 @@ impl State {
     fn route(&mut self, output: Output, source: Option<ConnectionId>, now: Time) {
         match output {
             Output::Progress(id, progress) => {
-                let Some(inbox) = self.inboxes.get_mut(&id) else { return };
+                let Some(inbox) = self.inboxes.get_mut(&id) else {
+                    return;
+                };
                 inbox.bytes += progress.params().text().len() + OVERHEAD;
                 inbox.progress.push_back(progress);
                 self.due.extend(inbox.waker.take().map(Effect::Wake));
-                if let Some(source) =
-                    source.filter(|it| inbox.bytes > PROGRESS_BACKLOG && self.core.expects_data(*it))
+                if let Some(source) = source
+                    .filter(|it| inbox.bytes > PROGRESS_BACKLOG && self.core.expects_data(*it))
                     && let Some(link) = self.links.get_mut(source).filter(|link| !link.is_paused)
                 {
                     link.is_paused = true;
@@ -194,7 +215,9 @@ impl State {
                 }
             }
             Output::Finished(id, outcome) => {
-                let Some(inbox) = self.inboxes.get_mut(&id) else { return };
+                let Some(inbox) = self.inboxes.get_mut(&id) else {
+                    return;
+                };
                 inbox.outcome = Some(outcome);
                 self.due.extend(inbox.waker.take().map(Effect::Wake));
                 let paused = std::mem::take(&mut inbox.paused);
@@ -204,9 +227,9 @@ impl State {
                 self.answering.insert(id, None);
                 self.due.push(Effect::Answer(id, request));
             }
-            Output::RequestWithdrawn(id) => {
-                self.due.extend(self.answering.remove(&id).flatten().map(Effect::Wake))
-            }
+            Output::RequestWithdrawn(id) => self
+                .due
+                .extend(self.answering.remove(&id).flatten().map(Effect::Wake)),
             Output::TokenNeeded { challenge } => self.due.push(Effect::FetchToken(challenge)),
             Output::Event(event) => {
                 match &event {
@@ -217,7 +240,10 @@ impl State {
                 self.wake_watchers();
             }
             Output::Connected => {
-                let found = self.core.server().map(|server| (server.dialect(), server.version()));
+                let found = self
+                    .core
+                    .server()
+                    .map(|server| (server.dialect(), server.version()));
                 tracing::debug!(?found, "connected to an MCP server");
                 self.wake_watchers();
             }
@@ -227,7 +253,9 @@ impl State {
 
     pub(super) fn unpause(&mut self, connections: Vec<ConnectionId>, now: Time) {
         for id in connections {
-            let Some(link) = self.links.get_mut(id) else { continue };
+            let Some(link) = self.links.get_mut(id) else {
+                continue;
+            };
             link.is_paused = false;
             self.due.extend(link.waker.take().map(Effect::Wake));
             self.core.set_paused(id, false, now);
@@ -239,7 +267,11 @@ impl State {
     }
 
     pub(super) fn watch<T>(&mut self, cx: &Context<'_>) -> Poll<T> {
-        if !self.watchers.iter().any(|waker| waker.will_wake(cx.waker())) {
+        if !self
+            .watchers
+            .iter()
+            .any(|waker| waker.will_wake(cx.waker()))
+        {
             self.watchers.push(cx.waker().clone());
         }
         Poll::Pending
@@ -248,7 +280,8 @@ impl State {
     fn end(&mut self, reason: Error) {
         self.ending.get_or_insert(reason);
         let links = self.links.drain().filter_map(|(_, link)| link.waker);
-        self.due.extend(links.chain(self.timer.1.take()).map(Effect::Wake));
+        self.due
+            .extend(links.chain(self.timer.1.take()).map(Effect::Wake));
         self.wake_watchers();
     }
 
@@ -257,13 +290,30 @@ impl State {
             return Err(Error::Invalid("a client on a pipe cannot be saved".into()));
         };
         let calls = self.inboxes.iter().flat_map(|(&id, inbox)| {
-            let progress = inbox.progress.iter().map(move |progress| Output::Progress(id, progress.clone()));
-            progress.chain(inbox.outcome.clone().map(|outcome| Output::Finished(id, outcome)))
+            let progress = inbox
+                .progress
+                .iter()
+                .map(move |progress| Output::Progress(id, progress.clone()));
+            progress.chain(
+                inbox
+                    .outcome
+                    .clone()
+                    .map(|outcome| Output::Finished(id, outcome)),
+            )
         });
-        let events =
-            self.events.gap().into_iter().chain(self.events.queue.iter().cloned()).map(Output::Event);
-        core.save(calls.chain(events).filter_map(|output| Unread::new(&output)).collect())
-            .ok_or(Error::Closed)
+        let events = self
+            .events
+            .gap()
+            .into_iter()
+            .chain(self.events.queue.iter().cloned())
+            .map(Output::Event);
+        core.save(
+            calls
+                .chain(events)
+                .filter_map(|output| Unread::new(&output))
+                .collect(),
+        )
+        .ok_or(Error::Closed)
     }
 
     pub(super) fn suspend(&mut self, now: Time) -> Result<Vec<u8>, Error> {
@@ -274,7 +324,10 @@ impl State {
         self.events = Events::default();
         for inbox in self.inboxes.values_mut() {
             self.due.extend(inbox.waker.take().map(Effect::Wake));
-            *inbox = Inbox { outcome: Some(Err(Error::Closed)), ..Inbox::default() };
+            *inbox = Inbox {
+                outcome: Some(Err(Error::Closed)),
+                ..Inbox::default()
+            };
         }
         Ok(saved)
     }
@@ -282,11 +335,17 @@ impl State {
 
 impl Inbox {
     pub(super) fn pop(&mut self) -> Option<Progress> {
-        self.progress.pop_front().inspect(|progress| self.bytes -= progress.params().text().len() + OVERHEAD)
+        self.progress
+            .pop_front()
+            .inspect(|progress| self.bytes -= progress.params().text().len() + OVERHEAD)
     }
 
     pub(super) fn take_paused_if_caught_up(&mut self) -> Vec<ConnectionId> {
-        if self.bytes <= PROGRESS_BACKLOG * 3 / 4 { std::mem::take(&mut self.paused) } else { Vec::new() }
+        if self.bytes <= PROGRESS_BACKLOG * 3 / 4 {
+            std::mem::take(&mut self.paused)
+        } else {
+            Vec::new()
+        }
     }
 }
 
@@ -309,14 +368,21 @@ impl Events {
     }
 
     fn take_oldest(&mut self) -> Option<Event> {
-        self.queue.pop_front().inspect(|event| self.bytes -= Self::weight(event))
+        self.queue
+            .pop_front()
+            .inspect(|event| self.bytes -= Self::weight(event))
     }
 
     fn gap(&self) -> Option<Event> {
-        (self.dropped > 0).then_some(Event::Missed { call: None, count: Some(self.dropped) })
+        (self.dropped > 0).then_some(Event::Missed {
+            call: None,
+            count: Some(self.dropped),
+        })
     }
 
     pub(super) fn pop(&mut self) -> Option<Event> {
-        self.gap().inspect(|_| self.dropped = 0).or_else(|| self.take_oldest())
+        self.gap()
+            .inspect(|_| self.dropped = 0)
+            .or_else(|| self.take_oldest())
     }
 }

@@ -19,16 +19,27 @@ pub(super) async fn keep_time<R: Runtime>(shared: Arc<Shared<R>>) {
     poll_fn(|cx| {
         loop {
             let deadline = shared.with(|state, now| {
-                if state.core.deadline().is_some_and(|deadline| deadline <= now) {
+                if state
+                    .core
+                    .deadline()
+                    .is_some_and(|deadline| deadline <= now)
+                {
                     state.core.handle_timeout(now);
                 }
                 state.timer.0 = state.core.deadline().unwrap_or(Time::NEVER);
                 register(&mut state.timer.1, cx);
                 state.ending.is_none().then_some(state.timer.0)
             });
-            let Some(deadline) = deadline else { return Poll::Ready(()) };
+            let Some(deadline) = deadline else {
+                return Poll::Ready(());
+            };
             sleep.take_if(|(until, _)| *until != deadline);
-            let start = || (deadline, Box::pin(shared.runtime.sleep_until(clock::instant(deadline))));
+            let start = || {
+                (
+                    deadline,
+                    Box::pin(shared.runtime.sleep_until(clock::instant(deadline))),
+                )
+            };
             ready!(sleep.get_or_insert_with(start).1.as_mut().poll(cx));
             sleep = None;
         }
@@ -36,20 +47,37 @@ pub(super) async fn keep_time<R: Runtime>(shared: Arc<Shared<R>>) {
     .await;
 }
 
-pub(super) async fn answer<R: Runtime>(shared: Arc<Shared<R>>, id: RequestId, request: ServerRequest) {
-    let is_withdrawn =
-        |cx: &Context<'_>| shared.lock().answering.get_mut(&id).map(|waker| register(waker, cx)).is_none();
+pub(super) async fn answer<R: Runtime>(
+    shared: Arc<Shared<R>>,
+    id: RequestId,
+    request: ServerRequest,
+) {
+    let is_withdrawn = |cx: &Context<'_>| {
+        shared
+            .lock()
+            .answering
+            .get_mut(&id)
+            .map(|waker| register(waker, cx))
+            .is_none()
+    };
     let work = application::<R, _>(async {
         match &shared.options.on_request {
             Some(callback) => callback(request).await,
             None => Err(RpcError::method_not_found(request.method())),
         }
     });
-    let Some(answer) = unless(is_withdrawn, work).await else { return };
-    let answer = answer.unwrap_or_else(|| Err(RpcError::internal("the client's callback panicked")));
+    let Some(answer) = unless(is_withdrawn, work).await else {
+        return;
+    };
+    let answer =
+        answer.unwrap_or_else(|| Err(RpcError::internal("the client's callback panicked")));
     shared.with(|state, now| {
         state.answering.remove(&id);
-        state.core.respond(id, answer.as_deref().map(Json::from).map_err(Clone::clone), now);
+        state.core.respond(
+            id,
+            answer.as_deref().map(Json::from).map_err(Clone::clone),
+            now,
+        );
     });
 }
 
@@ -58,9 +86,12 @@ pub(super) async fn fetch_token<R: Runtime>(shared: Arc<Shared<R>>, challenge: O
         let mut state = shared.lock();
         state.ending.is_some() || state.watch::<()>(cx).is_ready()
     };
-    let work = application::<R, _>(async { shared.options.token_provider.as_ref()?(challenge).await });
+    let work =
+        application::<R, _>(async { shared.options.token_provider.as_ref()?(challenge).await });
     let token = unless(has_ended, work).await.flatten().flatten();
-    if let Some(error) = shared.with(|state, now| state.core.http()?.set_token(token.as_deref(), now).err()) {
+    if let Some(error) =
+        shared.with(|state, now| state.core.http()?.set_token(token.as_deref(), now).err())
+    {
         tracing::warn!(%error, "the token provider's token is not used");
     }
 }
@@ -68,9 +99,11 @@ pub(super) async fn fetch_token<R: Runtime>(shared: Arc<Shared<R>>, challenge: O
 /// Runs application code, which may block where the runtime allows that. `None` if it panics.
 pub(super) async fn application<R: Runtime, T>(code: impl Future<Output = T>) -> Option<T> {
     let mut code = pin!(code);
-    poll_fn(|cx| match R::run_application(|| catch_unwind(AssertUnwindSafe(|| code.as_mut().poll(cx)))) {
-        Ok(poll) => poll.map(Some),
-        Err(_) => Poll::Ready(None),
+    poll_fn(|cx| {
+        match R::run_application(|| catch_unwind(AssertUnwindSafe(|| code.as_mut().poll(cx)))) {
+            Ok(poll) => poll.map(Some),
+            Err(_) => Poll::Ready(None),
+        }
     })
     .await
 }
@@ -81,5 +114,12 @@ pub(super) async fn unless<T>(
     work: impl Future<Output = T>,
 ) -> Option<T> {
     let mut work = pin!(work);
-    poll_fn(|cx| if is_unwanted(cx) { Poll::Ready(None) } else { work.as_mut().poll(cx).map(Some) }).await
+    poll_fn(|cx| {
+        if is_unwanted(cx) {
+            Poll::Ready(None)
+        } else {
+            work.as_mut().poll(cx).map(Some)
+        }
+    })
+    .await
 }

@@ -9,11 +9,15 @@ use rustls::{ClientConfig, ClientConnection, RootCertStore};
 
 use crate::runtime::Socket;
 
-#[allow(deprecated, reason = "ring builds in seconds; `Options::tls` takes a post-quantum provider")]
+#[allow(
+    deprecated,
+    reason = "ring builds in seconds; `Options::tls` takes a post-quantum provider"
+)]
 static SYSTEM: LazyLock<Result<Arc<ClientConfig>, rustls::Error>> = LazyLock::new(|| {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-    let builder = ClientConfig::builder_with_provider(rustls::crypto::ring::default_provider().into());
+    let builder =
+        ClientConfig::builder_with_provider(rustls::crypto::ring::default_provider().into());
     Ok(builder
         .with_safe_default_protocol_versions()?
         .with_root_certificates(roots)
@@ -31,12 +35,19 @@ pub(super) async fn connect<S: Socket>(
     host: &str,
     config: Option<Arc<ClientConfig>>,
 ) -> io::Result<Tls<S>> {
-    let config = config.map_or_else(|| SYSTEM.clone(), Ok).map_err(io::Error::other)?;
+    let config = config
+        .map_or_else(|| SYSTEM.clone(), Ok)
+        .map_err(io::Error::other)?;
     let name = host.to_owned().try_into().map_err(io::Error::other)?;
-    let mut tls = Tls { socket, session: ClientConnection::new(config, name).map_err(io::Error::other)? };
+    let mut tls = Tls {
+        socket,
+        session: ClientConnection::new(config, name).map_err(io::Error::other)?,
+    };
     while tls.session.is_handshaking() {
         if poll_fn(|cx| tls.poll_records(cx, true)).await? == 0 {
-            return Err(io::Error::other("the server closed the connection during the TLS handshake"));
+            return Err(io::Error::other(
+                "the server closed the connection during the TLS handshake",
+            ));
         }
     }
     Ok(tls)
@@ -51,7 +62,9 @@ impl<S: Socket> Tls<S> {
             cx,
             may_wait
         })))?;
-        self.session.process_new_packets().map_err(io::Error::other)?;
+        self.session
+            .process_new_packets()
+            .map_err(io::Error::other)?;
         Poll::Ready(Ok(len))
     }
 
@@ -67,7 +80,9 @@ impl<S: Socket> Tls<S> {
                     ready!(self.poll_records(cx, may_wait))?
                 }
                 // Many servers close with no `close_notify`. HTTP, SSE and JSON each show a truncation.
-                Err(error) if error.kind() == ErrorKind::UnexpectedEof => return Poll::Ready(Ok(0)),
+                Err(error) if error.kind() == ErrorKind::UnexpectedEof => {
+                    return Poll::Ready(Ok(0));
+                }
                 read => return Poll::Ready(read),
             };
         }
@@ -79,7 +94,11 @@ impl<S: Socket> Socket for Tls<S> {
         self.poll_plaintext(cx, buffer, true)
     }
 
-    fn poll_read_now(&mut self, cx: &mut Context<'_>, buffer: &mut [u8]) -> Poll<io::Result<usize>> {
+    fn poll_read_now(
+        &mut self,
+        cx: &mut Context<'_>,
+        buffer: &mut [u8],
+    ) -> Poll<io::Result<usize>> {
         self.poll_plaintext(cx, buffer, false)
     }
 
@@ -92,7 +111,11 @@ impl<S: Socket> Socket for Tls<S> {
 
     fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         while self.session.wants_write() {
-            let mut wire = Wire { socket: &mut self.socket, cx, may_wait: false };
+            let mut wire = Wire {
+                socket: &mut self.socket,
+                cx,
+                may_wait: false,
+            };
             if ready!(pending_if_blocked(self.session.write_tls(&mut wire)))? == 0 {
                 return Poll::Ready(Err(ErrorKind::WriteZero.into()));
             }
@@ -116,7 +139,11 @@ struct Wire<'a, 'c, S> {
 
 impl<S: Socket> Read for Wire<'_, '_, S> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let read = if self.may_wait { S::poll_read } else { S::poll_read_now };
+        let read = if self.may_wait {
+            S::poll_read
+        } else {
+            S::poll_read_now
+        };
         blocked_if_pending(read(self.socket, self.cx, buffer))
     }
 }

@@ -5,7 +5,10 @@ use mcp_session_core::{Json, RpcError, Time};
 
 use super::prelude::{CallId, Request, ServerInfo, Subscription};
 
-#[allow(clippy::large_enum_variant, reason = "a client has one, for its whole life")]
+#[allow(
+    clippy::large_enum_variant,
+    reason = "a client has one, for its whole life"
+)]
 pub(super) enum Transport {
     Http(core::Client),
     Pipe(PipeClient),
@@ -42,11 +45,19 @@ impl Transport {
     }
 
     pub(super) fn http(&mut self) -> Option<&mut core::Client> {
-        if let Self::Http(core) = self { Some(core) } else { None }
+        if let Self::Http(core) = self {
+            Some(core)
+        } else {
+            None
+        }
     }
 
     pub(super) fn pipe(&mut self) -> Option<&mut PipeClient> {
-        if let Self::Pipe(core) = self { Some(core) } else { None }
+        if let Self::Pipe(core) = self {
+            Some(core)
+        } else {
+            None
+        }
     }
 
     pub(super) fn expects_data(&mut self, connection: ConnectionId) -> bool {
@@ -54,6 +65,8 @@ impl Transport {
     }
 
     pub(super) fn set_paused(&mut self, connection: ConnectionId, paused: bool, now: Time) {
-        self.http().into_iter().for_each(|core| core.set_paused(connection, paused, now));
+        self.http()
+            .into_iter()
+            .for_each(|core| core.set_paused(connection, paused, now));
     }
 }

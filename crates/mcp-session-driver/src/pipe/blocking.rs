@@ -36,17 +36,24 @@ struct State {
 
 impl Blocking {
     /// Starts the two threads. Closing the socket drops `writer`.
-    pub fn new(reader: impl Read + Send + 'static, writer: impl Write + Send + 'static) -> io::Result<Self> {
+    pub fn new(
+        reader: impl Read + Send + 'static,
+        writer: impl Write + Send + 'static,
+    ) -> io::Result<Self> {
         let socket = Self(Arc::default());
         let (reading, writing) = (socket.0.clone(), socket.0.clone());
-        thread::Builder::new().name("mcp-pipe-write".into()).spawn(move || {
-            let end = writing.write_to(writer);
-            writing.tell(|state| state.output_end = Some(end));
-        })?;
-        thread::Builder::new().name("mcp-pipe-read".into()).spawn(move || {
-            let end = reading.read_from(reader);
-            reading.tell(|state| state.input_end = Some(end));
-        })?;
+        thread::Builder::new()
+            .name("mcp-pipe-write".into())
+            .spawn(move || {
+                let end = writing.write_to(writer);
+                writing.tell(|state| state.output_end = Some(end));
+            })?;
+        thread::Builder::new()
+            .name("mcp-pipe-read".into())
+            .spawn(move || {
+                let end = reading.read_from(reader);
+                reading.tell(|state| state.input_end = Some(end));
+            })?;
         Ok(socket)
     }
 
@@ -58,7 +65,10 @@ impl Blocking {
     /// The state, with the task noted for the next change to it.
     fn watch(&self, cx: &Context<'_>) -> MutexGuard<'_, State> {
         let mut state = self.0.lock();
-        state.waker.get_or_insert_with(|| cx.waker().clone()).clone_from(cx.waker());
+        state
+            .waker
+            .get_or_insert_with(|| cx.waker().clone())
+            .clone_from(cx.waker());
         state
     }
 }
@@ -69,7 +79,9 @@ impl Shared {
     }
 
     fn wait(&self, change: &Condvar, ready: impl Fn(&State) -> bool) -> MutexGuard<'_, State> {
-        change.wait_while(self.lock(), |state| !ready(state)).unwrap_or_else(PoisonError::into_inner)
+        change
+            .wait_while(self.lock(), |state| !ready(state))
+            .unwrap_or_else(PoisonError::into_inner)
     }
 
     fn tell(&self, change: impl FnOnce(&mut State)) {
@@ -82,7 +94,11 @@ impl Shared {
 
     fn read_from(&self, mut reader: impl Read) -> io::Result<()> {
         let mut buffer = vec![0; CHUNK_BYTES];
-        while !self.wait(&self.input_taken, |state| state.dropped || state.input.len() < CHUNK_BYTES).dropped
+        while !self
+            .wait(&self.input_taken, |state| {
+                state.dropped || state.input.len() < CHUNK_BYTES
+            })
+            .dropped
         {
             match reader.read(&mut buffer) {
                 Ok(0) => break,
@@ -97,7 +113,9 @@ impl Shared {
     fn write_to(&self, mut writer: impl Write) -> io::Result<()> {
         let mut chunk = Vec::new();
         loop {
-            let mut state = self.wait(&self.output_given, |state| state.closing || !state.output.is_empty());
+            let mut state = self.wait(&self.output_given, |state| {
+                state.closing || !state.output.is_empty()
+            });
             std::mem::swap(&mut chunk, &mut state.output);
             drop(state);
             match chunk.len() {
@@ -125,10 +143,16 @@ impl Socket for Blocking {
     fn poll_read(&mut self, cx: &mut Context<'_>, buffer: &mut [u8]) -> Poll<io::Result<usize>> {
         let mut state = self.watch(cx);
         if state.input.is_empty() {
-            let end = state.input_end.as_mut().map(|end| std::mem::replace(end, Ok(())));
+            let end = state
+                .input_end
+                .as_mut()
+                .map(|end| std::mem::replace(end, Ok(())));
             return end.map_or(Poll::Pending, |end| Poll::Ready(end.map(|()| 0)));
         }
-        let (was_full, len) = (state.input.len() >= CHUNK_BYTES, state.input.len().min(buffer.len()));
+        let (was_full, len) = (
+            state.input.len() >= CHUNK_BYTES,
+            state.input.len().min(buffer.len()),
+        );
         buffer[..len].copy_from_slice(state.input.drain(..len).as_slice());
         drop(state);
         if was_full {
@@ -140,13 +164,20 @@ impl Socket for Blocking {
     fn poll_write(&mut self, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
         let mut state = self.watch(cx);
         state.check_output()?;
-        let (was_empty, len) = (state.output.is_empty(), bytes.len().min(CHUNK_BYTES - state.output.len()));
+        let (was_empty, len) = (
+            state.output.is_empty(),
+            bytes.len().min(CHUNK_BYTES - state.output.len()),
+        );
         state.output.extend_from_slice(&bytes[..len]);
         drop(state);
         if was_empty {
             self.0.output_given.notify_one();
         }
-        if len == 0 && !bytes.is_empty() { Poll::Pending } else { Poll::Ready(Ok(len)) }
+        if len == 0 && !bytes.is_empty() {
+            Poll::Pending
+        } else {
+            Poll::Ready(Ok(len))
+        }
     }
 
     /// The thread flushes whatever it is given, so only a failure is news.
@@ -162,7 +193,11 @@ impl Socket for Blocking {
     fn poll_close(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         self.close_write();
         let state = self.watch(cx);
-        if state.output_end.is_some() { Poll::Ready(state.check_output()) } else { Poll::Pending }
+        if state.output_end.is_some() {
+            Poll::Ready(state.check_output())
+        } else {
+            Poll::Pending
+        }
     }
 }
 

@@ -44,7 +44,11 @@ impl Framing for Lines {
     const HALF_CLOSES: bool = true;
 
     fn receive(&mut self, bytes: &[u8]) {
-        if bytes.is_empty() { self.receive_end() } else { self.receive(bytes) }
+        if bytes.is_empty() {
+            self.receive_end()
+        } else {
+            self.receive(bytes)
+        }
     }
 
     fn pop(&mut self, _: &mut Vec<u8>) -> io::Result<Option<Incoming<'_>>> {
@@ -69,7 +73,14 @@ pub(crate) struct Link<S, F> {
 impl<S: Socket, F: Framing> Link<S, F> {
     /// `out` goes ahead of the first message.
     pub(crate) fn new(socket: S, framing: F, out: Vec<u8>) -> Self {
-        Self { socket, framing, out, written: 0, reply_bytes: 0, input_ended: false }
+        Self {
+            socket,
+            framing,
+            out,
+            written: 0,
+            reply_bytes: 0,
+            input_ended: false,
+        }
     }
 
     pub(crate) fn input_ended(&self) -> bool {
@@ -150,7 +161,9 @@ impl<S: Socket, F: Framing> Link<S, F> {
     /// the last bytes written.
     pub(crate) fn poll_linger(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         if !self.input_ended
-            && let Ok(1..) = ready!(buffers::with_read_buffer(|buffer| self.socket.poll_read(cx, buffer)))
+            && let Ok(1..) = ready!(buffers::with_read_buffer(|buffer| self
+                .socket
+                .poll_read(cx, buffer)))
         {
             cx.waker().wake_by_ref();
             return Poll::Pending;

@@ -29,7 +29,9 @@ struct Memory<'a>(&'a mut dyn Read, &'a mut Vec<u8>);
 
 impl Read for Memory<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        Some(self.0.read(buffer)?).filter(|&len| len > 0).ok_or(ErrorKind::WouldBlock.into())
+        Some(self.0.read(buffer)?)
+            .filter(|&len| len > 0)
+            .ok_or(ErrorKind::WouldBlock.into())
     }
 }
 
@@ -62,11 +64,19 @@ impl Frames {
 
     fn write(&mut self, out: &mut Vec<u8>, message: Message) {
         // Memory takes every write, so this fails only after a close, when nothing may be sent.
-        let _ = self.context.write(&mut Memory(&mut io::empty(), out), message);
+        let _ = self
+            .context
+            .write(&mut Memory(&mut io::empty(), out), message);
     }
 
     fn close_with(&mut self, out: &mut Vec<u8>, code: CloseCode, reason: &'static str) {
-        self.write(out, Message::Close(Some(CloseFrame { code, reason: reason.into() })));
+        self.write(
+            out,
+            Message::Close(Some(CloseFrame {
+                code,
+                reason: reason.into(),
+            })),
+        );
     }
 }
 
@@ -91,7 +101,8 @@ impl Framing for Frames {
                 Ok(Message::Close(frame)) => {
                     // This sends the reply.
                     let _ = self.context.flush(&mut Memory(&mut io::empty(), out));
-                    let why = frame.map_or_else(String::new, |frame| format!(": {:?}", frame.to_string()));
+                    let why = frame
+                        .map_or_else(String::new, |frame| format!(": {:?}", frame.to_string()));
                     return Err(io::Error::new(
                         ErrorKind::UnexpectedEof,
                         format!("the WebSocket closed{why}"),
@@ -99,7 +110,9 @@ impl Framing for Frames {
                 }
                 // A masked control frame has six bytes besides its payload.
                 Ok(control) => self.pending = self.pending.saturating_sub(control.len() + 6),
-                Err(Error::Io(_)) if self.input_ended => return Err(ErrorKind::UnexpectedEof.into()),
+                Err(Error::Io(_)) if self.input_ended => {
+                    return Err(ErrorKind::UnexpectedEof.into());
+                }
                 Err(Error::Io(_)) => {
                     self.input = io::Cursor::default();
                     return Ok(None);
@@ -108,7 +121,9 @@ impl Framing for Frames {
             }
         };
         match error {
-            Error::Capacity(_) => self.close_with(out, CloseCode::Size, "larger than `message_bytes`"),
+            Error::Capacity(_) => {
+                self.close_with(out, CloseCode::Size, "larger than `message_bytes`")
+            }
             Error::Utf8(_) => self.close_with(out, CloseCode::Invalid, "a text frame is not UTF-8"),
             _ => self.close_with(out, CloseCode::Protocol, "a frame breaks RFC 6455"),
         }
@@ -118,7 +133,11 @@ impl Framing for Frames {
     fn frame(&mut self, out: &mut Vec<u8>, start: usize) {
         let mut lines = Bytes::from(out.split_off(start));
         while let Some(len) = memchr::memchr(b'\n', &lines) {
-            let text = lines.split_to(len + 1).slice(..len).try_into().expect("JSON text is UTF-8");
+            let text = lines
+                .split_to(len + 1)
+                .slice(..len)
+                .try_into()
+                .expect("JSON text is UTF-8");
             self.write(out, Message::Text(text));
         }
     }

@@ -26,7 +26,8 @@ impl Server {
     /// adapter's `serve` calls.
     pub async fn serve_on<R: Runtime>(&self, runtime: R, listener: impl Listener) {
         self.attach(&runtime);
-        let (mut accepting, mut draining) = (pin!(self.accept(runtime, listener)), pin!(self.drain()));
+        let (mut accepting, mut draining) =
+            (pin!(self.accept(runtime, listener)), pin!(self.drain()));
         poll_fn(|cx| match draining.as_mut().poll(cx) {
             Poll::Pending => accepting.as_mut().poll(cx),
             drained => drained,
@@ -35,8 +36,10 @@ impl Server {
     }
 
     async fn accept<R: Runtime>(&self, runtime: R, mut listener: impl Listener) {
-        let (lifecycle, limit) =
-            (&self.0.lifecycle, self.capped_by_threads(self.config().limits.connections));
+        let (lifecycle, limit) = (
+            &self.0.lifecycle,
+            self.capped_by_threads(self.config().limits.connections),
+        );
         let mut failing = false;
         for count in (0..usize::MAX).cycle() {
             let accepted = poll_fn(|cx| {
@@ -60,7 +63,9 @@ impl Server {
                 Err(error)
                     if matches!(
                         error.kind(),
-                        ErrorKind::ConnectionAborted | ErrorKind::ConnectionReset | ErrorKind::Interrupted
+                        ErrorKind::ConnectionAborted
+                            | ErrorKind::ConnectionReset
+                            | ErrorKind::Interrupted
                     ) => {}
                 Err(error) => {
                     if !std::mem::replace(&mut failing, true) {

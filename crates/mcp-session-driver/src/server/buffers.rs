@@ -15,8 +15,9 @@ thread_local! {
 
 /// Lends the buffer that sockets are read into.
 pub(crate) fn with_read_buffer<T>(read: impl FnOnce(&mut [u8]) -> T) -> T {
-    let mut buffer =
-        Some(READ.take()).filter(|buffer| !buffer.is_empty()).unwrap_or_else(|| vec![0; READ_BYTES]);
+    let mut buffer = Some(READ.take())
+        .filter(|buffer| !buffer.is_empty())
+        .unwrap_or_else(|| vec![0; READ_BYTES]);
     let outcome = read(&mut buffer);
     READ.set(buffer);
     outcome
@@ -66,5 +67,9 @@ pub(crate) fn take_back(buffer: &mut Vec<u8>) {
 #[cold]
 fn expect_large_messages() {
     static ONCE: Once = Once::new();
-    ONCE.call_once(|| drop(std::hint::black_box(Vec::<u8>::with_capacity(MAX_SPARE_BYTES))));
+    ONCE.call_once(|| {
+        drop(std::hint::black_box(Vec::<u8>::with_capacity(
+            MAX_SPARE_BYTES,
+        )))
+    });
 }

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use mcp_session_core::server::{
-    Caller, Config, EndReason, Endpoint, Gap, Gate, Reason, Refusal, RequestHead, Response, SessionInfo,
+    Caller, Config, EndReason, Endpoint, Gap, Gate, Reason, Refusal, RequestHead, Response,
+    SessionInfo,
 };
 
 use super::shards::PaddedShard;
@@ -25,8 +26,13 @@ pub(super) struct Hooks {
 
 impl Server {
     pub(super) async fn authenticate(&self, head: RequestHead) -> Result<Caller, Response> {
-        let Some(hook) = &self.0.hooks.authenticate else { return Ok(Caller::default()) };
-        let verdict = self.await_application(|| hook(head)).await.ok_or_else(|| Response::new(500))?;
+        let Some(hook) = &self.0.hooks.authenticate else {
+            return Ok(Caller::default());
+        };
+        let verdict = self
+            .await_application(|| hook(head))
+            .await
+            .ok_or_else(|| Response::new(500))?;
         verdict.inspect_err(|_| {
             self.note_refusal(&Reason::Unauthenticated.because("the application turned it down"))
         })
@@ -38,9 +44,10 @@ impl Server {
         body: Vec<u8>,
     ) -> Result<Response, Refusal> {
         let answer = match &self.0.hooks.other_paths {
-            Some(hook) => {
-                self.await_application(|| hook(head, body)).await.unwrap_or(Some(Response::new(500)))
-            }
+            Some(hook) => self
+                .await_application(|| hook(head, body))
+                .await
+                .unwrap_or(Some(Response::new(500))),
             None => None,
         };
         answer.ok_or_else(|| self.0.gate.no_such_path())
@@ -89,7 +96,12 @@ pub struct Builder {
 
 impl Builder {
     pub(super) fn new(config: Config, handler: Arc<dyn Handler>) -> Self {
-        Self { config, handler, hooks: Hooks::default(), store: None }
+        Self {
+            config,
+            handler,
+            hooks: Hooks::default(),
+            store: None,
+        }
     }
 
     /// Says who sent each request to the endpoint, before its body is read, or gives the response that
@@ -114,7 +126,9 @@ impl Builder {
     where
         F: Future<Output = Option<Response>> + Send + 'static,
     {
-        self.hooks.other_paths = Some(Box::new(move |head, body| Box::pin(hook.clone()(head, body))));
+        self.hooks.other_paths = Some(Box::new(move |head, body| {
+            Box::pin(hook.clone()(head, body))
+        }));
         self
     }
 
@@ -127,25 +141,44 @@ impl Builder {
     /// Keeps sessions in `store`, so that they outlive the process. `mcp-session-store` has a file for one
     /// node, and Valkey or Redis for several.
     pub fn store(mut self, store: impl Store) -> Self {
-        self.config.state_key.get_or_insert_with(|| store.state_key());
-        Self { store: Some(Box::new(store)), ..self }
+        self.config
+            .state_key
+            .get_or_insert_with(|| store.state_key());
+        Self {
+            store: Some(Box::new(store)),
+            ..self
+        }
     }
 
     /// The server, not yet listening.
     pub fn build(self) -> Server {
-        let Self { mut config, handler, hooks, store } = self;
+        let Self {
+            mut config,
+            handler,
+            hooks,
+            store,
+        } = self;
         config.host_answers_everything |= handler.answers_everything();
         for (name, capability) in handler.capabilities() {
             config.capabilities.entry(name).or_insert(capability);
         }
         let count = match std::thread::available_parallelism().map_or(1, usize::from) {
-            _ if config.fallbacks.iter().any(|fallback| fallback.searches_sessions()) => 1,
+            _ if config
+                .fallbacks
+                .iter()
+                .any(|fallback| fallback.searches_sessions()) =>
+            {
+                1
+            }
             1 => 1,
             cores => (2 * cores).next_power_of_two().min(64),
         };
         let gate = Arc::new(Gate::new(config, clock::seed()));
         let shard = |index| {
-            PaddedShard::new(Endpoint::shard(gate.clone(), clock::seed(), index, count), store.is_some())
+            PaddedShard::new(
+                Endpoint::shard(gate.clone(), clock::seed(), index, count),
+                store.is_some(),
+            )
         };
         Server(Arc::new(Shared {
             shards: (0..count).map(shard).collect(),
@@ -163,6 +196,8 @@ impl Builder {
 
 impl std::fmt::Debug for Builder {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Builder").field("config", &self.config).finish_non_exhaustive()
+        f.debug_struct("Builder")
+            .field("config", &self.config)
+            .finish_non_exhaustive()
     }
 }

@@ -29,7 +29,14 @@ pub struct Call {
 
 impl Call {
     pub(super) fn new(server: Server, shard: usize, request: core::Call) -> Self {
-        Self { channel: Channel { server, shard, sender: Sender::Call(request.id()) }, request }
+        Self {
+            channel: Channel {
+                server,
+                shard,
+                sender: Sender::Call(request.id()),
+            },
+            request,
+        }
     }
 
     /// The server that this call came to.
@@ -39,12 +46,15 @@ impl Call {
 
     /// The call's session, for messages that outlast the call.
     pub fn session(&self) -> Option<Session> {
-        self.session_id().map(|id| Session::new(self.server().clone(), id))
+        self.session_id()
+            .map(|id| Session::new(self.server().clone(), id))
     }
 
     /// Reports progress, if the client asked for it.
     pub async fn progress(&self, progress: Progress<'_>) -> Result<(), SendError> {
-        self.channel.send(|buffer| Ok(Notification::progress(buffer, &self.request, progress))).await
+        self.channel
+            .send(|buffer| Ok(Notification::progress(buffer, &self.request, progress)))
+            .await
     }
 
     /// Sends a log message, if the client wants this level.
@@ -59,32 +69,39 @@ impl Call {
 
     /// Sends the client a request, and gives its result. This needs a session, so it fails at once in
     /// 2026-07-28; returning [`Input`](core::Input) works in every revision.
-    pub async fn request(&self, method: &str, params: impl Serialize) -> Result<Box<RawValue>, AskError> {
+    pub async fn request(
+        &self,
+        method: &str,
+        params: impl Serialize,
+    ) -> Result<Box<RawValue>, AskError> {
         self.channel.request(method, params).await
     }
 
     /// Whether the call has been cancelled, or has ended.
     pub fn is_cancelled(&self) -> bool {
-        self.channel.with_shard(|shard| shard.endpoint.check_call(self.id()).is_err())
+        self.channel
+            .with_shard(|shard| shard.endpoint.check_call(self.id()).is_err())
     }
 
     /// Waits until the call is cancelled or has ended, and says which.
     pub async fn cancelled(&self) -> SendError {
         poll_fn(|cx| {
-            self.channel.with_shard(|shard| match shard.endpoint.check_call(self.id()) {
-                Err(why) => Poll::Ready(why),
-                Ok(()) => {
-                    shard.wait_for(self.channel.sender, cx.waker());
-                    Poll::Pending
-                }
-            })
+            self.channel
+                .with_shard(|shard| match shard.endpoint.check_call(self.id()) {
+                    Err(why) => Poll::Ready(why),
+                    Ok(()) => {
+                        shard.wait_for(self.channel.sender, cx.waker());
+                        Poll::Pending
+                    }
+                })
         })
         .await
     }
 
     /// Waits on the server's runtime, whichever that is. It fails early if the call is cancelled.
     pub async fn sleep(&self, span: Duration) -> Result<(), SendError> {
-        let (mut slept, mut cancelled) = (self.server().sleep(span), std::pin::pin!(self.cancelled()));
+        let (mut slept, mut cancelled) =
+            (self.server().sleep(span), std::pin::pin!(self.cancelled()));
         poll_fn(|cx| match slept.as_mut().poll(cx) {
             Poll::Ready(()) => Poll::Ready(Ok(())),
             Poll::Pending => cancelled.as_mut().poll(cx).map(Err),
@@ -95,7 +112,8 @@ impl Call {
     /// Closes the call's connection and lets the client poll for the rest, to free a connection during
     /// a long wait. It does nothing for a client that would not come back.
     pub fn close_connection(&self) -> Result<(), SendError> {
-        self.channel.with_shard(|shard| shard.endpoint.close_connection(clock::now(), self.id()))
+        self.channel
+            .with_shard(|shard| shard.endpoint.close_connection(clock::now(), self.id()))
     }
 }
 

@@ -32,12 +32,18 @@ impl Channel {
         self.server.with_shard(self.shard, work)
     }
 
-    pub(super) async fn notify(&self, method: &str, params: impl Serialize) -> Result<(), SendError> {
-        self.send(move |buffer| Notification::new(buffer, method, &params).map(Some)).await
+    pub(super) async fn notify(
+        &self,
+        method: &str,
+        params: impl Serialize,
+    ) -> Result<(), SendError> {
+        self.send(move |buffer| Notification::new(buffer, method, &params).map(Some))
+            .await
     }
 
     pub(super) async fn log(&self, level: LogLevel, data: impl Serialize) -> Result<(), SendError> {
-        self.send(move |buffer| Notification::log(buffer, level, None, &data).map(Some)).await
+        self.send(move |buffer| Notification::log(buffer, level, None, &data).map(Some))
+            .await
     }
 
     /// Sends what `encode` makes, if anything, and waits while the stream's window is full.
@@ -48,8 +54,12 @@ impl Channel {
         let now = clock::now();
         let blocked = buffers::with_scratch(|buffer| {
             let Some(notification) = encode(buffer)? else {
-                let Sender::Call(call) = self.sender else { return Ok(None) };
-                return self.with_shard(|shard| shard.endpoint.check_call(call)).map(|()| None);
+                let Sender::Call(call) = self.sender else {
+                    return Ok(None);
+                };
+                return self
+                    .with_shard(|shard| shard.endpoint.check_call(call))
+                    .map(|()| None);
             };
             match self.try_send(now, &notification, None) {
                 Poll::Ready(sent) => sent.map(|()| None),
@@ -57,7 +67,8 @@ impl Channel {
             }
         })?;
         if let Some(notification) = blocked {
-            return poll_fn(|cx| self.try_send(clock::now(), &notification, Some(cx.waker()))).await;
+            return poll_fn(|cx| self.try_send(clock::now(), &notification, Some(cx.waker())))
+                .await;
         }
         if NEXT_YIELD.get() <= now {
             NEXT_YIELD.set(now + YIELD_EVERY);
@@ -72,13 +83,17 @@ impl Channel {
         notification: &Notification<'_>,
         waker: Option<&Waker>,
     ) -> Poll<Result<(), SendError>> {
-        self.with_shard(|shard| match shard.endpoint.send(now, self.sender, notification) {
-            Err(SendError::Blocked) => {
-                waker.into_iter().for_each(|waker| shard.wait_for(self.sender, waker));
-                Poll::Pending
-            }
-            sent => Poll::Ready(sent),
-        })
+        self.with_shard(
+            |shard| match shard.endpoint.send(now, self.sender, notification) {
+                Err(SendError::Blocked) => {
+                    waker
+                        .into_iter()
+                        .for_each(|waker| shard.wait_for(self.sender, waker));
+                    Poll::Pending
+                }
+                sent => Poll::Ready(sent),
+            },
+        )
     }
 
     pub(super) async fn request(
@@ -86,16 +101,24 @@ impl Channel {
         method: &str,
         params: impl Serialize,
     ) -> Result<Box<RawValue>, AskError> {
-        let params = serde_json::value::to_raw_value(&params).map_err(|_| SendError::Unserialisable)?;
+        let params =
+            serde_json::value::to_raw_value(&params).map_err(|_| SendError::Unserialisable)?;
         let id = self.with_shard(|shard| {
-            let id = shard.endpoint.ask(clock::now(), self.sender, method, (&*params).into())?;
-            shard.answers.insert(id, Answer::Awaited(Waker::noop().clone()));
+            let id = shard
+                .endpoint
+                .ask(clock::now(), self.sender, method, (&*params).into())?;
+            shard
+                .answers
+                .insert(id, Answer::Awaited(Waker::noop().clone()));
             Ok::<_, AskError>(id)
         })?;
         let asked = Asked { channel: self, id };
         poll_fn(|cx| {
             self.with_shard(|shard| {
-                match shard.answers.insert(asked.id, Answer::Awaited(cx.waker().clone())) {
+                match shard
+                    .answers
+                    .insert(asked.id, Answer::Awaited(cx.waker().clone()))
+                {
                     Some(Answer::Arrived(answer)) => Poll::Ready(answer),
                     _ => Poll::Pending,
                 }

@@ -5,7 +5,9 @@ use std::net::SocketAddr;
 use std::task::{Context, Poll, ready};
 
 use mcp_session_core::Time;
-use mcp_session_core::server::{self as core, Caller, LINGER, Refusal, RequestHead, Response, Step};
+use mcp_session_core::server::{
+    self as core, Caller, LINGER, Refusal, RequestHead, Response, Step,
+};
 
 use super::exchange::Exchange;
 use super::lifecycle::{Phase, Ticket};
@@ -111,15 +113,22 @@ impl<R: Runtime, S: Socket> Connection<'_, R, S> {
 
     /// Goes as far as it can without waiting.
     fn advance(&mut self) -> Next {
-        let (server, now) = (self.server, self.fresh_time.take().unwrap_or_else(clock::now));
+        let (server, now) = (
+            self.server,
+            self.fresh_time.take().unwrap_or_else(clock::now),
+        );
         self.follow_phase();
         if self.phase == Phase::Stopped || self.phase == Phase::Drained && self.http.is_idle() {
             return Next::Close;
         }
         buffers::borrow_into(&mut self.out);
         loop {
-            return match self.http.step(now, &server.0.gate, server.0.totals.buffered_bytes(), &mut self.out)
-            {
+            return match self.http.step(
+                now,
+                &server.0.gate,
+                server.0.totals.buffered_bytes(),
+                &mut self.out,
+            ) {
                 Step::Read => Next::Input,
                 #[cfg(feature = "websocket")]
                 Step::Authenticate(head) if head.wants_websocket() => Next::Upgrade(head),
@@ -155,12 +164,14 @@ impl<R: Runtime, S: Socket> Connection<'_, R, S> {
 
     fn refuse(&mut self, refusal: &Refusal) -> Next {
         self.server.note_refusal(refusal);
-        self.http.refuse(clock::now(), &self.server.0.gate, refusal, &mut self.out);
+        self.http
+            .refuse(clock::now(), &self.server.0.gate, refusal, &mut self.out);
         Next::Flush
     }
 
     fn respond(&mut self, response: Response) {
-        self.http.respond(clock::now(), &self.server.0.gate, response, &mut self.out);
+        self.http
+            .respond(clock::now(), &self.server.0.gate, response, &mut self.out);
     }
 
     async fn authenticate(&mut self, head: RequestHead) {
@@ -172,11 +183,18 @@ impl<R: Runtime, S: Socket> Connection<'_, R, S> {
 
     #[cfg(feature = "websocket")]
     async fn upgrade(&mut self, head: RequestHead) -> Option<Box<Upgrade>> {
-        let mut caller =
-            self.server.authenticate(head.clone()).await.map_err(|response| self.respond(response)).ok()?;
+        let mut caller = self
+            .server
+            .authenticate(head.clone())
+            .await
+            .map_err(|response| self.respond(response))
+            .ok()?;
         caller.peer = caller.peer.or(self.http.peer());
         let upgrade = self.server.accept_upgrade(self.home_shard, &head, &caller);
-        upgrade.map(Box::new).map_err(|refusal| self.refuse(&refusal)).ok()
+        upgrade
+            .map(Box::new)
+            .map_err(|refusal| self.refuse(&refusal))
+            .ok()
     }
 
     async fn answer_other_path(&mut self, head: RequestHead, body: Vec<u8>) {
@@ -203,12 +221,17 @@ impl<R: Runtime, S: Socket> Connection<'_, R, S> {
     }
 
     /// Waits for output, and says whether it is the last. Meanwhile it notices the peer leaving.
-    fn poll_output(&mut self, cx: &mut Context<'_>, exchange: &mut Exchange) -> Poll<Result<bool, Closed>> {
+    fn poll_output(
+        &mut self,
+        cx: &mut Context<'_>,
+        exchange: &mut Exchange,
+    ) -> Poll<Result<bool, Closed>> {
         let now = *self.fresh_time.insert(clock::now());
         self.follow_phase();
         buffers::borrow_into(&mut self.out);
-        let ended =
-            exchange.pull(cx.waker(), |endpoint, id| self.http.pull(now, endpoint, id, &mut self.out));
+        let ended = exchange.pull(cx.waker(), |endpoint, id| {
+            self.http.pull(now, endpoint, id, &mut self.out)
+        });
         if ended || !self.out.is_empty() {
             return Poll::Ready(Ok(ended));
         }
@@ -227,8 +250,12 @@ impl<R: Runtime, S: Socket> Connection<'_, R, S> {
         buffers::with_read_buffer(|buffer| match ready!(read(self.socket, cx, buffer)) {
             Ok(0) | Err(_) => Poll::Ready(Err(Closed)),
             Ok(len) => {
-                self.http.spare_buffer().into_iter().for_each(buffers::borrow_into);
-                self.http.receive(*self.fresh_time.insert(clock::now()), &buffer[..len]);
+                self.http
+                    .spare_buffer()
+                    .into_iter()
+                    .for_each(buffers::borrow_into);
+                self.http
+                    .receive(*self.fresh_time.insert(clock::now()), &buffer[..len]);
                 Poll::Ready(Ok(()))
             }
         })
@@ -237,7 +264,10 @@ impl<R: Runtime, S: Socket> Connection<'_, R, S> {
     /// Waits for input, a deadline or a change of phase. Says whether it had to wait.
     async fn read(&mut self) -> Result<bool, Closed> {
         self.release_input();
-        let deadline = self.http.deadline(&self.server.config().limits).unwrap_or(Time::NEVER);
+        let deadline = self
+            .http
+            .deadline(&self.server.config().limits)
+            .unwrap_or(Time::NEVER);
         let mut waited = false;
         poll_fn(|cx| {
             if self.server.0.lifecycle.phase() != self.phase
@@ -262,11 +292,16 @@ impl<R: Runtime, S: Socket> Connection<'_, R, S> {
                     Poll::Pending => {
                         self.fresh_time = None;
                         self.account();
-                        let deadline = *deadline
-                            .get_or_insert_with(|| clock::now() + self.server.config().limits.write_timeout);
+                        let deadline = *deadline.get_or_insert_with(|| {
+                            clock::now() + self.server.config().limits.write_timeout
+                        });
                         let given_up = self.alarm.is_late(cx, deadline)
                             || self.server.0.lifecycle.phase() == Phase::Stopped;
-                        return if given_up { Poll::Ready(Err(Closed)) } else { Poll::Pending };
+                        return if given_up {
+                            Poll::Ready(Err(Closed))
+                        } else {
+                            Poll::Pending
+                        };
                     }
                 }
             }
@@ -301,12 +336,18 @@ impl<R: Runtime, S: Socket> Connection<'_, R, S> {
     }
 
     fn release_input(&mut self) {
-        self.http.spare_buffer().into_iter().for_each(buffers::take_back);
+        self.http
+            .spare_buffer()
+            .into_iter()
+            .for_each(buffers::take_back);
         self.account();
     }
 
     fn account(&mut self) {
-        self.server.0.totals.hold(&mut self.held, self.http.buffered() + self.out.len());
+        self.server
+            .0
+            .totals
+            .hold(&mut self.held, self.http.buffered() + self.out.len());
     }
 }
 

@@ -24,7 +24,10 @@ impl Server {
         request: &mut Admitted,
         home: usize,
     ) -> Result<Exchange, Refusal> {
-        let shard = request.resolution().session().map_or(home, |session| self.shard_of(session));
+        let shard = request
+            .resolution()
+            .session()
+            .map_or(home, |session| self.shard_of(session));
         let mut is_deferred = false;
         let opened = self.with_room(shard, |shard| {
             is_deferred = !shard.can_serve(now, request);
@@ -62,7 +65,9 @@ impl Server {
                 shard.endpoint.set_usage_elsewhere(elsewhere);
                 start(shard)
             });
-            if !(opened.as_ref().is_err_and(|refusal| refusal.reason() == Reason::SessionsFull)
+            if !(opened
+                .as_ref()
+                .is_err_and(|refusal| refusal.reason() == Reason::SessionsFull)
                 && self.evict())
             {
                 return opened;
@@ -72,13 +77,21 @@ impl Server {
 
     /// `limit`, or less on a runtime where each of the things that it counts may need a thread.
     pub(super) fn capped_by_threads(&self, limit: usize) -> usize {
-        if self.executor().handlers_block() { limit.min(self.config().limits.threads) } else { limit }
+        if self.executor().handlers_block() {
+            limit.min(self.config().limits.threads)
+        } else {
+            limit
+        }
     }
 }
 
 impl Exchange {
     pub(super) fn new(server: &Server, shard: usize, id: ExchangeId) -> Self {
-        Self { server: server.clone(), shard, id: Some(id) }
+        Self {
+            server: server.clone(),
+            shard,
+            id: Some(id),
+        }
     }
 
     /// Lets `pull` take output. It says whether the response has ended; if not, `waker` is woken when

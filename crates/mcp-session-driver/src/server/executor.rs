@@ -38,12 +38,15 @@ impl Server {
     /// is being served, as it is for any handler.
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
         let server = self.clone();
-        self.executor().spawn(Box::pin(async move { _ = server.await_application(|| Box::pin(task)).await }));
+        self.executor().spawn(Box::pin(async move {
+            _ = server.await_application(|| Box::pin(task)).await
+        }));
     }
 
     /// Waits on the server's runtime. Panics unless the server is being served.
     pub fn sleep(&self, span: Duration) -> BoxFuture<()> {
-        self.executor().sleep_until(clock::instant(clock::now() + span))
+        self.executor()
+            .sleep_until(clock::instant(clock::now() + span))
     }
 
     /// Gives the server its runtime, and starts its timers. Only the first runtime counts. An adapter's
@@ -57,23 +60,33 @@ impl Server {
     }
 
     pub(super) fn executor(&self) -> &dyn Executor {
-        self.0.executor.get().expect("requests arrive only through a runtime").as_ref()
+        self.0
+            .executor
+            .get()
+            .expect("requests arrive only through a runtime")
+            .as_ref()
     }
 
     /// Runs application code, which may block where the runtime allows it. `None` if it panicked.
     pub(super) fn run_application<T>(&self, work: impl FnOnce() -> T) -> Option<T> {
         let (mut work, mut outcome) = (Some(work), None);
         self.executor().run_application(&mut || {
-            outcome = work.take().and_then(|work| catch_unwind(AssertUnwindSafe(work)).ok())
+            outcome = work
+                .take()
+                .and_then(|work| catch_unwind(AssertUnwindSafe(work)).ok())
         });
         outcome
     }
 
     /// Like [`Self::run_application`], for each poll of the future that `start` makes.
-    pub(super) async fn await_application<T>(&self, start: impl FnOnce() -> BoxFuture<T>) -> Option<T> {
+    pub(super) async fn await_application<T>(
+        &self,
+        start: impl FnOnce() -> BoxFuture<T>,
+    ) -> Option<T> {
         let mut future = self.run_application(start)?;
         std::future::poll_fn(|cx| {
-            self.run_application(|| future.as_mut().poll(cx)).map_or(None.into(), |poll| poll.map(Some))
+            self.run_application(|| future.as_mut().poll(cx))
+                .map_or(None.into(), |poll| poll.map(Some))
         })
         .await
     }

@@ -82,7 +82,9 @@ impl Server {
             // Most calls finish at once, and need no task. One that does not is polled again by its own.
             let first_poll = self.run_application(|| {
                 let future = started.insert(self.0.handler.clone().call(handle(&call)));
-                future.as_mut().poll(&mut Context::from_waker(Waker::noop()))
+                future
+                    .as_mut()
+                    .poll(&mut Context::from_waker(Waker::noop()))
             });
             match first_poll {
                 Some(Poll::Pending) => {}

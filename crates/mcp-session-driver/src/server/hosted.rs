@@ -32,7 +32,11 @@ pub struct Request {
 impl Request {
     /// A request from an anonymous caller, which no router has seen.
     pub fn new(head: RequestHead) -> Self {
-        Self { head, caller: Caller::default(), routed: false }
+        Self {
+            head,
+            caller: Caller::default(),
+            routed: false,
+        }
     }
 }
 
@@ -42,7 +46,8 @@ pub trait RequestBody {
     fn declared_len(&self) -> Option<usize>;
 
     /// Appends the next bytes to `buffer`, and says whether they were the last.
-    fn poll_append(&mut self, cx: &mut Context<'_>, buffer: &mut Vec<u8>) -> Poll<io::Result<bool>>;
+    fn poll_append(&mut self, cx: &mut Context<'_>, buffer: &mut Vec<u8>)
+    -> Poll<io::Result<bool>>;
 }
 
 impl RequestBody for &[u8] {
@@ -71,10 +76,20 @@ impl ResponseBody {
 
     /// Waits for the head. `None` if the exchange ends without one.
     pub(super) async fn after_head(exchange: Exchange) -> Option<(ResponseHead, Self)> {
-        let (mut head, mut body) = (None, Self { ready: Vec::new(), rest: Some(exchange) });
+        let (mut head, mut body) = (
+            None,
+            Self {
+                ready: Vec::new(),
+                rest: Some(exchange),
+            },
+        );
         poll_fn(|cx| {
             body.pull(cx, &mut head);
-            if head.is_some() || body.rest.is_none() { Poll::Ready(()) } else { Poll::Pending }
+            if head.is_some() || body.rest.is_none() {
+                Poll::Ready(())
+            } else {
+                Poll::Pending
+            }
         })
         .await;
         Some((head?, body))
@@ -116,7 +131,9 @@ impl ResponseBody {
 
 impl std::fmt::Debug for ResponseBody {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("ResponseBody").field("is_finished", &self.is_finished()).finish_non_exhaustive()
+        f.debug_struct("ResponseBody")
+            .field("is_finished", &self.is_finished())
+            .finish_non_exhaustive()
     }
 }
 
@@ -170,7 +187,10 @@ impl Server {
     /// Like [`Self::handle`], for a request that [wants a WebSocket](RequestHead::wants_websocket) on a
     /// connection that the host can hand over. The error is the response to send in place of the switch.
     #[cfg(feature = "websocket")]
-    pub async fn handle_upgrade(&self, request: Request) -> Result<Upgrade, (ResponseHead, ResponseBody)> {
+    pub async fn handle_upgrade(
+        &self,
+        request: Request,
+    ) -> Result<Upgrade, (ResponseHead, ResponseBody)> {
         let head = request.head.clone();
         let accept = |caller| {
             self.accept_upgrade(self.next_home(), &head, &caller)
@@ -181,31 +201,57 @@ impl Server {
     }
 
     /// The error is a response that needs no exchange.
-    async fn route(&self, request: Request, body: &mut impl RequestBody) -> Result<Exchange, Response> {
+    async fn route(
+        &self,
+        request: Request,
+        body: &mut impl RequestBody,
+    ) -> Result<Exchange, Response> {
         let head = request.head.clone();
         let refuse = |refusal| self.refuse(&head, &refusal);
         let caller = self.identify(request, body).await?;
         let mut received = self.receive(body, false).await.map_err(refuse)?;
         let now = clock::now();
-        let admitted = self.0.gate.admit(now, head.clone(), &received.bytes, caller);
+        let admitted = self
+            .0
+            .gate
+            .admit(now, head.clone(), &received.bytes, caller);
         buffers::take_back(&mut received.bytes);
         drop(received);
-        self.open_exchange(now, &mut admitted.map_err(refuse)?, self.next_home()).map_err(refuse)
+        self.open_exchange(now, &mut admitted.map_err(refuse)?, self.next_home())
+            .map_err(refuse)
     }
 
     /// Who is calling the endpoint, if the head passes the gate and the authentication hook.
-    async fn identify(&self, request: Request, body: &mut impl RequestBody) -> Result<Caller, Response> {
-        let (Request { head, caller, routed }, gate) = (request, &self.0.gate);
+    async fn identify(
+        &self,
+        request: Request,
+        body: &mut impl RequestBody,
+    ) -> Result<Caller, Response> {
+        let (
+            Request {
+                head,
+                caller,
+                routed,
+            },
+            gate,
+        ) = (request, &self.0.gate);
         let refuse = |refusal| self.refuse(&head, &refusal);
         let len = body.declared_len();
-        let screened = if routed { gate.screen_routed(&head, len) } else { gate.screen(&head, len) };
+        let screened = if routed {
+            gate.screen_routed(&head, len)
+        } else {
+            gate.screen(&head, len)
+        };
         match screened.map_err(refuse)? {
             Screened::Endpoint if self.0.hooks.authenticate.is_none() => Ok(caller),
             Screened::Endpoint => Ok(Box::pin(self.authenticate(head)).await?.or(caller)),
             Screened::Preflight(response) => Err(response),
             Screened::OtherPath => {
-                let bytes = std::mem::take(&mut self.receive(body, true).await.map_err(refuse)?.bytes);
-                Err(Box::pin(self.answer_other_path(head.clone(), bytes)).await.unwrap_or_else(refuse))
+                let bytes =
+                    std::mem::take(&mut self.receive(body, true).await.map_err(refuse)?.bytes);
+                Err(Box::pin(self.answer_other_path(head.clone(), bytes))
+                    .await
+                    .unwrap_or_else(refuse))
             }
         }
     }
@@ -220,16 +266,25 @@ impl Server {
         NEXT_HOME.replace(NEXT_HOME.get().wrapping_add(1)) % self.0.shards.len()
     }
 
-    async fn receive(&self, body: &mut impl RequestBody, other_path: bool) -> Result<Received<'_>, Refusal> {
+    async fn receive(
+        &self,
+        body: &mut impl RequestBody,
+        other_path: bool,
+    ) -> Result<Received<'_>, Refusal> {
         let (gate, totals) = (&self.0.gate, &self.0.totals);
-        let mut received = Received { server: self, bytes: Vec::new(), held: 0 };
+        let mut received = Received {
+            server: self,
+            bytes: Vec::new(),
+            held: 0,
+        };
         let Received { bytes, held, .. } = &mut received;
         let mut stalled = None;
         poll_fn(|cx| {
             buffers::borrow_into(bytes);
             while let Poll::Ready(appended) = body.poll_append(cx, bytes) {
-                let is_last = appended
-                    .map_err(|error| Reason::Framing.because(format!("the body broke off: {error}")))?;
+                let is_last = appended.map_err(|error| {
+                    Reason::Framing.because(format!("the body broke off: {error}"))
+                })?;
                 if other_path {
                     gate.check_other_body(bytes.len())?;
                 }
@@ -243,7 +298,8 @@ impl Server {
             if bytes.is_empty() {
                 buffers::take_back(bytes);
             }
-            let stalled = stalled.get_or_insert_with(|| self.sleep(gate.config().limits.body_timeout));
+            let stalled =
+                stalled.get_or_insert_with(|| self.sleep(gate.config().limits.body_timeout));
             ready!(stalled.as_mut().poll(cx));
             Poll::Ready(Err(Refusal::timed_out()))
         })

@@ -48,8 +48,12 @@ pub(super) struct Ticket {
 impl Lifecycle {
     #[inline]
     pub(super) fn phase(&self) -> Phase {
-        [Phase::Serving, Phase::Draining, Phase::Drained, Phase::Stopped]
-            [usize::from(self.phase.load(Ordering::Acquire))]
+        [
+            Phase::Serving,
+            Phase::Draining,
+            Phase::Drained,
+            Phase::Stopped,
+        ][usize::from(self.phase.load(Ordering::Acquire))]
     }
 
     pub(super) fn connections(&self) -> usize {
@@ -60,7 +64,11 @@ impl Lifecycle {
     /// of connections.
     pub(super) fn watch(&self, cx: &Context<'_>) -> usize {
         let mut waiting = lock(&self.waiting);
-        if !waiting.acceptors.iter().any(|other| other.will_wake(cx.waker())) {
+        if !waiting
+            .acceptors
+            .iter()
+            .any(|other| other.will_wake(cx.waker()))
+        {
             waiting.acceptors.push(cx.waker().clone());
         }
         waiting.connections.len()
@@ -79,7 +87,9 @@ impl Lifecycle {
 impl Ticket {
     pub(super) fn new(server: &Server) -> Self {
         Self {
-            key: lock(&server.0.lifecycle.waiting).connections.insert(Waker::noop().clone()),
+            key: lock(&server.0.lifecycle.waiting)
+                .connections
+                .insert(Waker::noop().clone()),
             server: server.clone(),
         }
     }
@@ -93,7 +103,9 @@ impl Ticket {
 
 impl Drop for Ticket {
     fn drop(&mut self) {
-        let limit = self.server.capped_by_threads(self.server.config().limits.connections);
+        let limit = self
+            .server
+            .capped_by_threads(self.server.config().limits.connections);
         let mut waiting = lock(&self.server.0.lifecycle.waiting);
         let acceptors = if waiting.connections.len() >= limit {
             std::mem::take(&mut waiting.acceptors)
@@ -122,13 +134,18 @@ impl Server {
         let lifecycle = &self.0.lifecycle;
         poll_fn(|cx| {
             lifecycle.watch(cx);
-            if lifecycle.phase() == Phase::Serving { Poll::Pending } else { Poll::Ready(()) }
+            if lifecycle.phase() == Phase::Serving {
+                Poll::Pending
+            } else {
+                Poll::Ready(())
+            }
         })
         .await;
         tracing::info!("shutting down");
         let deadline = clock::now() + self.config().limits.drain_timeout;
         let is_drained = || {
-            (0..self.0.shards.len()).all(|index| self.with_shard(index, |shard| shard.endpoint.is_drained()))
+            (0..self.0.shards.len())
+                .all(|index| self.with_shard(index, |shard| shard.endpoint.is_drained()))
         };
         while !is_drained() && clock::now() < deadline {
             self.release_idle_sessions();

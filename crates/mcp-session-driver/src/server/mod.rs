@@ -98,7 +98,10 @@ impl Server {
     /// message did not reach, are told later that anything may have changed.
     pub fn announce(&self, change: &Change) {
         self.announce_here(change);
-        self.0.stored.iter().for_each(|stored| stored.broadcast(Some(change)));
+        self.0
+            .stored
+            .iter()
+            .for_each(|stored| stored.broadcast(Some(change)));
     }
 
     fn announce_here(&self, change: &Change) {
@@ -107,8 +110,10 @@ impl Server {
 
     /// A session that is live on this node.
     pub fn session(&self, id: SessionId) -> Option<Session> {
-        self.with_shard(self.shard_of(id), |shard| shard.endpoint.session(id).is_some())
-            .then(|| Session::new(self.clone(), id))
+        self.with_shard(self.shard_of(id), |shard| {
+            shard.endpoint.session(id).is_some()
+        })
+        .then(|| Session::new(self.clone(), id))
     }
 
     /// Gauges and counters. The cost does not grow with the load.
@@ -135,14 +140,20 @@ impl Server {
             // Its message quotes a tool's argument, which may be a secret.
             Reason::HeaderMismatch => tracing::info!(?reason, "refused a request"),
             Reason::Path | Reason::Unauthenticated => tracing::debug!(?reason, "refused a request"),
-            _ => tracing::info!(?reason, status = reason.status(), "refused a request: {refusal}"),
+            _ => tracing::info!(
+                ?reason,
+                status = reason.status(),
+                "refused a request: {refusal}"
+            ),
         }
     }
 }
 
 impl std::fmt::Debug for Server {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Server").field("config", self.config()).finish_non_exhaustive()
+        f.debug_struct("Server")
+            .field("config", self.config())
+            .finish_non_exhaustive()
     }
 }
 

@@ -48,14 +48,25 @@ impl Server {
         let ticket = Ticket::new(self);
         ticket.wake_on_shutdown().await;
         let home = self.0.lifecycle.connections() % self.0.shards.len();
-        let opened = self.open_pipe(home, &RequestHead::default(), &caller).map_err(io::Error::other)?;
-        let link = Link::new(socket, Lines::new(self.config().limits.message_bytes), Vec::new());
-        let (mut serving, mut draining) =
-            (pin!(self.run_pipe(runtime, opened, link)), pin!(Some(self.drain())));
+        let opened = self
+            .open_pipe(home, &RequestHead::default(), &caller)
+            .map_err(io::Error::other)?;
+        let link = Link::new(
+            socket,
+            Lines::new(self.config().limits.message_bytes),
+            Vec::new(),
+        );
+        let (mut serving, mut draining) = (
+            pin!(self.run_pipe(runtime, opened, link)),
+            pin!(Some(self.drain())),
+        );
         poll_fn(|cx| {
             // There may be no accept loop to see a shutdown through.
             if self.0.lifecycle.phase() != Phase::Serving
-                && draining.as_mut().as_pin_mut().is_some_and(|drain| drain.poll(cx).is_ready())
+                && draining
+                    .as_mut()
+                    .as_pin_mut()
+                    .is_some_and(|drain| drain.poll(cx).is_ready())
             {
                 draining.set(None);
             }
@@ -70,9 +81,16 @@ impl Server {
         head: &RequestHead,
         caller: &Caller,
     ) -> Result<Opened, Refusal> {
-        let pipe = self
-            .with_room(shard, |shard| shard.endpoint.open_pipe(clock::now(), head.clone(), caller.clone()))?;
-        Ok(Opened { exchange: Exchange::new(self, shard, pipe.exchange()), pipe, shard })
+        let pipe = self.with_room(shard, |shard| {
+            shard
+                .endpoint
+                .open_pipe(clock::now(), head.clone(), caller.clone())
+        })?;
+        Ok(Opened {
+            exchange: Exchange::new(self, shard, pipe.exchange()),
+            pipe,
+            shard,
+        })
     }
 
     pub(super) async fn run_pipe<R: Runtime, S: Socket, F: Framing>(
@@ -81,9 +99,18 @@ impl Server {
         opened: Opened,
         link: Link<S, F>,
     ) -> io::Result<()> {
-        let mut port =
-            Port { server: self, alarm: Alarm::new(runtime), link, last_write: clock::now(), held: 0 };
-        let mut flow = Flow { opened, waiting: None, input_is_over: false };
+        let mut port = Port {
+            server: self,
+            alarm: Alarm::new(runtime),
+            link,
+            last_write: clock::now(),
+            held: 0,
+        };
+        let mut flow = Flow {
+            opened,
+            waiting: None,
+            input_is_over: false,
+        };
         let served = poll_fn(|cx| flow.poll(cx, &mut port)).await;
         drop(flow);
         if served.is_err() && F::HALF_CLOSES {
@@ -132,10 +159,14 @@ impl Flow {
                 if output == Output::End {
                     return Poll::Ready(Ok(()));
                 }
-                again |= output == Output::More || self.waiting.is_some() && port.link.unwritten() > 0;
+                again |=
+                    output == Output::More || self.waiting.is_some() && port.link.unwritten() > 0;
                 flushed = port.write(cx, now)?;
             }
-            let until = self.waiting.as_ref().map_or(Time::NEVER, |&(_, until)| until);
+            let until = self
+                .waiting
+                .as_ref()
+                .map_or(Time::NEVER, |&(_, until)| until);
             if !(again || port.is_late(cx, now, flushed, until)?) {
                 return Poll::Pending;
             }
@@ -156,12 +187,16 @@ impl Flow {
         for _ in 0..MESSAGES_PER_TURN {
             let mut message = match self.waiting.take() {
                 Some((message, _)) => Some(message),
-                None => port.link.pop(|incoming| server.0.gate.admit_message(now, pipe, incoming))?,
+                None => port
+                    .link
+                    .pop(|incoming| server.0.gate.admit_message(now, pipe, incoming))?,
             };
             if message.is_none() {
                 if port.link.input_ended() {
                     if !std::mem::replace(&mut self.input_is_over, true) {
-                        server.with_shard(*shard, |shard| shard.endpoint.handle_end_of_input(now, pipe));
+                        server.with_shard(*shard, |shard| {
+                            shard.endpoint.handle_end_of_input(now, pipe)
+                        });
                     }
                     return Ok(false);
                 }
@@ -175,7 +210,9 @@ impl Flow {
             let served = server.with_room(*shard, |shard| {
                 // The output is polled next, so this task needs no waking.
                 shard.readers.remove(pipe.exchange());
-                let Some(message) = message.take() else { return Ok(()) };
+                let Some(message) = message.take() else {
+                    return Ok(());
+                };
                 match shard.endpoint.delay_for(now, pipe, &message) {
                     Some(until) => self.waiting = Some((message, until)),
                     None => shard.endpoint.handle_message(now, pipe, message)?,
@@ -197,7 +234,10 @@ impl<R: Runtime, S: Socket, F: Framing> Port<'_, R, S, F> {
         let (shared, unread) = (&self.server.0, self.link.unread());
         // Only a large message that is still arriving is worth ending a pipe for.
         if unread > shared.gate.config().limits.head_bytes {
-            shared.gate.check_buffered(unread, shared.totals.buffered_bytes()).map_err(io::Error::other)?;
+            shared
+                .gate
+                .check_buffered(unread, shared.totals.buffered_bytes())
+                .map_err(io::Error::other)?;
         }
         Ok(self.link.poll_read::<R>(cx)?.is_ready())
     }
@@ -209,16 +249,33 @@ impl<R: Runtime, S: Socket, F: Framing> Port<'_, R, S, F> {
         if self.link.unwritten() < before {
             self.last_write = now;
         }
-        self.server.0.totals.hold(&mut self.held, self.link.unread() + self.link.unwritten());
+        self.server
+            .0
+            .totals
+            .hold(&mut self.held, self.link.unread() + self.link.unwritten());
         Ok(flushed)
     }
 
     /// Acts on the write and keep-alive deadlines. Says whether one of them or `other` has passed.
-    fn is_late(&mut self, cx: &mut Context<'_>, now: Time, flushed: bool, other: Time) -> io::Result<bool> {
+    fn is_late(
+        &mut self,
+        cx: &mut Context<'_>,
+        now: Time,
+        flushed: bool,
+        other: Time,
+    ) -> io::Result<bool> {
         let limits = &self.server.config().limits;
-        let own = self.last_write + if flushed { limits.keep_alive } else { limits.write_timeout };
+        let own = self.last_write
+            + if flushed {
+                limits.keep_alive
+            } else {
+                limits.write_timeout
+            };
         if !flushed && (own <= now || self.server.0.lifecycle.phase() == Phase::Stopped) {
-            return Err(io::Error::new(ErrorKind::TimedOut, "the client has stopped reading"));
+            return Err(io::Error::new(
+                ErrorKind::TimedOut,
+                "the client has stopped reading",
+            ));
         }
         if own <= now {
             self.link.keep_alive();
@@ -245,7 +302,11 @@ impl<R: Runtime, S: Socket, F: Framing> Port<'_, R, S, F> {
         let deadline = clock::now() + LINGER;
         poll_fn(|cx| {
             let over = F::HALF_CLOSES || self.server.0.lifecycle.phase() == Phase::Stopped;
-            if over || self.alarm.is_late(cx, deadline) { Poll::Ready(()) } else { self.link.poll_linger(cx) }
+            if over || self.alarm.is_late(cx, deadline) {
+                Poll::Ready(())
+            } else {
+                self.link.poll_linger(cx)
+            }
         })
         .await;
         Ok(())

@@ -100,7 +100,8 @@ impl Router {
     where
         F: Future<Output = Result<Reply, RpcError>> + Send + 'static,
     {
-        self.routes.add_method(method, Box::new(move |call| Box::pin(run.clone()(call))));
+        self.routes
+            .add_method(method, Box::new(move |call| Box::pin(run.clone()(call))));
         self
     }
 
@@ -119,9 +120,9 @@ impl Handler for Router {
     fn call(self: Arc<Self>, call: Call) -> BoxFuture<Result<Reply, RpcError>> {
         match self.routes.find(&call) {
             Ok(Routed::To(route)) => route(call),
-            Ok(Routed::Listing) => {
-                Box::pin(ready(self.listing.get_or_init(|| self.routes.listing()).clone()))
-            }
+            Ok(Routed::Listing) => Box::pin(ready(
+                self.listing.get_or_init(|| self.routes.listing()).clone(),
+            )),
             Err(error) => Box::pin(ready(Err(error))),
         }
     }
@@ -139,6 +140,8 @@ impl Handler for Router {
 
 impl std::fmt::Debug for Router {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Router").field("routes", &self.routes).finish_non_exhaustive()
+        f.debug_struct("Router")
+            .field("routes", &self.routes)
+            .finish_non_exhaustive()
     }
 }

@@ -24,7 +24,14 @@ pub struct Session {
 
 impl Session {
     pub(super) fn new(server: Server, id: SessionId) -> Self {
-        Self { id, channel: Channel { shard: server.shard_of(id), server, sender: Sender::Session(id) } }
+        Self {
+            id,
+            channel: Channel {
+                shard: server.shard_of(id),
+                server,
+                sender: Sender::Session(id),
+            },
+        }
     }
 
     /// The session's ID.
@@ -34,7 +41,8 @@ impl Session {
 
     /// What its handshake settled; `None` once it has ended.
     pub fn info(&self) -> Option<Arc<SessionInfo>> {
-        self.channel.with_shard(|shard| shard.endpoint.session(self.id).cloned())
+        self.channel
+            .with_shard(|shard| shard.endpoint.session(self.id).cloned())
     }
 
     /// Sends a log message, if the client wants this level.
@@ -48,23 +56,41 @@ impl Session {
     }
 
     /// Sends the client a request, and gives its result.
-    pub async fn request(&self, method: &str, params: impl Serialize) -> Result<Box<RawValue>, AskError> {
+    pub async fn request(
+        &self,
+        method: &str,
+        params: impl Serialize,
+    ) -> Result<Box<RawValue>, AskError> {
         self.channel.request(method, params).await
     }
 
     /// The value that was attached with [`Self::set_value`]; empty if there is none.
     pub fn value(&self) -> Vec<u8> {
-        self.channel.with_shard(|shard| shard.endpoint.session_value(self.id).unwrap_or_default().to_vec())
+        self.channel.with_shard(|shard| {
+            shard
+                .endpoint
+                .session_value(self.id)
+                .unwrap_or_default()
+                .to_vec()
+        })
     }
 
     /// Attaches a small value, which lives and ends with the session.
     pub fn set_value(&self, value: &[u8]) -> Result<(), SendError> {
-        self.channel.with_shard(|shard| shard.endpoint.set_session_value(clock::now(), self.id, value))
+        self.channel.with_shard(|shard| {
+            shard
+                .endpoint
+                .set_session_value(clock::now(), self.id, value)
+        })
     }
 
     /// Ends the session. Its running calls are cancelled, and its client gets 404 from now on.
     pub fn close(&self) {
-        self.channel.with_shard(|shard| shard.endpoint.end_session(clock::now(), self.id, EndReason::Closed));
+        self.channel.with_shard(|shard| {
+            shard
+                .endpoint
+                .end_session(clock::now(), self.id, EndReason::Closed)
+        });
     }
 }
 

@@ -74,7 +74,9 @@ impl Shard {
     /// Whether `request` can be served without asking a store.
     #[inline]
     pub(super) fn can_serve(&self, now: Time, request: &Admitted) -> bool {
-        self.stored.as_ref().is_none_or(|stored| stored.can_serve(now, &self.endpoint, request))
+        self.stored
+            .as_ref()
+            .is_none_or(|stored| stored.can_serve(now, &self.endpoint, request))
     }
 
     pub(super) fn wait_for(&mut self, sender: Sender, waker: &Waker) {
@@ -82,7 +84,9 @@ impl Shard {
             Sender::Call(call) => self.calls.entry(call).map(|entry| entry.or_default()),
             Sender::Session(session) => Some(self.sessions.entry(session).or_default()),
         };
-        if let Some(wakers) = wakers.filter(|wakers| !wakers.iter().any(|other| other.will_wake(waker))) {
+        if let Some(wakers) =
+            wakers.filter(|wakers| !wakers.iter().any(|other| other.will_wake(waker)))
+        {
             wakers.push(waker.clone());
         }
     }
@@ -111,9 +115,11 @@ impl Shard {
                         self.answers.insert(ask, Answer::Arrived(answer));
                     }
                 }
-                Event::Consumed(exchange) => {
-                    wakers.extend(self.stored.as_mut().and_then(|stored| stored.feeders.remove(exchange)))
-                }
+                Event::Consumed(exchange) => wakers.extend(
+                    self.stored
+                        .as_mut()
+                        .and_then(|stored| stored.feeders.remove(exchange)),
+                ),
                 _ => news.push(event),
             }
         }
@@ -122,7 +128,11 @@ impl Shard {
         {
             wakers.extend(stored.keeper.take());
         }
-        if let Some(deadline) = self.endpoint.deadline().filter(|&deadline| deadline < self.alarm) {
+        if let Some(deadline) = self
+            .endpoint
+            .deadline()
+            .filter(|&deadline| deadline < self.alarm)
+        {
             self.alarm = deadline;
             wakers.extend(self.timekeeper.take());
         }
@@ -160,7 +170,8 @@ impl Server {
         // Most messages of a burst have no consequence.
         if !(wakers.is_empty() && news.is_empty()) {
             wakers.drain(..).for_each(Waker::wake);
-            news.drain(..).for_each(|event| self.deliver(index, run_here, event));
+            news.drain(..)
+                .for_each(|event| self.deliver(index, run_here, event));
         }
         if replay_grew {
             self.shed();
@@ -220,7 +231,11 @@ impl Server {
                     shard.alarm
                 });
                 sleep.set(Some(runtime.sleep_until(clock::instant(alarm))));
-                if sleep.as_mut().as_pin_mut().is_some_and(|sleep| sleep.poll(cx).is_pending()) {
+                if sleep
+                    .as_mut()
+                    .as_pin_mut()
+                    .is_some_and(|sleep| sleep.poll(cx).is_pending())
+                {
                     return Poll::Pending;
                 }
             }

@@ -37,7 +37,9 @@ impl Server {
     /// On a quiet thread a yield would only wake another worker, and where handlers block it would move the
     /// call to another thread.
     pub(super) fn wait_for_writing_turn(&self) -> impl Future<Output = ()> {
-        yield_if(|task| !self.executor().handlers_block() && is_busy(task.data().addr(), clock::now()))
+        yield_if(|task| {
+            !self.executor().handlers_block() && is_busy(task.data().addr(), clock::now())
+        })
     }
 }
 
@@ -53,8 +55,17 @@ mod tests {
 
     #[test]
     fn a_thread_is_busy_only_while_different_tasks_follow_closely() {
-        let requests = [(1, 1000), (1, 1020), (2, 1040), (3, 1060), (1, 2000), (2, 2099), (2, 2100)];
-        let busy = requests.map(|(task, micros)| is_busy(task, Time::EPOCH + Duration::from_micros(micros)));
+        let requests = [
+            (1, 1000),
+            (1, 1020),
+            (2, 1040),
+            (3, 1060),
+            (1, 2000),
+            (2, 2099),
+            (2, 2100),
+        ];
+        let busy = requests
+            .map(|(task, micros)| is_busy(task, Time::EPOCH + Duration::from_micros(micros)));
         assert_eq!(busy, [false, false, true, true, false, true, false]);
     }
 }

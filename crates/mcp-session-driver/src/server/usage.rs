@@ -36,23 +36,42 @@ impl Totals {
         let update = |total: &AtomicUsize, published: &mut usize, current: usize, grain: usize| {
             let due = published.abs_diff(current) >= grain;
             if due {
-                total.fetch_add(current.wrapping_sub(std::mem::replace(published, current)), Relaxed);
+                total.fetch_add(
+                    current.wrapping_sub(std::mem::replace(published, current)),
+                    Relaxed,
+                );
             }
             due
         };
         update(&self.sessions, &mut published.sessions, current.sessions, 1);
-        update(&self.session_state_bytes, &mut published.session_state_bytes, current.session_state_bytes, 1);
+        update(
+            &self.session_state_bytes,
+            &mut published.session_state_bytes,
+            current.session_state_bytes,
+            1,
+        );
         update(&self.calls, &mut published.calls, current.calls, 1);
-        update(&self.buffered_bytes, &mut published.buffered_bytes, current.buffered_bytes, self.grain);
+        update(
+            &self.buffered_bytes,
+            &mut published.buffered_bytes,
+            current.buffered_bytes,
+            self.grain,
+        );
         let grew = current.replay_bytes > published.replay_bytes;
-        update(&self.replay_bytes, &mut published.replay_bytes, current.replay_bytes, self.grain) && grew
+        update(
+            &self.replay_bytes,
+            &mut published.replay_bytes,
+            current.replay_bytes,
+            self.grain,
+        ) && grew
     }
 
     /// Everything but the share that one shard has `published`.
     pub(super) fn besides(&self, published: &Usage) -> Usage {
         Usage {
             sessions: self.sessions.load(Relaxed) - published.sessions,
-            session_state_bytes: self.session_state_bytes.load(Relaxed) - published.session_state_bytes,
+            session_state_bytes: self.session_state_bytes.load(Relaxed)
+                - published.session_state_bytes,
             calls: self.calls.load(Relaxed) - published.calls,
             buffered_bytes: self.buffered_bytes() - published.buffered_bytes,
             replay_bytes: self.replay_bytes.load(Relaxed) - published.replay_bytes,
@@ -71,7 +90,8 @@ impl Totals {
     #[inline]
     pub(super) fn hold(&self, held: &mut usize, bytes: usize) {
         if *held != bytes {
-            self.in_connections.fetch_add(bytes.wrapping_sub(std::mem::replace(held, bytes)), Relaxed);
+            self.in_connections
+                .fetch_add(bytes.wrapping_sub(std::mem::replace(held, bytes)), Relaxed);
         }
     }
 }
@@ -91,15 +111,24 @@ impl Server {
         if !over() || totals.shedding.swap(true, Relaxed) {
             return;
         }
-        while let Some(shard) = over().then(|| self.lowest(|endpoint| endpoint.shed_rank())).flatten() {
-            self.with_shard(shard, |shard| shard.endpoint.shed(clock::now(), totals.grain));
+        while let Some(shard) = over()
+            .then(|| self.lowest(|endpoint| endpoint.shed_rank()))
+            .flatten()
+        {
+            self.with_shard(shard, |shard| {
+                shard.endpoint.shed(clock::now(), totals.grain)
+            });
         }
         totals.shedding.store(false, Relaxed);
     }
 
     fn lowest<R: Ord>(&self, rank: impl Fn(&mut Endpoint) -> Option<R>) -> Option<usize> {
-        let ranked = (0..self.0.shards.len())
-            .filter_map(|index| Some((self.with_shard(index, |shard| rank(&mut shard.endpoint))?, index)));
+        let ranked = (0..self.0.shards.len()).filter_map(|index| {
+            Some((
+                self.with_shard(index, |shard| rank(&mut shard.endpoint))?,
+                index,
+            ))
+        });
         ranked.min().map(|(_, index)| index)
     }
 }

@@ -22,9 +22,16 @@ pub struct Upgrade {
 impl Upgrade {
     /// The headers of the `101 Switching Protocols` response.
     pub fn headers(&self) -> impl Iterator<Item = (&'static str, &str)> {
-        [("connection", "upgrade"), ("upgrade", "websocket"), ("sec-websocket-accept", &self.accept)]
-            .into_iter()
-            .chain(self.names_subprotocol.then_some(("sec-websocket-protocol", SUBPROTOCOL)))
+        [
+            ("connection", "upgrade"),
+            ("upgrade", "websocket"),
+            ("sec-websocket-accept", &self.accept),
+        ]
+        .into_iter()
+        .chain(
+            self.names_subprotocol
+                .then_some(("sec-websocket-protocol", SUBPROTOCOL)),
+        )
     }
 
     /// Serves the client on `socket`, once the host has sent the response. This needs a task to itself.
@@ -35,9 +42,16 @@ impl Upgrade {
     }
 
     pub(super) fn response(&self) -> Vec<u8> {
-        let lines = self.headers().flat_map(|(name, value)| [name, ": ", value, "\r\n"]);
-        String::from_iter(["HTTP/1.1 101 Switching Protocols\r\n"].into_iter().chain(lines).chain(["\r\n"]))
-            .into()
+        let lines = self
+            .headers()
+            .flat_map(|(name, value)| [name, ": ", value, "\r\n"]);
+        String::from_iter(
+            ["HTTP/1.1 101 Switching Protocols\r\n"]
+                .into_iter()
+                .chain(lines)
+                .chain(["\r\n"]),
+        )
+        .into()
     }
 
     /// `input` is what followed the request's head, and `output` goes ahead of the first frame.
@@ -48,9 +62,15 @@ impl Upgrade {
         input: Vec<u8>,
         output: Vec<u8>,
     ) {
-        let frames = Frames::new(Role::Server, self.server.config().limits.message_bytes, input);
-        if let Err(cause) =
-            self.server.run_pipe(runtime, self.opened, Link::new(socket, frames, output)).await
+        let frames = Frames::new(
+            Role::Server,
+            self.server.config().limits.message_bytes,
+            input,
+        );
+        if let Err(cause) = self
+            .server
+            .run_pipe(runtime, self.opened, Link::new(socket, frames, output))
+            .await
         {
             tracing::debug!(%cause, "a WebSocket ended");
         }
@@ -77,18 +97,25 @@ impl Server {
                 .ok_or_else(|| Reason::Upgrade.because(format!("a WebSocket upgrade needs {what}")))
         };
         let key = head.header("sec-websocket-key").unwrap_or_default();
-        let has_body =
-            head.header("transfer-encoding").is_some() || head.items("content-length").any(|len| len != "0");
+        let has_body = head.header("transfer-encoding").is_some()
+            || head.items("content-length").any(|len| len != "0");
         let offered = || head.items("sec-websocket-protocol");
         let asks_for_mcp = offered().any(|name| name == SUBPROTOCOL);
         require(
-            head.items("connection").any(|item| item.eq_ignore_ascii_case("upgrade")),
+            head.items("connection")
+                .any(|item| item.eq_ignore_ascii_case("upgrade")),
             "`Connection: Upgrade`",
         )?;
-        require(head.header("sec-websocket-version") == Some("13"), "`Sec-WebSocket-Version: 13`")?;
+        require(
+            head.header("sec-websocket-version") == Some("13"),
+            "`Sec-WebSocket-Version: 13`",
+        )?;
         require(key.len() == 24, "a Sec-WebSocket-Key of 16 bytes in base64")?;
         require(!has_body, "an empty body")?;
-        require(asks_for_mcp || offered().next().is_none(), "the subprotocol `mcp`")?;
+        require(
+            asks_for_mcp || offered().next().is_none(),
+            "the subprotocol `mcp`",
+        )?;
 
         Ok(Upgrade {
             server: self.clone(),

@@ -3,8 +3,8 @@
 use http::request::Parts;
 use mcp_session_driver::{Call, Message, ParamHeaders, RpcError, Value, Version};
 use rmcp::model::{
-    CallToolRequest, CallToolRequestParams, ClientNotification, ClientRequest, Extensions, GetExtensions,
-    GetMeta, InitializeRequestParams, JsonObject, ProtocolVersion, RequestId,
+    CallToolRequest, CallToolRequestParams, ClientNotification, ClientRequest, Extensions,
+    GetExtensions, GetMeta, InitializeRequestParams, JsonObject, ProtocolVersion, RequestId,
 };
 use rmcp::service::RequestContext;
 use rmcp::{Peer, RoleServer, ServerHandler};
@@ -17,10 +17,14 @@ pub(super) fn request(
     peer: Peer<RoleServer>,
 ) -> Result<(ClientRequest, RequestContext<RoleServer>), RpcError> {
     // rmcp has no type for an ID that is a fraction or needs more than 64 bits. The reply does not use it.
-    let id = call.request_id().parse().unwrap_or_else(|_| RequestId::String(call.request_id().text().into()));
+    let id = call
+        .request_id()
+        .parse()
+        .unwrap_or_else(|_| RequestId::String(call.request_id().text().into()));
     let mut context = RequestContext::new(id, peer);
     // The general parser tries each kind of request in turn, at twenty times the allocations.
-    let tool_call = (call.method() == "tools/call").then(|| call.params().parse::<CallToolRequestParams>());
+    let tool_call =
+        (call.method() == "tools/call").then(|| call.params().parse::<CallToolRequestParams>());
     let request = if let Some(Ok(mut params)) = tool_call {
         context.meta = params.meta.take().unwrap_or_default();
         ClientRequest::CallToolRequest(CallToolRequest::new(params))
@@ -36,14 +40,19 @@ pub(super) fn request(
 }
 
 pub(super) fn notification(message: &Message) -> serde_json::Result<ClientNotification> {
-    let mut notification: ClientNotification = wire::typed(message.method(), message.given_params())?;
+    let mut notification: ClientNotification =
+        wire::typed(message.method(), message.given_params())?;
     add_parts(notification.extensions_mut(), message);
     Ok(notification)
 }
 
 /// Behind tower these are the host's own, with what its middleware added.
 pub(super) fn add_parts(extensions: &mut Extensions, message: &Message) {
-    if let Some(parts) = message.extension::<Parts>().cloned().or_else(|| parts::rebuild(message.head())) {
+    if let Some(parts) = message
+        .extension::<Parts>()
+        .cloned()
+        .or_else(|| parts::rebuild(message.head()))
+    {
         extensions.insert(parts);
     }
 }
@@ -51,21 +60,32 @@ pub(super) fn add_parts(extensions: &mut Extensions, message: &Message) {
 /// What the client said of itself, in its handshake or in this request.
 pub(super) fn client(message: &Message) -> InitializeRequestParams {
     let capabilities = message.client_capabilities().parse().unwrap_or_default();
-    let info = message.client_info().and_then(|info| info.parse().ok()).unwrap_or_default();
-    InitializeRequestParams::new(capabilities, info).with_protocol_version(version(message.version()))
+    let info = message
+        .client_info()
+        .and_then(|info| info.parse().ok())
+        .unwrap_or_default();
+    InitializeRequestParams::new(capabilities, info)
+        .with_protocol_version(version(message.version()))
 }
 
 fn version(version: Version) -> ProtocolVersion {
-    let known = ProtocolVersion::KNOWN_VERSIONS.iter().find(|known| known.as_str() == version.as_str());
+    let known = ProtocolVersion::KNOWN_VERSIONS
+        .iter()
+        .find(|known| known.as_str() == version.as_str());
     known.cloned().unwrap_or_default()
 }
 
-pub(super) fn check_param_headers(handler: &impl ServerHandler, call: &Call) -> Result<(), RpcError> {
+pub(super) fn check_param_headers(
+    handler: &impl ServerHandler,
+    call: &Call,
+) -> Result<(), RpcError> {
     if call.method() != "tools/call" || !call.dialect().facts(call.version()).mirrors_headers {
         return Ok(());
     }
     let tool = call.name().and_then(|name| handler.get_tool(&name));
-    let Some(tool) = tool.filter(|tool| mentions_header(&tool.input_schema)) else { return Ok(()) };
+    let Some(tool) = tool.filter(|tool| mentions_header(&tool.input_schema)) else {
+        return Ok(());
+    };
     // Clients leave out a tool whose annotations are invalid, so they would send no headers for it.
     let mirrored = ParamHeaders::from_schema(&tool.schema_as_json_value());
     mirrored.map_or(Ok(()), |mirrored| call.check_param_headers(&mirrored))
@@ -74,5 +94,7 @@ pub(super) fn check_param_headers(handler: &impl ServerHandler, call: &Call) -> 
 /// Spares nearly every call a copy of its tool's schema.
 fn mentions_header(schema: &JsonObject) -> bool {
     let nested = |value: &Value| value.as_object().is_some_and(mentions_header);
-    schema.iter().any(|(key, value)| key == "x-mcp-header" || nested(value))
+    schema
+        .iter()
+        .any(|(key, value)| key == "x-mcp-header" || nested(value))
 }

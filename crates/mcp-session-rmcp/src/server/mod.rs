@@ -12,7 +12,8 @@ use std::pin::pin;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use mcp_session_driver::{
-    BoxFuture, Call, Config, Handler, Message, Reply, RpcError, Server, SessionEvent, SessionId, json,
+    BoxFuture, Call, Config, Handler, Message, Reply, RpcError, Server, SessionEvent, SessionId,
+    json,
 };
 use rmcp::model::{ClientRequest, InitializeRequestParams, InitializeResult, ServerResult};
 use rmcp::service::{RequestContext, ServiceRole};
@@ -34,7 +35,10 @@ pub struct Rmcp<H: ServerHandler> {
 impl<H: ServerHandler> Rmcp<H> {
     /// Takes the factory that rmcp's `StreamableHttpService::new` does.
     pub fn new(factory: impl Fn() -> io::Result<H> + Send + Sync + 'static) -> Self {
-        Self { factory: Box::new(factory), sessions: Mutex::default() }
+        Self {
+            factory: Box::new(factory),
+            sessions: Mutex::default(),
+        }
     }
 
     /// The default settings, under the name and capabilities in a new handler's `get_info`.
@@ -54,15 +58,29 @@ impl<H: ServerHandler> Rmcp<H> {
     }
 
     /// The session's handler, which is made when it is first needed.
-    fn instance(&self, server: &Server, message: &Message) -> Result<Option<Arc<Instance<H>>>, RpcError> {
-        let Some(id) = message.session_id().or(message.pipe_id()) else { return Ok(None) };
+    fn instance(
+        &self,
+        server: &Server,
+        message: &Message,
+    ) -> Result<Option<Arc<Instance<H>>>, RpcError> {
+        let Some(id) = message.session_id().or(message.pipe_id()) else {
+            return Ok(None);
+        };
         if let Some(instance) = lock(&self.sessions).get(&id) {
             return Ok(Some(instance.clone()));
         }
         let ended = || RpcError::from(mcp_session_driver::SendError::Gone);
         let session = server.session(id).ok_or_else(ended)?;
-        let made = Arc::new(Instance::new(self.new_handler()?, session.clone(), message, server));
-        let instance = lock(&self.sessions).entry(id).or_insert_with(|| made.clone()).clone();
+        let made = Arc::new(Instance::new(
+            self.new_handler()?,
+            session.clone(),
+            message,
+            server,
+        ));
+        let instance = lock(&self.sessions)
+            .entry(id)
+            .or_insert_with(|| made.clone())
+            .clone();
         // The news of its end may have come meanwhile, and found nothing to remove.
         if session.info().is_none() {
             self.forget(id);
@@ -77,7 +95,9 @@ impl<H: ServerHandler> Rmcp<H> {
 
     async fn serve(&self, call: Call) -> Result<Reply, RpcError> {
         match self.instance(call.server(), &call)? {
-            Some(instance) if call.version().has_handshake() => Box::pin(instance.serve(&call)).await,
+            Some(instance) if call.version().has_handshake() => {
+                Box::pin(instance.serve(&call)).await
+            }
             Some(instance) => alone::serve(instance.handler(), &call).await,
             None => alone::serve(&self.new_handler()?, &call).await,
         }
@@ -108,12 +128,18 @@ impl<H: ServerHandler> Handler for Rmcp<H> {
 
 impl<H: ServerHandler> std::fmt::Debug for Rmcp<H> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Rmcp").field("sessions", &lock(&self.sessions).len()).finish_non_exhaustive()
+        f.debug_struct("Rmcp")
+            .field("sessions", &lock(&self.sessions).len())
+            .finish_non_exhaustive()
     }
 }
 
 /// Runs `call` to its end. Its token is cancelled when the call is, or else afterwards, as rmcp does.
-async fn run(handler: &impl ServerHandler, call: &Call, peer: Peer<RoleServer>) -> Result<Reply, RpcError> {
+async fn run(
+    handler: &impl ServerHandler,
+    call: &Call,
+    peer: Peer<RoleServer>,
+) -> Result<Reply, RpcError> {
     incoming::check_param_headers(handler, call)?;
     let (token, handling) = {
         let (request, context) = incoming::request(call, peer)?;
@@ -147,7 +173,8 @@ fn handle(
     let handling = Box::pin(handler.handle_request(request, context));
     async move {
         let mut result = handling.await?;
-        if let (Some(handshake), ServerResult::InitializeResult(result)) = (handshake, &mut result) {
+        if let (Some(handshake), ServerResult::InitializeResult(result)) = (handshake, &mut result)
+        {
             let (mut client, peer) = *handshake;
             negotiate(handler, &client, result)?;
             client.protocol_version = result.protocol_version.clone();
@@ -164,7 +191,9 @@ fn negotiate(
     result: &mut InitializeResult,
 ) -> Result<(), ErrorData> {
     let offered = &client.protocol_version;
-    if offered.has_initialize() && ServerHandler::supported_protocol_versions(handler).contains(offered) {
+    if offered.has_initialize()
+        && ServerHandler::supported_protocol_versions(handler).contains(offered)
+    {
         result.protocol_version = offered.clone();
     } else if !result.protocol_version.has_initialize() {
         result.protocol_version = handler.negotiate_initialize(client)?.protocol_version;

@@ -24,18 +24,28 @@ pub(super) fn rebuild(head: &RequestHead) -> Option<Parts> {
 /// Our parser takes characters that `http` does not, and a handler must not lose the headers over those.
 fn uri(target: &str) -> Option<Uri> {
     const REFUSED: &AsciiSet = &CONTROLS.add(b'"').add(b'<').add(b'>').add(b'`');
-    target.parse().or_else(|_| utf8_percent_encode(target, REFUSED).to_string().parse()).ok()
+    target
+        .parse()
+        .or_else(|_| utf8_percent_encode(target, REFUSED).to_string().parse())
+        .ok()
 }
 
 fn headers(lines: Vec<(&str, &str)>) -> Option<HeaderMap> {
     // The values share one allocation.
     let mut joined = Vec::with_capacity(lines.iter().map(|(_, value)| value.len()).sum());
-    lines.iter().for_each(|(_, value)| joined.extend_from_slice(value.as_bytes()));
+    lines
+        .iter()
+        .for_each(|(_, value)| joined.extend_from_slice(value.as_bytes()));
     let mut joined = Bytes::from(joined);
-    let mut values =
-        lines.iter().map(|(_, value)| HeaderValue::from_maybe_shared(joined.split_to(value.len())));
+    let mut values = lines
+        .iter()
+        .map(|(_, value)| HeaderValue::from_maybe_shared(joined.split_to(value.len())));
     BLANK.with_borrow_mut(|blank| {
-        if blank.iter().map(|(name, _)| name.as_str()).eq(lines.iter().map(|&(name, _)| name)) {
+        if blank
+            .iter()
+            .map(|(name, _)| name.as_str())
+            .eq(lines.iter().map(|&(name, _)| name))
+        {
             let mut map = blank.clone();
             for place in map.values_mut() {
                 *place = values.next()?.ok()?;
@@ -44,10 +54,13 @@ fn headers(lines: Vec<(&str, &str)>) -> Option<HeaderMap> {
         }
         let mut map = HeaderMap::try_with_capacity(lines.len()).ok()?;
         for (name, _) in &lines {
-            map.try_append(name.parse::<HeaderName>().ok()?, values.next()?.ok()?).ok()?;
+            map.try_append(name.parse::<HeaderName>().ok()?, values.next()?.ok()?)
+                .ok()?;
         }
         blank.clone_from(&map);
-        blank.values_mut().for_each(|value| *value = const { HeaderValue::from_static("") });
+        blank
+            .values_mut()
+            .for_each(|value| *value = const { HeaderValue::from_static("") });
         Some(map)
     })
 }
@@ -58,7 +71,10 @@ mod tests {
 
     #[test]
     fn any_character_of_a_target_is_kept() {
-        for character in ('!'..='~').filter(|&character| character != '#').chain(['é']) {
+        for character in ('!'..='~')
+            .filter(|&character| character != '#')
+            .chain(['é'])
+        {
             let target = format!("/mcp{character}?q={character}");
             let parts = rebuild(&RequestHead::new("POST", &target, [])).expect(&target);
             assert_eq!(

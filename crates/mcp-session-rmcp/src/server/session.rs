@@ -10,7 +10,9 @@ use std::io;
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
 use std::sync::{Arc, Mutex};
 
-use mcp_session_driver::{AskError, Call, Message, RawValue, Reply, RpcError, SendError, Server, Session};
+use mcp_session_driver::{
+    AskError, Call, Message, RawValue, Reply, RpcError, SendError, Server, Session,
+};
 use rmcp::model::{
     ClientJsonRpcMessage, ClientNotification, ClientRequest, GetExtensions, InitializeRequest,
     JsonRpcMessage, PingRequest, ProgressToken, RequestId, ServerConfig, ServerJsonRpcMessage,
@@ -57,11 +59,30 @@ impl<H: ServerHandler> Instance<H> {
     pub(super) fn new(handler: H, session: Session, first: &Message, server: &Server) -> Self {
         let (inbox, received) = mpsc::unbounded_channel();
         let (calls, asks, initializing) = Default::default();
-        let link = Arc::new(Link { session, inbox, calls, asks, initializing });
-        let runner = Runner { handler, link: link.clone() };
-        let service =
-            serve_directly(runner, ToSession { link: link.clone(), received }, Some(incoming::client(first)));
-        let limit = server.config().limits.calls_per_session.min(Semaphore::MAX_PERMITS);
+        let link = Arc::new(Link {
+            session,
+            inbox,
+            calls,
+            asks,
+            initializing,
+        });
+        let runner = Runner {
+            handler,
+            link: link.clone(),
+        };
+        let service = serve_directly(
+            runner,
+            ToSession {
+                link: link.clone(),
+                received,
+            },
+            Some(incoming::client(first)),
+        );
+        let limit = server
+            .config()
+            .limits
+            .calls_per_session
+            .min(Semaphore::MAX_PERMITS);
         // Far from the IDs in clients' cancellations, which the service also reads.
         let next_id = AtomicI64::new(i64::MIN);
         Self {
@@ -86,13 +107,27 @@ impl<H: ServerHandler> Instance<H> {
         }
         // A client may ping before it shakes hands.
         if call.method() != "ping" {
-            self.greeted.get_or_try_init(|| Box::pin(self.replay_handshake(call))).await?;
+            self.greeted
+                .get_or_try_init(|| Box::pin(self.replay_handshake(call)))
+                .await?;
         }
-        let (id, (outcome, returned)) = (self.next_id.fetch_add(1, Ordering::Relaxed), oneshot::channel());
-        lock(&self.link.calls).insert(id, Running { call: call.clone(), outcome });
+        let (id, (outcome, returned)) = (
+            self.next_id.fetch_add(1, Ordering::Relaxed),
+            oneshot::channel(),
+        );
+        lock(&self.link.calls).insert(
+            id,
+            Running {
+                call: call.clone(),
+                outcome,
+            },
+        );
         let stand_in = ClientRequest::PingRequest(PingRequest::default());
-        self.link.deliver(JsonRpcMessage::request(stand_in, RequestId::Number(id)));
-        returned.await.unwrap_or_else(|_| Err(RpcError::internal("request handler panicked")))
+        self.link
+            .deliver(JsonRpcMessage::request(stand_in, RequestId::Number(id)));
+        returned
+            .await
+            .unwrap_or_else(|_| Err(RpcError::internal("request handler panicked")))
     }
 
     /// For a session that came from a store, or an HTTP+SSE client that carries on without a handshake.
@@ -101,8 +136,11 @@ impl<H: ServerHandler> Instance<H> {
         incoming::add_parts(&mut context.extensions, message);
         let mut initialized = ClientNotification::InitializedNotification(Default::default());
         initialized.extensions_mut().clone_from(&context.extensions);
-        let request = ClientRequest::InitializeRequest(InitializeRequest::new(incoming::client(message)));
-        super::handle(self.handler(), request, context).await.map_err(wire::our_error)?;
+        let request =
+            ClientRequest::InitializeRequest(InitializeRequest::new(incoming::client(message)));
+        super::handle(self.handler(), request, context)
+            .await
+            .map_err(wire::our_error)?;
         if message.method() != "notifications/initialized" {
             self.link.deliver(JsonRpcMessage::notification(initialized));
         }
@@ -125,7 +163,12 @@ impl<H: ServerHandler> Instance<H> {
             return self.link.deliver(notification);
         }
         server.spawn(async move {
-            if self.greeted.get_or_try_init(|| self.replay_handshake(&message)).await.is_ok() {
+            if self
+                .greeted
+                .get_or_try_init(|| self.replay_handshake(&message))
+                .await
+                .is_ok()
+            {
                 self.link.deliver(notification);
             }
         });
@@ -139,8 +182,12 @@ impl Link {
     }
 
     fn call(&self, stand_in: &RequestId) -> Option<Call> {
-        let RequestId::Number(id) = stand_in else { return None };
-        lock(&self.calls).get(id).map(|running| running.call.clone())
+        let RequestId::Number(id) = stand_in else {
+            return None;
+        };
+        lock(&self.calls)
+            .get(id)
+            .map(|running| running.call.clone())
     }
 
     /// Progress goes with the newest call that has its token, and anything else with no call.
@@ -174,10 +221,18 @@ impl Link {
     async fn ask(&self, request: ServerRequest) -> Result<Box<RawValue>, AskError> {
         if self.initializing.load(Ordering::Relaxed) {
             let message = "requests cannot be sent until the initialize response has been sent";
-            return Err(AskError::Refused(RpcError::new(RpcError::INVALID_REQUEST, message)));
+            return Err(AskError::Refused(RpcError::new(
+                RpcError::INVALID_REQUEST,
+                message,
+            )));
         }
-        let Untyped { method, params } = Untyped::of(&request).map_err(|_| SendError::Unserialisable)?;
-        match request.extensions().get().and_then(|OriginatingRequestId(id)| self.call(id)) {
+        let Untyped { method, params } =
+            Untyped::of(&request).map_err(|_| SendError::Unserialisable)?;
+        match request
+            .extensions()
+            .get()
+            .and_then(|OriginatingRequestId(id)| self.call(id))
+        {
             Some(call) => call.request(&method, params).await,
             None => self.session.request(&method, params).await,
         }
@@ -197,7 +252,9 @@ impl Link {
         lock(&self.asks).retain(|(other, _)| *other != id);
         self.deliver(match answer {
             Ok(result) => JsonRpcMessage::response(serde_json::from_str(result.get())?, id),
-            Err(AskError::Refused(error)) => JsonRpcMessage::error(wire::their_error(error), Some(id)),
+            Err(AskError::Refused(error)) => {
+                JsonRpcMessage::error(wire::their_error(error), Some(id))
+            }
             Err(other) => return Err(io::Error::other(other)),
         });
         Ok(())
@@ -215,7 +272,9 @@ struct Listed<'l>(&'l Link, &'l RequestId);
 
 impl Listed<'_> {
     fn take(&self) -> Option<Running> {
-        let RequestId::Number(id) = self.1 else { return None };
+        let RequestId::Number(id) = self.1 else {
+            return None;
+        };
         lock(&self.0.calls).remove(id)
     }
 }
@@ -247,8 +306,12 @@ impl<H: ServerHandler> Service<RoleServer> for Runner<H> {
         notification: ClientNotification,
         mut context: NotificationContext<RoleServer>,
     ) -> Result<(), ErrorData> {
-        let _permit = context.extensions.remove::<Arc<tokio::sync::OwnedSemaphorePermit>>();
-        self.handler.handle_notification(notification, context).await
+        let _permit = context
+            .extensions
+            .remove::<Arc<tokio::sync::OwnedSemaphorePermit>>();
+        self.handler
+            .handle_notification(notification, context)
+            .await
     }
 
     fn get_info(&self) -> ServerConfig {
@@ -274,10 +337,14 @@ impl Transport<RoleServer> for ToSession {
             JsonRpcMessage::Request(request) => {
                 let (withdraw, withdrawn) = oneshot::channel();
                 lock(&link.asks).push((request.id.clone(), withdraw));
-                Some(Box::pin(async move { link.relay(request.id, request.request, withdrawn).await }))
+                Some(Box::pin(async move {
+                    link.relay(request.id, request.request, withdrawn).await
+                }))
             }
             JsonRpcMessage::Notification(message) => {
-                Some(Box::pin(async move { link.notify(message.notification).await }))
+                Some(Box::pin(
+                    async move { link.notify(message.notification).await },
+                ))
             }
             // The response to a stand-in.
             JsonRpcMessage::Response(_) | JsonRpcMessage::Error(_) => None,

@@ -26,10 +26,22 @@ pub(crate) struct Messages(Body, VecDeque<Value>);
 impl Messages {
     pub(crate) async fn next(&mut self) -> Value {
         while self.1.is_empty() {
-            let data = self.0.frame().await.expect("the response has ended").unwrap().into_data().unwrap();
-            let lines = str::from_utf8(&data).unwrap().lines().map(|line| line.trim_start_matches("data: "));
+            let data = self
+                .0
+                .frame()
+                .await
+                .expect("the response has ended")
+                .unwrap()
+                .into_data()
+                .unwrap();
+            let lines = str::from_utf8(&data)
+                .unwrap()
+                .lines()
+                .map(|line| line.trim_start_matches("data: "));
             self.1.extend(
-                lines.filter(|line| line.starts_with('{')).map(|line| line.parse::<Value>().unwrap()),
+                lines
+                    .filter(|line| line.starts_with('{'))
+                    .map(|line| line.parse::<Value>().unwrap()),
             );
         }
         let mut message = self.1.pop_front().unwrap();
@@ -44,18 +56,42 @@ impl Messages {
 impl Client {
     pub(crate) fn ours() -> (Self, Server) {
         let (tell, told) = mpsc::unbounded_channel();
-        let handler = Rmcp::new(move || Ok(Subject { calls: 0.into(), tell: tell.clone() }));
+        let handler = Rmcp::new(move || {
+            Ok(Subject {
+                calls: 0.into(),
+                tell: tell.clone(),
+            })
+        });
         let server = Server::new(handler.config().unwrap(), handler);
         let app = axum::Router::new().fallback_service(McpService::new(server.clone()));
-        (Self { app, session: None, told }, server)
+        (
+            Self {
+                app,
+                session: None,
+                told,
+            },
+            server,
+        )
     }
 
     pub(crate) fn theirs() -> Self {
         let (tell, told) = mpsc::unbounded_channel();
-        let factory = move || Ok(Subject { calls: 0.into(), tell: tell.clone() });
-        let service =
-            StreamableHttpService::new(factory, Arc::new(LocalSessionManager::default()), Default::default());
-        Self { app: axum::Router::new().fallback_service(service), session: None, told }
+        let factory = move || {
+            Ok(Subject {
+                calls: 0.into(),
+                tell: tell.clone(),
+            })
+        };
+        let service = StreamableHttpService::new(
+            factory,
+            Arc::new(LocalSessionManager::default()),
+            Default::default(),
+        );
+        Self {
+            app: axum::Router::new().fallback_service(service),
+            session: None,
+            told,
+        }
     }
 
     pub(crate) async fn http(
@@ -77,11 +113,19 @@ impl Client {
         if let Some(session) = &self.session {
             request = request.header("mcp-session-id", session);
         }
-        let response = self.app.call(request.body(Body::from(body)).unwrap()).await.unwrap();
-        let named =
-            ["mcp-session-id", "x-connection-id"].iter().find_map(|name| response.headers().get(*name));
+        let response = self
+            .app
+            .call(request.body(Body::from(body)).unwrap())
+            .await
+            .unwrap();
+        let named = ["mcp-session-id", "x-connection-id"]
+            .iter()
+            .find_map(|name| response.headers().get(*name));
         self.session = named.cloned().or(self.session.take());
-        (response.status().as_u16(), Messages(response.into_body(), VecDeque::new()))
+        (
+            response.status().as_u16(),
+            Messages(response.into_body(), VecDeque::new()),
+        )
     }
 
     pub(crate) async fn post(&mut self, mut message: Value) -> Messages {
@@ -93,9 +137,13 @@ impl Client {
         self.session = None;
         let capabilities = json!({ "sampling": {}, "roots": {}, "elicitation": {} });
         let params = json!({ "protocolVersion": version, "capabilities": capabilities, "clientInfo": { "name": name, "version": "1" } });
-        let result =
-            self.post(json!({ "id": 0, "method": "initialize", "params": params })).await.next().await;
-        self.post(json!({ "method": "notifications/initialized" })).await;
+        let result = self
+            .post(json!({ "id": 0, "method": "initialize", "params": params }))
+            .await
+            .next()
+            .await;
+        self.post(json!({ "method": "notifications/initialized" }))
+            .await;
         result
     }
 
@@ -104,7 +152,8 @@ impl Client {
     }
 
     pub(crate) async fn call(&mut self, params: Value) -> Messages {
-        self.post(json!({ "id": "call", "method": "tools/call", "params": params })).await
+        self.post(json!({ "id": "call", "method": "tools/call", "params": params }))
+            .await
     }
 
     pub(crate) async fn listen(&mut self) -> Messages {
@@ -115,8 +164,12 @@ impl Client {
         params["_meta"]["io.modelcontextprotocol/protocolVersion"] = "2026-07-28".into();
         params["_meta"]["io.modelcontextprotocol/clientCapabilities"] =
             json!({ "roots": {}, "sampling": {} });
-        params["_meta"]["io.modelcontextprotocol/clientInfo"] = json!({ "name": "tester", "version": "1" });
-        let mut headers = vec![("mcp-protocol-version", "2026-07-28"), ("mcp-method", method)];
+        params["_meta"]["io.modelcontextprotocol/clientInfo"] =
+            json!({ "name": "tester", "version": "1" });
+        let mut headers = vec![
+            ("mcp-protocol-version", "2026-07-28"),
+            ("mcp-method", method),
+        ];
         headers.extend(params["name"].as_str().map(|name| ("mcp-name", name)));
         self.http(
             "POST",

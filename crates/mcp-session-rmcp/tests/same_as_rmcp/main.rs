@@ -10,7 +10,9 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt};
 
 async fn in_time<T>(work: impl Future<Output = T>) -> T {
-    tokio::time::timeout(Duration::from_secs(120), work).await.expect("it hangs")
+    tokio::time::timeout(Duration::from_secs(120), work)
+        .await
+        .expect("it hangs")
 }
 
 /// What `script` sees, which must not depend on the transport.
@@ -22,16 +24,28 @@ async fn on_both(script: impl AsyncFn(Client) -> Value) -> Value {
 
 #[tokio::test]
 async fn an_overridden_initialize_answers_and_negotiates() {
-    for (offered, chosen) in
-        [("2025-03-26", "2025-03-26"), ("2025-11-25", "2025-06-18"), ("1999-01-01", "2025-06-18")]
-    {
+    for (offered, chosen) in [
+        ("2025-03-26", "2025-03-26"),
+        ("2025-11-25", "2025-06-18"),
+        ("1999-01-01", "2025-06-18"),
+    ] {
         let seen = on_both(async |mut client| {
             let result = client.initialize("tester", offered).await;
-            json!([result, client.call(json!({ "name": "describe" })).await.next().await])
+            json!([
+                result,
+                client
+                    .call(json!({ "name": "describe" }))
+                    .await
+                    .next()
+                    .await
+            ])
         })
         .await;
         assert_eq!(seen[0]["result"]["instructions"], "for tester");
-        assert_eq!(seen[1]["result"]["structuredContent"]["seen"]["client"]["protocolVersion"], chosen);
+        assert_eq!(
+            seen[1]["result"]["structuredContent"]["seen"]["client"]["protocolVersion"],
+            chosen
+        );
     }
 }
 
@@ -39,8 +53,18 @@ async fn an_overridden_initialize_answers_and_negotiates() {
 async fn the_session_follows_the_version_that_the_handler_chose() {
     let (mut client, server) = Client::ours();
     client.initialize("tester", "2025-11-25").await;
-    let id = mcp_session_tower::SessionId::parse(client.session.unwrap().to_str().unwrap()).unwrap();
-    assert_eq!(server.session(id).unwrap().info().unwrap().version().as_str(), "2025-06-18");
+    let id =
+        mcp_session_tower::SessionId::parse(client.session.unwrap().to_str().unwrap()).unwrap();
+    assert_eq!(
+        server
+            .session(id)
+            .unwrap()
+            .info()
+            .unwrap()
+            .version()
+            .as_str(),
+        "2025-06-18"
+    );
 }
 
 #[tokio::test]
@@ -81,7 +105,10 @@ async fn errors_and_the_session_layers_own_methods_are_the_handlers() {
         for (method, params) in [
             ("tools/call", json!({ "name": "missing" })),
             ("tools/call", json!({ "name": "panic" })),
-            ("tools/call", json!({ "name": "describe", "arguments": null })),
+            (
+                "tools/call",
+                json!({ "name": "describe", "arguments": null }),
+            ),
             ("tools/call", json!({ "arguments": {} })),
             ("tools/list", json!({})),
             ("resources/subscribe", json!({ "uri": "file:///a" })),
@@ -89,26 +116,46 @@ async fn errors_and_the_session_layers_own_methods_are_the_handlers() {
             ("logging/setLevel", json!({ "level": "error" })),
             ("ping", json!({})),
         ] {
-            seen.push(client.post(json!({ "id": 1, "method": method, "params": params })).await.next().await);
+            seen.push(
+                client
+                    .post(json!({ "id": 1, "method": method, "params": params }))
+                    .await
+                    .next()
+                    .await,
+            );
         }
         assert_eq!(client.told().await, "error");
         seen.into()
     })
     .await;
-    assert_eq!(seen[0]["error"], json!({ "code": -32002, "message": "no such tool", "data": 7 }));
+    assert_eq!(
+        seen[0]["error"],
+        json!({ "code": -32002, "message": "no such tool", "data": 7 })
+    );
 }
 
 #[tokio::test]
 async fn progress_sampling_and_elicitation_travel_with_their_call() {
-    let sampled = json!({ "role": "assistant", "content": { "type": "text", "text": "hi" }, "model": "m" });
+    let sampled =
+        json!({ "role": "assistant", "content": { "type": "text", "text": "hi" }, "model": "m" });
     for (tool, answer, expected) in [
         ("sample", json!({ "result": sampled }), "hi"),
-        ("sample", json!({ "error": { "code": -1, "message": "declined" } }), "declined"),
-        ("elicit", json!({ "result": { "action": "accept", "content": { "name": "Ada" } } }), "Ada"),
+        (
+            "sample",
+            json!({ "error": { "code": -1, "message": "declined" } }),
+            "declined",
+        ),
+        (
+            "elicit",
+            json!({ "result": { "action": "accept", "content": { "name": "Ada" } } }),
+            "Ada",
+        ),
     ] {
         let seen = on_both(async |mut client| {
             client.start().await;
-            let mut stream = client.call(json!({ "name": tool, "_meta": { "progressToken": "p" } })).await;
+            let mut stream = client
+                .call(json!({ "name": tool, "_meta": { "progressToken": "p" } }))
+                .await;
             json!([
                 stream.next().await,
                 client.answer(&mut stream, answer.clone()).await,
@@ -128,9 +175,15 @@ async fn what_belongs_to_no_call_travels_on_the_listen_stream() {
         let mut stream = client.listen().await;
         client.call(json!({ "name": "log" })).await.next().await;
         let log = stream.next().await;
-        client.post(json!({ "method": "notifications/roots/list_changed" })).await;
-        let asked =
-            client.answer(&mut stream, json!({ "result": { "roots": [{ "uri": "file:///a" }] } })).await;
+        client
+            .post(json!({ "method": "notifications/roots/list_changed" }))
+            .await;
+        let asked = client
+            .answer(
+                &mut stream,
+                json!({ "result": { "roots": [{ "uri": "file:///a" }] } }),
+            )
+            .await;
         json!([log, asked, client.told().await])
     })
     .await;
@@ -149,7 +202,10 @@ async fn a_cancellation_reaches_the_token_and_the_hook() {
         json!(told)
     })
     .await;
-    assert_eq!(seen, json!(["cancelled", { "requestId": "call", "reason": "bored" }]));
+    assert_eq!(
+        seen,
+        json!(["cancelled", { "requestId": "call", "reason": "bored" }])
+    );
 }
 
 #[tokio::test]
@@ -166,11 +222,18 @@ async fn a_request_that_times_out_is_taken_back_under_the_id_that_the_client_saw
 async fn calls_that_share_an_id_each_get_their_own_outcome() {
     let (mut client, _) = Client::ours();
     client.start().await;
-    let mut streams =
-        [client.call(json!({ "name": "elicit" })).await, client.call(json!({ "name": "elicit" })).await];
+    let mut streams = [
+        client.call(json!({ "name": "elicit" })).await,
+        client.call(json!({ "name": "elicit" })).await,
+    ];
     for (stream, action) in streams.iter_mut().zip(["decline", "cancel"]) {
-        client.answer(stream, json!({ "result": { "action": action } })).await;
-        assert_eq!(stream.next().await["result"]["structuredContent"]["seen"]["action"], action);
+        client
+            .answer(stream, json!({ "result": { "action": action } }))
+            .await;
+        assert_eq!(
+            stream.next().await["result"]["structuredContent"]["seen"]["action"],
+            action
+        );
     }
 }
 
@@ -179,7 +242,10 @@ async fn an_http_sse_client_that_skips_the_handshake_is_served() {
     let (mut client, _) = Client::ours();
     let mut stream = client.listen().await;
     client.call(json!({ "name": "describe" })).await;
-    assert_eq!(stream.next().await["result"]["structuredContent"]["seen"]["tenant"], "acme");
+    assert_eq!(
+        stream.next().await["result"]["structuredContent"]["seen"]["tenant"],
+        "acme"
+    );
 }
 
 #[tokio::test]
@@ -194,7 +260,11 @@ async fn stateless_requests_get_the_same_statuses_and_messages() {
                 json!({ "name": "rounds", "requestState": "first", "inputResponses": answers }),
                 1,
             ),
-            ("tools/call", json!({ "name": "describe", "_meta": { "progressToken": 1 } }), 2),
+            (
+                "tools/call",
+                json!({ "name": "describe", "_meta": { "progressToken": 1 } }),
+                2,
+            ),
             ("tools/call", json!({ "name": "log" }), 2),
             ("tools/call", json!({ "name": "sample" }), 1),
             ("tools/call", json!({ "name": "missing" }), 1),
@@ -208,19 +278,29 @@ async fn stateless_requests_get_the_same_statuses_and_messages() {
             }
         }
         let (status, mut unmirrored) = client
-            .stateless("tools/call", json!({ "name": "describe", "arguments": { "region": "eu" } }))
+            .stateless(
+                "tools/call",
+                json!({ "name": "describe", "arguments": { "region": "eu" } }),
+            )
             .await;
-        assert_eq!((status, &unmirrored.next().await["error"]["code"]), (400, &json!(-32020)));
+        assert_eq!(
+            (status, &unmirrored.next().await["error"]["code"]),
+            (400, &json!(-32020))
+        );
         seen.into()
     })
     .await;
-    assert_eq!(seen[1][1]["result"]["structuredContent"]["seen"], json!(["first", answers]));
+    assert_eq!(
+        seen[1][1]["result"]["structuredContent"]["seen"],
+        json!(["first", answers])
+    );
 }
 
 #[tokio::test]
 async fn a_subscription_lasts_until_its_client_leaves() {
     let seen = on_both(async |mut client| {
-        let filter = json!({ "notifications": { "toolsListChanged": true, "promptsListChanged": true } });
+        let filter =
+            json!({ "notifications": { "toolsListChanged": true, "promptsListChanged": true } });
         let (_, mut stream) = client.stateless("subscriptions/listen", filter).await;
         let messages = [stream.next().await, stream.next().await];
         drop(stream);
@@ -250,15 +330,25 @@ async fn a_pipe_has_one_handler_in_either_era() {
     });
     for meta in [json!({}), meta] {
         let ((mut client, server), (near, far)) = (Client::ours(), tokio::io::duplex(4096));
-        tokio::spawn(mcp_session_tokio::serve_pipe(far, server, Default::default()));
+        tokio::spawn(mcp_session_tokio::serve_pipe(
+            far,
+            server,
+            Default::default(),
+        ));
         let mut pipe = tokio::io::BufReader::new(near);
         for calls in 1..=2 {
             let params = json!({ "name": "calls", "_meta": meta });
-            let call = json!({ "jsonrpc": "2.0", "id": calls, "method": "tools/call", "params": params });
+            let call =
+                json!({ "jsonrpc": "2.0", "id": calls, "method": "tools/call", "params": params });
             let mut reply = String::new();
-            pipe.write_all(format!("{call}\n").as_bytes()).await.unwrap();
+            pipe.write_all(format!("{call}\n").as_bytes())
+                .await
+                .unwrap();
             pipe.read_line(&mut reply).await.unwrap();
-            assert_eq!(reply.parse::<Value>().unwrap()["result"]["structuredContent"]["seen"], calls);
+            assert_eq!(
+                reply.parse::<Value>().unwrap()["result"]["structuredContent"]["seen"],
+                calls
+            );
         }
         drop(pipe);
         assert_eq!(in_time(client.told()).await, "dropped");

@@ -38,14 +38,20 @@ impl Drop for Subject {
 
 impl ServerHandler for Subject {
     fn get_info(&self) -> ServerConfig {
-        ServerConfig::new(from_json(json!({ "tools": { "listChanged": true }, "logging": {} })))
-            .with_server_info(Implementation::new("subject", "1"))
-            .with_protocol_version(ProtocolVersion::V_2025_06_18)
+        ServerConfig::new(from_json(
+            json!({ "tools": { "listChanged": true }, "logging": {} }),
+        ))
+        .with_server_info(Implementation::new("subject", "1"))
+        .with_protocol_version(ProtocolVersion::V_2025_06_18)
     }
 
     fn supported_protocol_versions(&self) -> Cow<'static, [ProtocolVersion]> {
-        vec![ProtocolVersion::V_2025_03_26, ProtocolVersion::V_2025_06_18, ProtocolVersion::V_2026_07_28]
-            .into()
+        vec![
+            ProtocolVersion::V_2025_03_26,
+            ProtocolVersion::V_2025_06_18,
+            ProtocolVersion::V_2026_07_28,
+        ]
+        .into()
     }
 
     async fn initialize(
@@ -72,11 +78,18 @@ impl ServerHandler for Subject {
         self.tell(json!(context.peer.list_roots().await.unwrap()));
     }
 
-    async fn on_cancelled(&self, cancelled: CancelledNotificationParam, _: NotificationContext<RoleServer>) {
+    async fn on_cancelled(
+        &self,
+        cancelled: CancelledNotificationParam,
+        _: NotificationContext<RoleServer>,
+    ) {
         self.tell(json!(cancelled));
     }
 
-    fn accepted_subscription_filter(&self, requested: &SubscriptionFilter) -> Option<SubscriptionFilter> {
+    fn accepted_subscription_filter(
+        &self,
+        requested: &SubscriptionFilter,
+    ) -> Option<SubscriptionFilter> {
         Some(requested.clone())
     }
 
@@ -97,9 +110,14 @@ impl ServerHandler for Subject {
         request: CallToolRequestParams,
         context: RequestContext<RoleServer>,
     ) -> Result<CallToolResponse, ErrorData> {
-        let (peer, calls) = (&context.peer, self.calls.fetch_add(1, Ordering::Relaxed) + 1);
+        let (peer, calls) = (
+            &context.peer,
+            self.calls.fetch_add(1, Ordering::Relaxed) + 1,
+        );
         if let Some(token) = context.meta.get_progress_token() {
-            peer.notify_progress(ProgressNotificationParam::new(token, 1.0)).await.unwrap();
+            peer.notify_progress(ProgressNotificationParam::new(token, 1.0))
+                .await
+                .unwrap();
         }
         let seen = match &*request.name {
             "calls" => json!(calls),
@@ -112,15 +130,18 @@ impl ServerHandler for Subject {
                 "tenant": context.extensions.get::<Parts>().unwrap().headers["x-tenant"].to_str().unwrap(),
             }),
             "log" => json!(
-                peer.notify_logging_message(from_json(json!({ "level": "debug", "data": 1 }))).await.is_ok()
+                peer.notify_logging_message(from_json(json!({ "level": "debug", "data": 1 })))
+                    .await
+                    .is_ok()
             ),
             "sample" => {
-                let sampled = peer.create_message(from_json(json!({ "messages": [], "maxTokens": 5 }))).await;
+                let sampled = peer
+                    .create_message(from_json(json!({ "messages": [], "maxTokens": 5 })))
+                    .await;
                 json!(sampled.map_err(|error| error.to_string()))
             }
             "elicit" => {
-                let form =
-                    json!({ "message": "Name?", "requestedSchema": { "type": "object", "properties": {} } });
+                let form = json!({ "message": "Name?", "requestedSchema": { "type": "object", "properties": {} } });
                 let request = from_json(json!({ "method": "elicitation/create", "params": form }));
                 json!(peer.send_request(request).await.unwrap())
             }
@@ -133,8 +154,7 @@ impl ServerHandler for Subject {
             }
             "rounds" if request.request_state.is_none() => {
                 let asks = json!({ "roots": { "method": "roots/list" } });
-                let input =
-                    json!({ "resultType": "input_required", "inputRequests": asks, "requestState": "first" });
+                let input = json!({ "resultType": "input_required", "inputRequests": asks, "requestState": "first" });
                 return Ok(from_json::<InputRequiredResult>(input).into());
             }
             "rounds" => json!([request.request_state, request.input_responses]),
@@ -144,7 +164,12 @@ impl ServerHandler for Subject {
                 Value::Null
             }
             "panic" => panic!("as the test asked"),
-            _ => return Err(ErrorData::resource_not_found("no such tool", Some(json!(7)))),
+            _ => {
+                return Err(ErrorData::resource_not_found(
+                    "no such tool",
+                    Some(json!(7)),
+                ));
+            }
         };
         Ok(CallToolResult::structured(json!({ "seen": seen })).into())
     }

@@ -25,7 +25,14 @@ impl Bench {
     fn new(config: Config) -> Self {
         let client = Client::new(URL, config, [1; 32], Time::EPOCH).unwrap();
         let (asked, requests, outputs, calls) = Default::default();
-        let mut bench = Self { client, now: Time::EPOCH, asked, requests, outputs, calls };
+        let mut bench = Self {
+            client,
+            now: Time::EPOCH,
+            asked,
+            requests,
+            outputs,
+            calls,
+        };
         bench.run();
         bench
     }
@@ -43,7 +50,13 @@ impl Bench {
                 Some(Io::Close(id)) => self.asked.retain(|other| *other != id),
                 None => match self.client.poll_output() {
                     Some(output) => self.take(output),
-                    None if self.client.deadline().is_none_or(|deadline| deadline > self.now) => return,
+                    None if self
+                        .client
+                        .deadline()
+                        .is_none_or(|deadline| deadline > self.now) =>
+                    {
+                        return;
+                    }
                     None => self.client.handle_timeout(self.now),
                 },
             }
@@ -53,11 +66,16 @@ impl Bench {
 
     fn take(&mut self, output: Output) {
         assert!(
-            !matches!(self.outputs.last(), Some(Output::Closed(_))) || matches!(output, Output::Finished(..))
+            !matches!(self.outputs.last(), Some(Output::Closed(_)))
+                || matches!(output, Output::Finished(..))
         );
         match output {
-            Output::Finished(call, _) => assert!(self.calls.remove(&call), "a call had two outcomes"),
-            Output::Progress(call, _) => assert!(self.calls.contains(&call), "progress after an outcome"),
+            Output::Finished(call, _) => {
+                assert!(self.calls.remove(&call), "a call had two outcomes")
+            }
+            Output::Progress(call, _) => {
+                assert!(self.calls.contains(&call), "progress after an outcome")
+            }
             Output::Request(id, _) => _ = self.client.respond(id, Ok(Json::EMPTY_OBJECT), self.now),
             Output::TokenNeeded { .. } => self.client.set_token(Some("token"), self.now).unwrap(),
             _ => {}
@@ -67,23 +85,35 @@ impl Bench {
 
     /// The connection that waits for a response, `back` before the newest.
     fn waiting(&self, back: usize) -> Option<ConnectionId> {
-        self.asked.iter().rev().copied().filter(|&id| self.client.expects_data(id)).nth(back)
+        self.asked
+            .iter()
+            .rev()
+            .copied()
+            .filter(|&id| self.client.expects_data(id))
+            .nth(back)
     }
 
     fn feed(&mut self, back: usize, bytes: &[u8], piece_len: usize) {
         if let Some(id) = self.waiting(back) {
-            bytes.chunks(piece_len).for_each(|piece| self.client.handle_data(id, piece, self.now));
+            bytes
+                .chunks(piece_len)
+                .for_each(|piece| self.client.handle_data(id, piece, self.now));
         }
         self.run();
     }
 
     fn reply(&mut self, back: usize, head: &str, body: &str, piece_len: usize) {
-        let response = format!("HTTP/1.1 {head}\r\nContent-Length: {}\r\n\r\n{body}", body.len());
+        let response = format!(
+            "HTTP/1.1 {head}\r\nContent-Length: {}\r\n\r\n{body}",
+            body.len()
+        );
         self.feed(back, response.as_bytes(), piece_len);
     }
 
     fn cut(&mut self, fault: Option<&str>) {
-        self.waiting(0).into_iter().for_each(|id| self.client.handle_closed(id, fault, self.now));
+        self.waiting(0)
+            .into_iter()
+            .for_each(|id| self.client.handle_closed(id, fault, self.now));
         self.run();
     }
 
@@ -98,19 +128,35 @@ impl Bench {
 fn check_request(bytes: &[u8]) {
     let mut headers = [httparse::EMPTY_HEADER; 64];
     let mut request = httparse::Request::new(&mut headers);
-    let body = &bytes[request.parse(bytes).expect("a request is not HTTP").unwrap()..];
-    let values = |name| request.headers.iter().filter(move |it| it.name == name).map(|it| it.value);
-    assert!(values("host").map(|host| host.to_ascii_lowercase()).all(|host| host.starts_with(b"localhost")));
+    let body = &bytes[request
+        .parse(bytes)
+        .expect("a request is not HTTP")
+        .unwrap()..];
+    let values = |name| {
+        request
+            .headers
+            .iter()
+            .filter(move |it| it.name == name)
+            .map(|it| it.value)
+    };
+    assert!(
+        values("host")
+            .map(|host| host.to_ascii_lowercase())
+            .all(|host| host.starts_with(b"localhost"))
+    );
     if request.method == Some("POST") {
         assert!(values("content-length").eq([body.len().to_string().as_bytes()]));
         assert!(values("accept").eq([b"application/json, text/event-stream"]));
-        let payload =
-            Payload::parse(str::from_utf8(body).unwrap(), 256, 1).expect("a request is not JSON-RPC");
-        let Payload::One(message) = payload else { panic!("the client sent a batch") };
+        let payload = Payload::parse(str::from_utf8(body).unwrap(), 256, 1)
+            .expect("a request is not JSON-RPC");
+        let Payload::One(message) = payload else {
+            panic!("the client sent a batch")
+        };
         let meta = message.params().and_then(|params| params.get("_meta"));
-        if let Some(version) =
-            meta.and_then(|meta| meta.get("io.modelcontextprotocol/protocolVersion")?.string())
-        {
+        if let Some(version) = meta.and_then(|meta| {
+            meta.get("io.modelcontextprotocol/protocolVersion")?
+                .string()
+        }) {
             assert!(values("mcp-protocol-version").eq([version.as_bytes()]));
             assert!(values("mcp-method").eq([message.method().as_bytes()]));
         }
@@ -128,9 +174,12 @@ fn check_request(bytes: &[u8]) {
 /// Whatever a client is sent, its requests are well-formed, each call has one outcome, and it closes. The
 /// input is a script, after a byte that picks the settings.
 pub fn client(bytes: &[u8]) {
-    let Some((&choice, script)) = bytes.split_first() else { return };
+    let Some((&choice, script)) = bytes.split_first() else {
+        return;
+    };
     let mut config = Config::default();
-    (config.capabilities, config.max_message_bytes) = (json!({ "roots": {}, "elicitation": {} }), 4000);
+    (config.capabilities, config.max_message_bytes) =
+        (json!({ "roots": {}, "elicitation": {} }), 4000);
     config.revision = [Revision::PreferSession, Revision::Newest][usize::from(choice & 1)];
     (config.force_http_sse, config.asks_for_tokens) = (choice & 2 != 0, choice & 4 != 0);
     let (mut bench, piece_len) = (Bench::new(config.clone()), super::piece_len(script) * 5);
@@ -139,20 +188,35 @@ pub fn client(bytes: &[u8]) {
         let client = &mut bench.client;
         match command {
             b'c' => {
+                _ = bench.calls.insert(client.call(
+                    Request::tool(&text, json!({ "a": text })).with_progress(),
+                    now,
+                ))
+            }
+            b'l' => {
                 _ = bench
                     .calls
-                    .insert(client.call(Request::tool(&text, json!({ "a": text })).with_progress(), now))
+                    .insert(client.call(Request::new("tools/list", ()), now))
             }
-            b'l' => _ = bench.calls.insert(client.call(Request::new("tools/list", ()), now)),
             b's' => {
-                let subscription =
-                    Subscription { tools: true, uris: vec![text.into()], ..Subscription::default() };
+                let subscription = Subscription {
+                    tools: true,
+                    uris: vec![text.into()],
+                    ..Subscription::default()
+                };
                 bench.calls.insert(client.subscribe(subscription, now));
             }
-            b'k' => bench.calls.first().into_iter().for_each(|&call| client.cancel(call, now)),
+            b'k' => bench
+                .calls
+                .first()
+                .into_iter()
+                .for_each(|&call| client.cancel(call, now)),
             b'v' => {
-                let Some(saved) = client.save(Vec::new()) else { continue };
-                let (restored, calls) = Client::restore(&saved, config.clone(), [2; 32], now).unwrap();
+                let Some(saved) = client.save(Vec::new()) else {
+                    continue;
+                };
+                let (restored, calls) =
+                    Client::restore(&saved, config.clone(), [2; 32], now).unwrap();
                 (bench.client, bench.calls, bench.asked) =
                     (restored, calls.into_iter().collect(), Vec::new());
             }
@@ -172,7 +236,14 @@ pub fn client(bytes: &[u8]) {
     bench.wait(Duration::from_secs(60));
     bench.wait(Duration::from_secs(60));
     assert!(bench.calls.is_empty(), "a call had no outcome");
-    assert_eq!(bench.outputs.iter().filter(|output| matches!(output, Output::Closed(_))).count(), 1);
+    assert_eq!(
+        bench
+            .outputs
+            .iter()
+            .filter(|output| matches!(output, Output::Closed(_)))
+            .count(),
+        1
+    );
 }
 
 /// The client reads an event stream as the HTML standard says, however it is split: the same
@@ -183,17 +254,22 @@ pub fn sse(bytes: &[u8]) {
         let mut config = Config::default();
         config.revision = Revision::Exactly(Version::V2025_11_25);
         let mut bench = Bench::new(config);
-        let result =
-            r#"{"jsonrpc":"2.0","id":1,"result":{"protocolVersion":"2025-11-25","capabilities":{}}}"#;
+        let result = r#"{"jsonrpc":"2.0","id":1,"result":{"protocolVersion":"2025-11-25","capabilities":{}}}"#;
         bench.reply(0, "200 OK\r\nMcp-Session-Id: s", result, usize::MAX);
         let is_listening = |bench: &Bench| bench.requests.last().unwrap().starts_with(b"GET");
         let overtaken = usize::from(is_listening(&bench));
         bench.reply(overtaken, "202 Accepted", "", usize::MAX);
         assert!(is_listening(&bench));
-        bench.feed(0, b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n\r\n", usize::MAX);
+        bench.feed(
+            0,
+            b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n\r\n",
+            usize::MAX,
+        );
         bench.feed(0, bytes, piece_len);
         let heard = bench.outputs.iter().filter_map(|output| match output {
-            Output::Event(Event::Notification(it)) if it.method() == "n" => Some(it.params().text()),
+            Output::Event(Event::Notification(it)) if it.method() == "n" => {
+                Some(it.params().text())
+            }
             _ => None,
         });
         assert_eq!(heard.collect::<Vec<_>>(), expected);
@@ -201,7 +277,9 @@ pub fn sse(bytes: &[u8]) {
         bench.cut(None);
         bench.wait(Duration::from_millis(u32::MAX.into()));
         let request = String::from_utf8_lossy(bench.requests.last().unwrap());
-        let sent = request.lines().find_map(|line| line.strip_prefix("last-event-id: "));
+        let sent = request
+            .lines()
+            .find_map(|line| line.strip_prefix("last-event-id: "));
         assert!(
             request.starts_with("GET") && sent.unwrap_or_default() == cursor,
             "{cursor:?} for {request:?}"
@@ -212,8 +290,13 @@ pub fn sse(bytes: &[u8]) {
 /// The parameters of each notification called `n`, up to the first broken JSON-RPC message; and the
 /// last event ID, unless anything but such notifications and plain IDs bears on the next request.
 fn standard_reading(bytes: &[u8]) -> (Vec<String>, Option<String>) {
-    let text = String::from_utf8_lossy(bytes).replace("\r\n", "\n").replace('\r', "\n");
-    let lines = text.strip_prefix('\u{feff}').unwrap_or(&text).split_inclusive('\n');
+    let text = String::from_utf8_lossy(bytes)
+        .replace("\r\n", "\n")
+        .replace('\r', "\n");
+    let lines = text
+        .strip_prefix('\u{feff}')
+        .unwrap_or(&text)
+        .split_inclusive('\n');
     let (mut heard, mut data, mut name, mut id, mut last_id, mut plain) =
         (Vec::new(), Vec::new(), "", "", "", true);
     for line in lines.filter_map(|line| line.strip_suffix('\n')) {
@@ -223,16 +306,25 @@ fn standard_reading(bytes: &[u8]) -> (Vec<String>, Option<String>) {
             ("event", value) => name = value,
             ("id", value) if !value.contains('\0') => id = value,
             _ if line.is_empty() => {
-                let (text, name) = (std::mem::take(&mut data).join("\n"), std::mem::take(&mut name));
+                let (text, name) = (
+                    std::mem::take(&mut data).join("\n"),
+                    std::mem::take(&mut name),
+                );
                 last_id = id;
-                let is_chatter =
-                    !["jsonrpc", "method", "result", "error"].iter().any(|key| text.contains(key));
+                let is_chatter = !["jsonrpc", "method", "result", "error"]
+                    .iter()
+                    .any(|key| text.contains(key));
                 if matches!(name, "" | "message") && !is_chatter {
-                    let Ok(payload) = Payload::parse(&*text, 128, 1024) else { return (heard, None) };
+                    let Ok(payload) = Payload::parse(&*text, 128, 1024) else {
+                        return (heard, None);
+                    };
                     for message in payload.messages() {
-                        let is_ours = message.kind() == Kind::Notification && message.method() == "n";
+                        let is_ours =
+                            message.kind() == Kind::Notification && message.method() == "n";
                         heard.extend(
-                            is_ours.then(|| message.params().unwrap_or(Json::EMPTY_OBJECT).to_string()),
+                            is_ours.then(|| {
+                                message.params().unwrap_or(Json::EMPTY_OBJECT).to_string()
+                            }),
                         );
                         plain &= is_ours;
                     }
@@ -241,5 +333,8 @@ fn standard_reading(bytes: &[u8]) -> (Vec<String>, Option<String>) {
             _ => {}
         }
     }
-    (heard, (plain && last_id.bytes().all(|byte| byte.is_ascii_graphic())).then(|| last_id.into()))
+    (
+        heard,
+        (plain && last_id.bytes().all(|byte| byte.is_ascii_graphic())).then(|| last_id.into()),
+    )
 }

@@ -13,11 +13,19 @@ pub fn framing(bytes: &[u8]) {
     (config.limits.head_bytes, config.limits.message_bytes) = (512, 512);
     let gate = Gate::new(config, [0; 32]);
     let whole = ours(&gate, bytes, usize::MAX);
-    assert_eq!(ours(&gate, bytes, super::piece_len(bytes)), whole, "the split matters");
+    assert_eq!(
+        ours(&gate, bytes, super::piece_len(bytes)),
+        whole,
+        "the split matters"
+    );
     let mut rest = bytes;
     for request in whole.0 {
-        let Some(theirs) = theirs(&mut rest) else { return };
-        request.into_iter().for_each(|request| assert_eq!(request, theirs));
+        let Some(theirs) = theirs(&mut rest) else {
+            return;
+        };
+        request
+            .into_iter()
+            .for_each(|request| assert_eq!(request, theirs));
     }
 }
 
@@ -39,7 +47,10 @@ fn ours(gate: &Gate, bytes: &[u8], piece_len: usize) -> (Vec<Option<Parsed>>, Ve
                 step => panic!("nothing asked for {step:?}"),
             }
         }
-        assert!(connection.buffered() <= 1024, "more is held than the limits allow");
+        assert!(
+            connection.buffered() <= 1024,
+            "more is held than the limits allow"
+        );
     }
     (requests, out)
 }
@@ -50,13 +61,17 @@ fn theirs(input: &mut &[u8]) -> Option<Parsed> {
     let (used, request) = reply.try_request(input).ok()?;
     let (request, mut body) = (request?, Vec::new());
     *input = &input[used..];
-    let framed =
-        ["content-length", "transfer-encoding"].iter().any(|name| request.headers().contains_key(*name));
+    let framed = ["content-length", "transfer-encoding"]
+        .iter()
+        .any(|name| request.headers().contains_key(*name));
     match reply.proceed()? {
         RecvRequestResult::RecvBody(mut reply) if framed => {
             let mut buffer = [0; 1024];
             while !reply.is_ended() {
-                let (used, len) = reply.read(input, &mut buffer).ok().filter(|&(used, _)| used > 0)?;
+                let (used, len) = reply
+                    .read(input, &mut buffer)
+                    .ok()
+                    .filter(|&(used, _)| used > 0)?;
                 *input = &input[used..];
                 body.extend_from_slice(&buffer[..len]);
             }

@@ -19,7 +19,10 @@ fn steps(script: &[u8]) -> impl Iterator<Item = (u8, &[u8])> {
     let starts = memchr::memmem::find_iter(script, b"\n~").chain([script.len()]);
     let mut from = 0;
     let steps = starts.map(move |end| &script[std::mem::replace(&mut from, end + 2).min(end)..end]);
-    steps.take(64).filter_map(|step| step.split_first()).map(|(&command, bytes)| (command, bytes))
+    steps
+        .take(64)
+        .filter_map(|step| step.split_first())
+        .map(|(&command, bytes)| (command, bytes))
 }
 
 /// A size for the pieces of an input, which the input chooses.

@@ -5,16 +5,25 @@ use serde_json::json;
 /// IDs and mirrored header values survive a round trip, and the first carrier that is present names the
 /// session. The input is one line for each carrier, after a byte that picks the method and the order.
 pub fn resolution(bytes: &[u8]) {
-    let Some((&choice, text)) = bytes.split_first() else { return };
+    let Some((&choice, text)) = bytes.split_first() else {
+        return;
+    };
     let text = String::from_utf8_lossy(text);
     let encoded = mirror::encode(&text);
-    assert!(encoded.bytes().all(|byte| matches!(byte, b' '..=b'~' | b'\t')) && encoded.trim() == encoded);
+    assert!(
+        encoded
+            .bytes()
+            .all(|byte| matches!(byte, b' '..=b'~' | b'\t'))
+            && encoded.trim() == encoded
+    );
     assert_eq!(mirror::decode(&encoded), Some(text.clone()));
 
     let mut lines = text.split('\n').map(str::trim_ascii);
     let values: [&str; 6] = std::array::from_fn(|_| lines.next().unwrap_or_default());
     for value in values {
-        EventId::parse(value).into_iter().for_each(|id| assert_eq!(id.to_string(), value));
+        EventId::parse(value)
+            .into_iter()
+            .for_each(|id| assert_eq!(id.to_string(), value));
         let digits = |text: &str| text.replace('-', "").to_ascii_lowercase();
         if let Some(id) = SessionId::parse(value) {
             assert_eq!(
@@ -34,29 +43,46 @@ pub fn resolution(bytes: &[u8]) {
         Carrier::Query => query,
         Carrier::Body if !is_get => body,
         Carrier::Params if !is_get => params,
-        Carrier::LastEventId if is_get && EventId::parse(cursor).is_some() => {
-            cursor.split('.').next().filter(|owner| SessionId::parse(owner).is_some()).unwrap_or_default()
-        }
+        Carrier::LastEventId if is_get && EventId::parse(cursor).is_some() => cursor
+            .split('.')
+            .next()
+            .filter(|owner| SessionId::parse(owner).is_some())
+            .unwrap_or_default(),
         _ => "",
     };
-    let expected = config.carriers.iter().copied().find(|&carrier| !named_by(carrier).is_empty());
+    let expected = config
+        .carriers
+        .iter()
+        .copied()
+        .find(|&carrier| !named_by(carrier).is_empty());
 
     let escaped: String = query.bytes().map(|byte| format!("%{byte:02x}")).collect();
     let key = ["sessionId", "session_id", "connection_id"][usize::from(choice / 12) % 3];
-    let headers = [("Mcp-Session-Id", session), ("X-Connection-ID", connection), ("Last-Event-ID", cursor)];
+    let headers = [
+        ("Mcp-Session-Id", session),
+        ("X-Connection-ID", connection),
+        ("Last-Event-ID", cursor),
+    ];
     let headers = headers.map(|(name, value)| (name, value.as_bytes()));
-    let head =
-        RequestHead::new(if is_get { "GET" } else { "POST" }, &format!("/mcp?{key}={escaped}"), headers);
+    let head = RequestHead::new(
+        if is_get { "GET" } else { "POST" },
+        &format!("/mcp?{key}={escaped}"),
+        headers,
+    );
     // A tool's arguments never name the session.
     let arguments = json!({ "connection_id": "0123456789abcdef0123456789abcdef" });
     let params = json!({ "connection_id": params, "arguments": arguments });
-    let body =
-        json!({ "jsonrpc": "2.0", "method": "m", "connection_id": body, "params": params }).to_string();
-    let admitted =
-        Gate::new(config, [0; 32]).admit(Time::EPOCH, head, body.as_bytes(), Caller::default()).unwrap();
+    let body = json!({ "jsonrpc": "2.0", "method": "m", "connection_id": body, "params": params })
+        .to_string();
+    let admitted = Gate::new(config, [0; 32])
+        .admit(Time::EPOCH, head, body.as_bytes(), Caller::default())
+        .unwrap();
     let found = admitted.resolution();
     assert_eq!(found.carrier(), expected);
-    assert_eq!(found.session(), expected.map(named_by).and_then(SessionId::parse));
+    assert_eq!(
+        found.session(),
+        expected.map(named_by).and_then(SessionId::parse)
+    );
     let secret = found.session().map(|id| id.to_string());
     assert!(
         secret.is_none_or(|id| !format!("{found} {found:?} {admitted:?}").contains(&id)),

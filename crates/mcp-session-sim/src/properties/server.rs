@@ -1,8 +1,8 @@
 use std::time::Duration;
 
 use mcp_session_core::server::{
-    Action, Call, Caller, Change, Config, ConnectionId, Event, Fallback, Input, Notification, Progress,
-    Reply, Response, Server, SessionId, Usage,
+    Action, Call, Caller, Change, Config, ConnectionId, Event, Fallback, Input, Notification,
+    Progress, Reply, Response, Server, SessionId, Usage,
 };
 use mcp_session_core::{LogLevel, RpcError, Time};
 use serde_json::{Value, json};
@@ -25,21 +25,45 @@ struct Bench {
 impl Bench {
     fn new(text: &str) -> Self {
         let mut config = Config::new(text, "1");
-        config.capabilities.insert("resources".into(), json!({ "subscribe": true, "listChanged": true }));
+        config.capabilities.insert(
+            "resources".into(),
+            json!({ "subscribe": true, "listChanged": true }),
+        );
         (config.fallbacks, config.public_path) = (Fallback::ALL.into(), Some(format!("/{text}")));
         let limits = &mut config.limits;
-        (limits.sessions, limits.calls_per_session, limits.session_state_bytes) = (3, 3, 1000);
-        (limits.head_bytes, limits.message_bytes, limits.session_replay_bytes) = (4000, 20_000, 400);
+        (
+            limits.sessions,
+            limits.calls_per_session,
+            limits.session_state_bytes,
+        ) = (3, 3, 1000);
+        (
+            limits.head_bytes,
+            limits.message_bytes,
+            limits.session_replay_bytes,
+        ) = (4000, 20_000, 400);
         let (server, text) = (Server::new(config, [1; 32]), text.into());
-        Self { server, now: Time::EPOCH, text, wires: Vec::new(), session: None, held: Vec::new() }
+        Self {
+            server,
+            now: Time::EPOCH,
+            text,
+            wires: Vec::new(),
+            session: None,
+            held: Vec::new(),
+        }
     }
 
     fn connect(&mut self) {
-        self.wires.push((self.server.handle_accept(self.now, Some(([127, 0, 0, 1], 1).into())), Vec::new()));
+        self.wires.push((
+            self.server
+                .handle_accept(self.now, Some(([127, 0, 0, 1], 1).into())),
+            Vec::new(),
+        ));
     }
 
     fn feed(&mut self, bytes: &[u8], piece_len: usize) {
-        let Some(&(id, _)) = self.wires.last() else { return };
+        let Some(&(id, _)) = self.wires.last() else {
+            return;
+        };
         for piece in bytes.chunks(piece_len) {
             self.server.handle_input(self.now, id, piece);
             self.run();
@@ -47,10 +71,15 @@ impl Bench {
     }
 
     fn request(&mut self, head: &str, body: &str, piece_len: usize) {
-        let framing =
-            format!("Host: localhost\r\nContent-Type: application/json\r\nContent-Length: {}", body.len());
+        let framing = format!(
+            "Host: localhost\r\nContent-Type: application/json\r\nContent-Length: {}",
+            body.len()
+        );
         self.connect();
-        self.feed(format!("{head}\r\n{framing}\r\n\r\n{body}").as_bytes(), piece_len);
+        self.feed(
+            format!("{head}\r\n{framing}\r\n\r\n{body}").as_bytes(),
+            piece_len,
+        );
     }
 
     fn run(&mut self) {
@@ -62,25 +91,40 @@ impl Bench {
                     written.extend_from_slice(self.server.output(id));
                     self.server.handle_written(now, id, usize::MAX);
                 }
-                Action::Authenticate(id, head) => {
-                    self.server.identify(now, id, head.bearer_token().map(Caller::new).unwrap_or_default())
-                }
-                Action::OtherPath(id, ..) => {
-                    self.server.answer(now, id, Response::new(404).header("x-text", self.text.clone()))
-                }
+                Action::Authenticate(id, head) => self.server.identify(
+                    now,
+                    id,
+                    head.bearer_token().map(Caller::new).unwrap_or_default(),
+                ),
+                Action::OtherPath(id, ..) => self.server.answer(
+                    now,
+                    id,
+                    Response::new(404).header("x-text", self.text.clone()),
+                ),
                 Action::Event(Event::SessionOpened(info)) => self.session = Some(info.id()),
                 Action::Event(Event::Call(call)) => self.serve(call),
                 _ => {}
             }
         }
-        assert!(self.server.deadline().is_none_or(|deadline| deadline > now), "a deadline has passed");
+        assert!(
+            self.server.deadline().is_none_or(|deadline| deadline > now),
+            "a deadline has passed"
+        );
     }
 
     fn serve(&mut self, call: Call) {
         // A call may be cancelled at any time, and nothing else is asked of these.
-        let _ = self.server.progress(self.now, &call, Progress::new(1).message(&self.text));
+        let _ = self
+            .server
+            .progress(self.now, &call, Progress::new(1).message(&self.text));
         let mut buffer = Vec::new();
-        let log = Notification::log(&mut buffer, LogLevel::Error, Some(&self.text), &call.params()).unwrap();
+        let log = Notification::log(
+            &mut buffer,
+            LogLevel::Error,
+            Some(&self.text),
+            &call.params(),
+        )
+        .unwrap();
         let _ = self.server.endpoint().send(self.now, (&call).into(), &log);
         let returned = match call.name().as_deref() {
             Some("hold") => return self.held.push(call),
@@ -108,13 +152,19 @@ impl Bench {
 
     /// Lets everything end, checks that it is all freed, and gives what each connection was sent.
     fn close(mut self) -> Vec<Vec<u8>> {
-        self.wires.iter().for_each(|&(id, _)| self.server.handle_close(self.now, id));
+        self.wires
+            .iter()
+            .for_each(|&(id, _)| self.server.handle_close(self.now, id));
         for _ in 0..3 {
             self.finish_held();
             self.wait(DAY);
         }
         let stats = self.server.endpoint().stats();
-        assert_eq!((stats.usage, stats.streams, stats.exchanges), (Usage::default(), 0, 0), "not freed");
+        assert_eq!(
+            (stats.usage, stats.streams, stats.exchanges),
+            (Usage::default(), 0, 0),
+            "not freed"
+        );
         assert_eq!(self.server.deadline(), None);
         self.wires.into_iter().map(|(_, written)| written).collect()
     }
@@ -124,9 +174,20 @@ impl Bench {
 fn messages(written: &[u8]) -> Vec<String> {
     let mut texts = Vec::new();
     Reader::default().read(written, |piece| match piece {
-        Piece::Event { name: Some("message"), data: text, .. } | Piece::End(text) if !text.is_empty() => {
+        Piece::Event {
+            name: Some("message"),
+            data: text,
+            ..
+        }
+        | Piece::End(text)
+            if !text.is_empty() =>
+        {
             let parsed = mcp_session_core::jsonrpc::Payload::parse(text, 256, 1024);
-            texts.push(parsed.map(|_| text.to_owned()).unwrap_or_else(|fault| panic!("{fault}: {text}")));
+            texts.push(
+                parsed
+                    .map(|_| text.to_owned())
+                    .unwrap_or_else(|fault| panic!("{fault}: {text}")),
+            );
         }
         _ => {}
     });
@@ -137,7 +198,10 @@ fn messages(written: &[u8]) -> Vec<String> {
 /// all that it took. The input is a script, in which `$S` stands for the latest session's ID.
 pub fn server(script: &[u8]) {
     let whole = play(script, usize::MAX);
-    assert!(play(script, super::piece_len(script) * 7) == whole, "the split matters");
+    assert!(
+        play(script, super::piece_len(script) * 7) == whole,
+        "the split matters"
+    );
     // The reader does not know which responses have no body.
     if memchr::memmem::find(script, b"HEAD").is_none() {
         whole.iter().for_each(|written| _ = messages(written));
@@ -151,9 +215,11 @@ fn play(script: &[u8], piece_len: usize) -> Vec<Vec<u8>> {
         let text = String::from_utf8_lossy(bytes).replace("$S", &session);
         match command {
             b'c' => bench.connect(),
-            b'x' => {
-                bench.wires.last().into_iter().for_each(|&(id, _)| bench.server.handle_close(bench.now, id))
-            }
+            b'x' => bench
+                .wires
+                .last()
+                .into_iter()
+                .for_each(|&(id, _)| bench.server.handle_close(bench.now, id)),
             b't' => bench.wait(Duration::from_millis(60 << bytes.len().min(22))),
             b'f' => bench.finish_held(),
             b'a' => [Change::Resources, Change::Resource(text)]
@@ -176,21 +242,52 @@ fn play(script: &[u8], piece_len: usize) -> Vec<Vec<u8>> {
 pub fn text_stays_text(text: &str) {
     let mut bench = Bench::new(text);
     bench.request("GET /other HTTP/1.1", "", usize::MAX);
-    for (session, name) in [(false, "say"), (false, "fail"), (true, "say"), (true, "fail")] {
+    for (session, name) in [
+        (false, "say"),
+        (false, "fail"),
+        (true, "say"),
+        (true, "fail"),
+    ] {
         if session {
             bench.request("GET /sse HTTP/1.1", "", usize::MAX);
         }
         let params = json!({ "name": name, "_meta": { "progressToken": text } });
-        let call = json!({ "jsonrpc": "2.0", "id": text, "method": "tools/call", "params": params });
-        let query = bench.session.map(|id| format!("?sessionId={id}")).unwrap_or_default();
-        bench.request(&format!("POST /mcp{query} HTTP/1.1"), &format!("{call:#}"), usize::MAX);
+        let call =
+            json!({ "jsonrpc": "2.0", "id": text, "method": "tools/call", "params": params });
+        let query = bench
+            .session
+            .map(|id| format!("?sessionId={id}"))
+            .unwrap_or_default();
+        bench.request(
+            &format!("POST /mcp{query} HTTP/1.1"),
+            &format!("{call:#}"),
+            usize::MAX,
+        );
     }
     let wires = bench.close();
-    assert_eq!(wires[0].split(|&byte| byte == b'\n' || byte == b'\r').count(), 11, "a header broke out");
+    assert_eq!(
+        wires[0]
+            .split(|&byte| byte == b'\n' || byte == b'\r')
+            .count(),
+        11,
+        "a header broke out"
+    );
     let all = wires.iter().flat_map(|written| messages(written));
-    let all: Vec<Value> = all.map(|message| serde_json::from_str(&message).unwrap()).collect();
-    let said = |pointer| all.iter().filter(|message| message.pointer(pointer) == Some(&json!(text))).count();
-    let places = ["/id", "/params/message", "/params/logger", "/result/content/0/text", "/error/message"];
+    let all: Vec<Value> = all
+        .map(|message| serde_json::from_str(&message).unwrap())
+        .collect();
+    let said = |pointer| {
+        all.iter()
+            .filter(|message| message.pointer(pointer) == Some(&json!(text)))
+            .count()
+    };
+    let places = [
+        "/id",
+        "/params/message",
+        "/params/logger",
+        "/result/content/0/text",
+        "/error/message",
+    ];
     assert_eq!((all.len(), places.map(said)), (12, [4, 4, 4, 2, 2]));
 }
 
@@ -199,26 +296,63 @@ pub fn text_stays_text(text: &str) {
 pub fn snapshot(bytes: &[u8]) {
     let sums = [bytes.len() as u32, crc32fast::hash(bytes)].map(u32::to_le_bytes);
     for stored in [bytes, &[&[1][..], sums.as_flattened(), bytes].concat()] {
-        let (mut bench, id) = (Bench::new("text"), SessionId::parse(&"7".repeat(32)).unwrap());
-        if bench.server.endpoint().restore(bench.now, id, stored).is_err() {
-            assert_eq!(bench.server.endpoint().stats(), Default::default(), "bad bytes left something");
+        let (mut bench, id) = (
+            Bench::new("text"),
+            SessionId::parse(&"7".repeat(32)).unwrap(),
+        );
+        if bench
+            .server
+            .endpoint()
+            .restore(bench.now, id, stored)
+            .is_err()
+        {
+            assert_eq!(
+                bench.server.endpoint().stats(),
+                Default::default(),
+                "bad bytes left something"
+            );
             continue;
         }
         let again = bench.server.endpoint().snapshot(id).unwrap();
         let mut copy = Bench::new("text");
-        copy.server.endpoint().restore(copy.now, id, &again).expect("a snapshot does not restore");
-        assert_eq!(copy.server.endpoint().session(id), bench.server.endpoint().session(id));
-        assert_eq!(copy.server.endpoint().session_value(id), bench.server.endpoint().session_value(id));
+        copy.server
+            .endpoint()
+            .restore(copy.now, id, &again)
+            .expect("a snapshot does not restore");
+        assert_eq!(
+            copy.server.endpoint().session(id),
+            bench.server.endpoint().session(id)
+        );
+        assert_eq!(
+            copy.server.endpoint().session_value(id),
+            bench.server.endpoint().session_value(id)
+        );
         let head = |method| format!("{method} /mcp HTTP/1.1\r\nMcp-Session-Id: {id}");
-        bench.request(&head("POST"), r#"{"jsonrpc":"2.0","id":1,"method":"tools/call"}"#, usize::MAX);
+        bench.request(
+            &head("POST"),
+            r#"{"jsonrpc":"2.0","id":1,"method":"tools/call"}"#,
+            usize::MAX,
+        );
         bench.request(&head("GET"), "", usize::MAX);
-        for stream in ["00000000.0.c1", "00000000.0.c2", "00000000.0.l3", &format!("{id}.0.l1")] {
-            bench.request(&format!("{}\r\nLast-Event-ID: {stream}.0", head("GET")), "", usize::MAX);
+        for stream in [
+            "00000000.0.c1",
+            "00000000.0.c2",
+            "00000000.0.l3",
+            &format!("{id}.0.l1"),
+        ] {
+            bench.request(
+                &format!("{}\r\nLast-Event-ID: {stream}.0", head("GET")),
+                "",
+                usize::MAX,
+            );
         }
         // A restored pipe is open until its host says otherwise, as any pipe is.
         let endpoint = bench.server.endpoint();
         let mut owner = Caller::default();
-        owner.principal = endpoint.session(id).and_then(|info| info.principal()).map(Into::into);
+        owner.principal = endpoint
+            .session(id)
+            .and_then(|info| info.principal())
+            .map(Into::into);
         if let Some(pipe) = endpoint.pipe(id, Default::default(), owner) {
             endpoint.handle_disconnect(bench.now, pipe.exchange());
         }

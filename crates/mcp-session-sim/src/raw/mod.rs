@@ -96,7 +96,11 @@ impl Raw {
                     true => r#""error":{"code":1,"message":"no"}"#.into(),
                     false => format!(r#""result":{{"number":{number}}}"#),
                 };
-                self.hand(&format!(r#"{{"jsonrpc":"2.0","id":{id},{outcome}}}"#), ledger, dialer);
+                self.hand(
+                    &format!(r#"{{"jsonrpc":"2.0","id":{id},{outcome}}}"#),
+                    ledger,
+                    dialer,
+                );
             }
             Op::Delete { .. } => {
                 self.session?;
@@ -115,7 +119,8 @@ impl Raw {
                         r#"{"jsonrpc":"2.0","id":1,"method":"ping"}"#,
                     ),
                 };
-                let head = format!("{line} /mcp HTTP/1.1\r\nAuthorization: Bearer mallory\r\n{name}\r\n");
+                let head =
+                    format!("{line} /mcp HTTP/1.1\r\nAuthorization: Bearer mallory\r\n{name}\r\n");
                 self.send(Purpose::Impersonate, head, body, Pace::Free, dialer);
             }
             _ => {}
@@ -124,9 +129,18 @@ impl Raw {
     }
 
     fn initialize(&mut self, version: Version, ledger: &mut Ledger, dialer: &mut Dialer) {
-        let params = format!(r#"{{"protocolVersion":"{version}","capabilities":{{"roots":{{}}}}}}"#);
-        let body = format!(r#"{{"jsonrpc":"2.0","id":"hello","method":"initialize","params":{params}}}"#);
-        self.post(Vec::new(), &format!("Accept: {BOTH_FORMS}\r\n"), &body, Pace::Free, ledger, dialer);
+        let params =
+            format!(r#"{{"protocolVersion":"{version}","capabilities":{{"roots":{{}}}}}}"#);
+        let body =
+            format!(r#"{{"jsonrpc":"2.0","id":"hello","method":"initialize","params":{params}}}"#);
+        self.post(
+            Vec::new(),
+            &format!("Accept: {BOTH_FORMS}\r\n"),
+            &body,
+            Pace::Free,
+            ledger,
+            dialer,
+        );
     }
 
     fn call(&mut self, shape: Shape, pace: Pace, ledger: &mut Ledger, dialer: &mut Dialer) {
@@ -137,7 +151,11 @@ impl Raw {
             _ => BOTH_FORMS,
         };
         let mut headers = format!("Accept: {accept}\r\n");
-        let (meta, comma) = if stateless { (STATELESS_META, ",") } else { ("", "") };
+        let (meta, comma) = if stateless {
+            (STATELESS_META, ",")
+        } else {
+            ("", "")
+        };
         if shape == Shape::Subscribe {
             let uri = resource(self.index);
             let (method, params) = match stateless {
@@ -149,8 +167,9 @@ impl Raw {
             };
             write!(headers, "Mcp-Method: {method}\r\n").unwrap();
             let params = format!(r#"{{{params},"_meta":{{{meta}}}}}"#);
-            let body =
-                format!(r#"{{"jsonrpc":"2.0","id":"subscribe","method":"{method}","params":{params}}}"#);
+            let body = format!(
+                r#"{{"jsonrpc":"2.0","id":"subscribe","method":"{method}","params":{params}}}"#
+            );
             self.asked_to_subscribe = true;
             return self.post(Vec::new(), &headers, &body, pace, ledger, dialer);
         }
@@ -163,7 +182,11 @@ impl Raw {
         let (mut calls, mut messages) = (Vec::new(), Vec::new());
         for _ in 0..1 + usize::from(is_batch) {
             let call = ledger.new_call(self.index);
-            let id = if shape == Shape::SameId && !shared { Value::from("same") } else { Value::from(call) };
+            let id = if shape == Shape::SameId && !shared {
+                Value::from("same")
+            } else {
+                Value::from(call)
+            };
             let params = format!(
                 r#""name":"t","arguments":{{"call":{call}}},"_meta":{{"progressToken":1{comma}{meta}}}"#
             );
@@ -176,16 +199,27 @@ impl Raw {
             ledger.calls[calls[0].0].cancelled_by_client = !before;
             messages.insert(usize::from(!before), cancellation(&calls[0].1));
         }
-        let body = if is_batch { format!("[{}]", messages.join(",")) } else { messages.concat() };
+        let body = if is_batch {
+            format!("[{}]", messages.join(","))
+        } else {
+            messages.concat()
+        };
         self.post(calls, &headers, &body, pace, ledger, dialer);
         if shape == Shape::JsonOnly && !shared {
             self.streams.last_mut().unwrap().takes_events = false;
         }
     }
 
-    pub(crate) fn cancel(&mut self, call: usize, ledger: &mut Ledger, dialer: &mut Dialer) -> Option<()> {
-        let (stream, id) =
-            self.streams.iter().find_map(|stream| Some((stream, stream.id_of(call)?.clone())))?;
+    pub(crate) fn cancel(
+        &mut self,
+        call: usize,
+        ledger: &mut Ledger,
+        dialer: &mut Dialer,
+    ) -> Option<()> {
+        let (stream, id) = self
+            .streams
+            .iter()
+            .find_map(|stream| Some((stream, stream.id_of(call)?.clone())))?;
         if self.kind == Kind::Stateless {
             let link = stream.link?;
             dialer.request(link, Dial::Close);
@@ -193,7 +227,11 @@ impl Raw {
             return Some(());
         }
         // The server cannot tell calls with one ID apart.
-        let alike = self.streams.iter().flat_map(|stream| &stream.calls).filter(|other| other.id == id);
+        let alike = self
+            .streams
+            .iter()
+            .flat_map(|stream| &stream.calls)
+            .filter(|other| other.id == id);
         alike.for_each(|other| ledger.calls[other.index].cancelled_by_client = true);
         self.hand(&cancellation(&id), ledger, dialer);
         Some(())
@@ -202,7 +240,9 @@ impl Raw {
     /// The streams that a GET could take up.
     pub(crate) fn resumable(&self) -> impl DoubleEndedIterator<Item = usize> + Clone {
         let streams = 0..self.session.map_or(0, |_| self.streams.len());
-        streams.filter(|&at| self.streams[at].role != Role::Call || self.streams[at].cursor().is_some())
+        streams.filter(|&at| {
+            self.streams[at].role != Role::Call || self.streams[at].cursor().is_some()
+        })
     }
 
     pub(crate) fn any_cursor(&self) -> Option<&str> {
@@ -251,20 +291,35 @@ impl Raw {
             let stream = &mut self.streams[at];
             let has_way_back = stream.cursor().is_some() || stream.role == Role::Shared;
             // Listeners may close each other, so each is taken up once.
-            let again = stream.role == Role::Listen && std::mem::replace(&mut stream.taken_up, true);
+            let again =
+                stream.role == Role::Listen && std::mem::replace(&mut stream.taken_up, true);
             if stream.link.is_none() && !stream.is_over && has_way_back && !again {
                 self.resume(at, Cursor::Latest, None, Pace::Free, ledger, dialer);
             }
         }
-        let is_live = self.session.is_some_and(|session| ledger.sessions[session].live);
+        let is_live = self
+            .session
+            .is_some_and(|session| ledger.sessions[session].live);
         let has_left_one = self.streams.iter().any(|stream| stream.is_left_behind());
-        if is_live && self.kind != Kind::HttpSse && (has_left_one || !self.streams.iter().any(listens)) {
-            self.streams.iter_mut().filter(|it| it.is_left_behind()).for_each(|it| it.is_over = true);
+        if is_live
+            && self.kind != Kind::HttpSse
+            && (has_left_one || !self.streams.iter().any(listens))
+        {
+            self.streams
+                .iter_mut()
+                .filter(|it| it.is_left_behind())
+                .for_each(|it| it.is_over = true);
             self.listen(None, Pace::Free, ledger, dialer);
         }
     }
 
-    fn listen(&mut self, cursor: Option<&str>, pace: Pace, ledger: &mut Ledger, dialer: &mut Dialer) {
+    fn listen(
+        &mut self,
+        cursor: Option<&str>,
+        pace: Pace,
+        ledger: &mut Ledger,
+        dialer: &mut Dialer,
+    ) {
         self.streams.push(Stream::new(Role::Listen, ledger));
         self.get(self.streams.len() - 1, cursor, pace, ledger, dialer);
     }
@@ -278,18 +333,37 @@ impl Raw {
         dialer: &mut Dialer,
     ) {
         // An EventSource sends nothing but its cursor.
-        let alone = self.kind == Kind::HttpSse && cursor.is_some() && cursor == self.streams[stream].cursor();
+        let alone = self.kind == Kind::HttpSse
+            && cursor.is_some()
+            && cursor == self.streams[stream].cursor();
         let session = self.session.take_if(|_| alone);
         let mut head = self.head("GET", ledger);
         self.session = self.session.or(session);
-        cursor.into_iter().for_each(|cursor| write!(head, "Last-Event-ID: {cursor}\r\n").unwrap());
+        cursor
+            .into_iter()
+            .for_each(|cursor| write!(head, "Last-Event-ID: {cursor}\r\n").unwrap());
         ledger.count_message(1000);
-        let link = self.send(Purpose::Read { stream, is_get: true }, head, "", pace, dialer);
+        let link = self.send(
+            Purpose::Read {
+                stream,
+                is_get: true,
+            },
+            head,
+            "",
+            pace,
+            dialer,
+        );
         self.streams[stream].connect(link, cursor, ledger);
     }
 
     fn hand(&mut self, body: &str, ledger: &Ledger, dialer: &mut Dialer) {
-        self.send(Purpose::Hand { calls: Vec::new() }, self.head("POST", ledger), body, Pace::Free, dialer);
+        self.send(
+            Purpose::Hand { calls: Vec::new() },
+            self.head("POST", ledger),
+            body,
+            Pace::Free,
+            dialer,
+        );
     }
 
     fn post(
@@ -309,21 +383,38 @@ impl Raw {
             0
         } else {
             let stream = self.streams.len();
-            let link = self.send(Purpose::Read { stream, is_get: false }, head, body, pace, dialer);
+            let link = self.send(
+                Purpose::Read {
+                    stream,
+                    is_get: false,
+                },
+                head,
+                body,
+                pace,
+                dialer,
+            );
             self.streams.push(Stream::new(Role::Call, ledger));
             self.streams[stream].connect(link, None, ledger);
             stream
         };
-        calls.into_iter().for_each(|(call, id)| self.streams[stream].expect(call, id));
+        calls
+            .into_iter()
+            .for_each(|(call, id)| self.streams[stream].expect(call, id));
     }
 
     fn head(&self, method: &str, ledger: &Ledger) -> String {
         let mut head = String::with_capacity(512);
-        match (self.session.map(|session| ledger.sessions[session].id), self.kind) {
+        match (
+            self.session.map(|session| ledger.sessions[session].id),
+            self.kind,
+        ) {
             (Some(id), Kind::HttpSse) => write!(head, "{method} /sse?sessionId={id} HTTP/1.1\r\n"),
             (Some(id), _) => write!(head, "{method} /mcp HTTP/1.1\r\nMcp-Session-Id: {id}\r\n"),
             (None, Kind::Stateless) => {
-                write!(head, "{method} /mcp HTTP/1.1\r\nMCP-Protocol-Version: 2026-07-28\r\n")
+                write!(
+                    head,
+                    "{method} /mcp HTTP/1.1\r\nMCP-Protocol-Version: 2026-07-28\r\n"
+                )
             }
             (None, _) => write!(head, "{method} /mcp HTTP/1.1\r\n"),
         }
@@ -346,7 +437,14 @@ impl Raw {
         write!(request, "Content-Length: {}\r\n\r\n{body}", body.len()).unwrap();
         let link = dialer.connect(self.index, pace);
         dialer.request(link, Dial::Send(request.into()));
-        self.exchanges.insert(link, Exchange { purpose, reader: Reader::default(), status: 0 });
+        self.exchanges.insert(
+            link,
+            Exchange {
+                purpose,
+                reader: Reader::default(),
+                status: 0,
+            },
+        );
         link
     }
 
@@ -355,13 +453,19 @@ impl Raw {
     }
 
     pub(crate) fn is_reading(&self, call: usize) -> bool {
-        self.streams.iter().any(|stream| stream.link.is_some() && stream.id_of(call).is_some())
+        self.streams
+            .iter()
+            .any(|stream| stream.link.is_some() && stream.id_of(call).is_some())
     }
 
     /// Its session, if that has never ended and it has a listener there.
     pub(crate) fn listening_in(&self, ledger: &Ledger) -> Option<usize> {
-        let listens = self.streams.iter().any(|stream| stream.role != Role::Call && stream.link.is_some());
-        self.session.filter(|&session| listens && !ledger.sessions[session].has_ended)
+        let listens = self
+            .streams
+            .iter()
+            .any(|stream| stream.role != Role::Call && stream.link.is_some());
+        self.session
+            .filter(|&session| listens && !ledger.sessions[session].has_ended)
     }
 
     pub(crate) fn is_subscribed(&self) -> bool {
@@ -373,11 +477,17 @@ impl Raw {
     }
 
     pub(crate) fn check_finished(&self, ledger: &Ledger) {
-        let has_ended = self.session.is_some_and(|session| ledger.sessions[session].has_ended);
-        self.streams.iter().for_each(|stream| stream.check_finished(has_ended, ledger));
+        let has_ended = self
+            .session
+            .is_some_and(|session| ledger.sessions[session].has_ended);
+        self.streams
+            .iter()
+            .for_each(|stream| stream.check_finished(has_ended, ledger));
     }
 }
 
 fn cancellation(id: &Value) -> String {
-    format!(r#"{{"jsonrpc":"2.0","method":"notifications/cancelled","params":{{"requestId":{id}}}}}"#)
+    format!(
+        r#"{{"jsonrpc":"2.0","method":"notifications/cancelled","params":{{"requestId":{id}}}}}"#
+    )
 }

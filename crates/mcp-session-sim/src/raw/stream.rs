@@ -96,19 +96,32 @@ impl Stream {
     }
 
     pub(super) fn expect(&mut self, index: usize, id: Value) {
-        self.calls.push(Expected { index, id, accepted: false, finished: false });
+        self.calls.push(Expected {
+            index,
+            id,
+            accepted: false,
+            finished: false,
+        });
     }
 
     pub(super) fn accept(&mut self, index: usize) {
-        self.calls.iter_mut().for_each(|call| call.accepted |= call.index == index);
+        self.calls
+            .iter_mut()
+            .for_each(|call| call.accepted |= call.index == index);
     }
 
     pub(super) fn id_of(&self, index: usize) -> Option<&Value> {
-        self.calls.iter().find(|call| call.index == index).map(|call| &call.id)
+        self.calls
+            .iter()
+            .find(|call| call.index == index)
+            .map(|call| &call.id)
     }
 
     pub(super) fn cursor(&self) -> Option<&str> {
-        self.history.iter().rev().find_map(|entry| entry.cursor.as_deref())
+        self.history
+            .iter()
+            .rev()
+            .find_map(|entry| entry.cursor.as_deref())
     }
 
     /// A listen stream that broke before it gave a cursor, so that its client can only open another.
@@ -118,7 +131,10 @@ impl Stream {
 
     /// Forgets the latest `events`, and gives the cursor that is left.
     pub(super) fn rewind(&mut self, events: usize, forget_unnumbered: bool) -> Option<String> {
-        let last = self.history.iter().rposition(|entry| entry.cursor.is_some())?;
+        let last = self
+            .history
+            .iter()
+            .rposition(|entry| entry.cursor.is_some())?;
         if forget_unnumbered {
             self.history.truncate(last.saturating_sub(events) + 1);
         }
@@ -134,12 +150,24 @@ impl Stream {
     pub(super) fn connect(&mut self, link: LinkId, cursor: Option<&str>, ledger: &Ledger) {
         let is_foreign = cursor.is_some() && cursor != self.cursor();
         self.link = Some(link);
-        self.connection = Connection { sent_at: ledger.now, is_foreign, ..Connection::default() };
+        self.connection = Connection {
+            sent_at: ledger.now,
+            is_foreign,
+            ..Connection::default()
+        };
     }
 
     pub(super) fn begin(&mut self, head: &Head, ledger: &mut Ledger) {
-        let &Head { missed, is_stream, is_forgotten, .. } = head;
-        assert!(self.takes_events || !is_stream, "a client that takes only JSON got events");
+        let &Head {
+            missed,
+            is_stream,
+            is_forgotten,
+            ..
+        } = head;
+        assert!(
+            self.takes_events || !is_stream,
+            "a client that takes only JSON got events"
+        );
         if self.role == Role::Call {
             self.calls.iter_mut().for_each(|call| call.accepted = true);
             self.held_at = self.connection.sent_at;
@@ -153,26 +181,52 @@ impl Stream {
 
     pub(super) fn notice(&mut self, missed: Option<u64>, ledger: &mut Ledger) {
         let Some(missed) = missed else {
-            return assert!(self.connection.is_forgotten, "the head and the notice disagree");
+            return assert!(
+                self.connection.is_forgotten,
+                "the head and the notice disagree"
+            );
         };
         if let Some(announced) = self.connection.announced.take() {
             return assert_eq!(missed, announced, "the head and the notice disagree");
         }
-        assert!(ledger.may_have_trimmed(), "{missed} messages were lost within the limits");
+        assert!(
+            ledger.may_have_trimmed(),
+            "{missed} messages were lost within the limits"
+        );
         ledger.tally.gaps += 1;
         self.connection.reported += missed;
         self.knows_of_loss |= ledger.volume > ledger.limits.replay_bytes;
     }
 
     /// The stream number and position in an event's ID.
-    pub(super) fn place(&mut self, id: &str, session: &SessionFacts, ledger: &Ledger) -> (u64, u64) {
-        let position = EventId::parse(id).expect("the server cannot read its own event ID").position;
-        let number = id.split('.').nth(2).and_then(|name| name[1..].parse().ok()).unwrap();
+    pub(super) fn place(
+        &mut self,
+        id: &str,
+        session: &SessionFacts,
+        ledger: &Ledger,
+    ) -> (u64, u64) {
+        let position = EventId::parse(id)
+            .expect("the server cannot read its own event ID")
+            .position;
+        let number = id
+            .split('.')
+            .nth(2)
+            .and_then(|name| name[1..].parse().ok())
+            .unwrap();
         if self.number.replace(number).is_some_and(|old| old != number) {
-            assert!(self.connection.is_forgotten, "a stream was replaced, and its client was not told");
+            assert!(
+                self.connection.is_forgotten,
+                "a stream was replaced, and its client was not told"
+            );
             assert!(self.role == Role::Listen, "a resume led to another stream");
-            assert!(ledger.may_have_dropped(self.held_at), "a listen stream was dropped within the limits");
-            assert!(session.in_doubt, "a listen stream was replaced, and the application was not told");
+            assert!(
+                ledger.may_have_dropped(self.held_at),
+                "a listen stream was dropped within the limits"
+            );
+            assert!(
+                session.in_doubt,
+                "a listen stream was replaced, and the application was not told"
+            );
             (self.history, self.furthest) = (Vec::new(), 0);
         }
         self.held_at = self.connection.sent_at;
@@ -185,24 +239,56 @@ impl Stream {
 
     pub(super) fn mark(&mut self, id: &str, position: u64) {
         if self.history.is_empty() && self.role == Role::Shared {
-            assert!(position >= self.furthest, "a GET with no cursor repeats events");
+            assert!(
+                position >= self.furthest,
+                "a GET with no cursor repeats events"
+            );
         } else {
-            assert_eq!(position, self.position(), "a connection does not open at its cursor");
+            assert_eq!(
+                position,
+                self.position(),
+                "a connection does not open at its cursor"
+            );
         }
-        self.history.push(Entry { cursor: Some(id.into()), position, item: Item::Mark });
+        self.history.push(Entry {
+            cursor: Some(id.into()),
+            position,
+            item: Item::Mark,
+        });
     }
 
     pub(super) fn add(&mut self, id: Option<(&str, u64)>, item: Item, ledger: &Ledger) {
         let (previous, connection) = (self.position(), &mut self.connection);
-        assert_eq!(connection.announced, None, "a message came before the notice of a gap");
-        let position =
-            id.map_or(previous + 1 + connection.reported - connection.skipped, |(_, position)| position);
-        assert!(position > previous, "position {position} came after {previous}");
+        assert_eq!(
+            connection.announced, None,
+            "a message came before the notice of a gap"
+        );
+        let position = id.map_or(
+            previous + 1 + connection.reported - connection.skipped,
+            |(_, position)| position,
+        );
+        assert!(
+            position > previous,
+            "position {position} came after {previous}"
+        );
         connection.skipped += position - previous - 1;
-        let Connection { skipped, reported, is_json, .. } = *connection;
-        assert!(skipped <= reported, "{skipped} messages were skipped, and {reported} reported");
+        let Connection {
+            skipped,
+            reported,
+            is_json,
+            ..
+        } = *connection;
+        assert!(
+            skipped <= reported,
+            "{skipped} messages were skipped, and {reported} reported"
+        );
 
-        let earlier = || self.history.iter().map(|entry| entry.item).filter(|item| *item != Item::Mark);
+        let earlier = || {
+            self.history
+                .iter()
+                .map(|entry| entry.item)
+                .filter(|item| *item != Item::Mark)
+        };
         let lost = position - 1 - earlier().count() as u64;
         let progress_of = |call| {
             earlier().filter_map(move |item| match item {
@@ -211,21 +297,30 @@ impl Stream {
             })
         };
         if let Item::Progress(call, _) | Item::Outcome { call, .. } = item {
-            let ended =
-                earlier().any(|item| matches!(item, Item::Outcome { call: other, .. } if other == call));
+            let ended = earlier()
+                .any(|item| matches!(item, Item::Outcome { call: other, .. } if other == call));
             assert!(!ended, "{item:?} came after the call's outcome");
         }
         match item {
             Item::Progress(call, number) => {
-                assert!(progress_of(call).all(|other| other < number), "{item:?} is out of order");
+                assert!(
+                    progress_of(call).all(|other| other < number),
+                    "{item:?} is out of order"
+                );
                 assert!(
                     number - 1 - progress_of(call).count() as u64 <= lost,
                     "{item:?} follows a silent loss"
                 );
             }
-            Item::Outcome { call, from_handler: true } if self.takes_events => {
+            Item::Outcome {
+                call,
+                from_handler: true,
+            } if self.takes_events => {
                 let missing = ledger.calls[call].emitted - progress_of(call).count() as u64;
-                assert!(missing <= lost, "call {call} lost {missing} messages, and {lost} were reported");
+                assert!(
+                    missing <= lost,
+                    "call {call} lost {missing} messages, and {lost} were reported"
+                );
                 if self.role == Role::Call && self.calls.len() == 1 && !is_json {
                     assert_eq!(skipped, reported, "more was reported missing than was");
                     assert!(
@@ -235,7 +330,8 @@ impl Stream {
                 }
             }
             Item::Note(number) => {
-                let in_order = earlier().all(|item| !matches!(item, Item::Note(other) if other >= number));
+                let in_order =
+                    earlier().all(|item| !matches!(item, Item::Note(other) if other >= number));
                 assert!(in_order, "{item:?} is out of order");
                 // Notes are dropped oldest first, so every gap lies before one that is alone in its queue.
                 assert!(
@@ -246,10 +342,16 @@ impl Stream {
             _ => {}
         }
         if let Item::Outcome { call, .. } = item {
-            self.calls.iter_mut().for_each(|expected| expected.finished |= expected.index == call);
+            self.calls
+                .iter_mut()
+                .for_each(|expected| expected.finished |= expected.index == call);
         }
         self.furthest = self.furthest.max(id.map_or(0, |_| position));
-        self.history.push(Entry { cursor: id.map(|(id, _)| id.into()), position, item });
+        self.history.push(Entry {
+            cursor: id.map(|(id, _)| id.into()),
+            position,
+            item,
+        });
     }
 
     fn unfinished(&self, ledger: &Ledger) -> Option<usize> {
@@ -263,22 +365,39 @@ impl Stream {
     /// The response has ended cleanly.
     pub(super) fn end(&mut self, ledger: &Ledger) {
         if self.role == Role::Call && self.cursor().is_none() && !ledger.has_released {
-            assert_eq!(self.unfinished(ledger), None, "a response ended with no outcome and no cursor");
+            assert_eq!(
+                self.unfinished(ledger),
+                None,
+                "a response ended with no outcome and no cursor"
+            );
         }
     }
 
     pub(super) fn nothing_follows(&mut self, ledger: &Ledger) {
-        assert!(self.role == Role::Call && self.position() >= self.furthest, "204, where something follows");
-        assert!(self.knows_of_loss || self.unfinished(ledger).is_none(), "204, where an outcome is owed");
+        assert!(
+            self.role == Role::Call && self.position() >= self.furthest,
+            "204, where something follows"
+        );
+        assert!(
+            self.knows_of_loss || self.unfinished(ledger).is_none(),
+            "204, where an outcome is owed"
+        );
         self.is_over = true;
     }
 
     pub(super) fn is_gone(&mut self, session_ended: bool, ledger: &Ledger) {
         // All that a cancelled call sent may have been trimmed.
-        let cancelled = self.calls.iter().any(|call| ledger.calls[call.index].cancelled_by_client);
-        let dropped = ledger.may_have_dropped(self.held_at) || cancelled && ledger.may_have_trimmed();
+        let cancelled = self
+            .calls
+            .iter()
+            .any(|call| ledger.calls[call.index].cancelled_by_client);
+        let dropped =
+            ledger.may_have_dropped(self.held_at) || cancelled && ledger.may_have_trimmed();
         let explained = self.role == Role::Call && (dropped || session_ended);
-        assert!(explained || self.connection.is_foreign, "a stream is gone within the limits");
+        assert!(
+            explained || self.connection.is_foreign,
+            "a stream is gone within the limits"
+        );
         (self.is_over, self.knows_of_loss) = (true, true);
     }
 
@@ -293,9 +412,15 @@ impl Stream {
             && !self.calls.is_empty()
             && !self.calls.iter().any(|call| gathering(call.index))
         {
-            assert!(self.is_over, "a call's stream neither ends nor is refused, so its client would loop");
+            assert!(
+                self.is_over,
+                "a call's stream neither ends nor is refused, so its client would loop"
+            );
         }
         let unfinished = self.unfinished(ledger).filter(|&call| !gathering(call));
-        assert!(self.knows_of_loss || unfinished.is_none(), "call {unfinished:?} has no outcome");
+        assert!(
+            self.knows_of_loss || unfinished.is_none(),
+            "call {unfinished:?} has no outcome"
+        );
     }
 }

@@ -32,13 +32,21 @@ impl Connection {
             // `redis` uses the process's provider, and would panic if several are built in and none is chosen.
             let _ = rustls::crypto::ring::default_provider().install_default();
         }
-        let client =
-            Client::open(info.set_tcp_settings(TcpSettings::default().set_nodelay(true))).map_err(invalid)?;
-        Ok(Self { client, open: None, checked: Instant::now() })
+        let client = Client::open(info.set_tcp_settings(TcpSettings::default().set_nodelay(true)))
+            .map_err(invalid)?;
+        Ok(Self {
+            client,
+            open: None,
+            checked: Instant::now(),
+        })
     }
 
     pub(super) fn another(&self) -> Self {
-        Self { client: self.client.clone(), open: None, checked: Instant::now() }
+        Self {
+            client: self.client.clone(),
+            open: None,
+            checked: Instant::now(),
+        }
     }
 
     pub(super) fn database(&self) -> i64 {
@@ -75,15 +83,18 @@ impl Connection {
     }
 
     fn check(&self, mut connection: redis::Connection) -> io::Result<redis::Connection> {
-        let hello: HashMap<String, Value> =
-            redis::cmd("HELLO").query(&mut connection).map_err(|error| self.blame(error))?;
+        let hello: HashMap<String, Value> = redis::cmd("HELLO")
+            .query(&mut connection)
+            .map_err(|error| self.blame(error))?;
         let field = |name| String::from_redis_value_ref(hello.get(name)?).ok();
         match (field("mode").as_deref(), field("role").as_deref()) {
             // A cluster of one shard would work, until a commit had sessions in two slots.
-            (Some(mode @ ("cluster" | "sentinel")), _) => {
-                Err(self.blame(format!("it is in {mode} mode: give the address of a standalone primary")))
+            (Some(mode @ ("cluster" | "sentinel")), _) => Err(self.blame(format!(
+                "it is in {mode} mode: give the address of a standalone primary"
+            ))),
+            (_, Some("replica")) => {
+                Err(self.blame("it is a replica: give the address of the primary"))
             }
-            (_, Some("replica")) => Err(self.blame("it is a replica: give the address of the primary")),
             _ => Ok(connection),
         }
     }
@@ -93,7 +104,9 @@ impl Connection {
         mut connection: redis::Connection,
         commands: &Pipeline,
     ) -> io::Result<T> {
-        let reply = commands.query(&mut connection).map_err(|error| self.blame(error))?;
+        let reply = commands
+            .query(&mut connection)
+            .map_err(|error| self.blame(error))?;
         self.put_back(connection);
         Ok(reply)
     }
@@ -103,6 +116,9 @@ impl Connection {
     }
 
     pub(super) fn blame(&self, error: impl std::fmt::Display) -> io::Error {
-        io::Error::other(format!("{}: {error}", self.client.get_connection_info().addr()))
+        io::Error::other(format!(
+            "{}: {error}",
+            self.client.get_connection_info().addr()
+        ))
     }
 }

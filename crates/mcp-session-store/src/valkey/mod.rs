@@ -12,7 +12,9 @@ use std::time::{Duration, Instant};
 
 use connection::Connection;
 use mcp_session_driver::StateKey;
-use mcp_session_driver::store::{Claim, Edit, Key, NodeId, Outcome, Peers, Renewal, Store, Verdict, Write};
+use mcp_session_driver::store::{
+    Claim, Edit, Key, NodeId, Outcome, Peers, Renewal, Store, Verdict, Write,
+};
 use redis::FromRedisValue;
 
 use crate::worker::{Worker, random};
@@ -38,7 +40,10 @@ pub struct ValkeyOptions {
 
 impl Default for ValkeyOptions {
     fn default() -> Self {
-        Self { prefix: "mcp-session:".into(), lease: Duration::from_secs(5) }
+        Self {
+            prefix: "mcp-session:".into(),
+            lease: Duration::from_secs(5),
+        }
     }
 }
 
@@ -94,7 +99,12 @@ impl Names {
     }
 
     fn channel(&self, node: Option<NodeId>) -> String {
-        format!("{}{}:{}", self.prefix, self.database, node.map_or_else(|| "all".into(), name))
+        format!(
+            "{}{}:{}",
+            self.prefix,
+            self.database,
+            node.map_or_else(|| "all".into(), name)
+        )
     }
 }
 
@@ -114,13 +124,22 @@ impl ValkeyStore {
     }
 
     /// Like [`Self::connect`], with settings.
-    pub fn connect_with(url: &str, ValkeyOptions { prefix, lease }: ValkeyOptions) -> io::Result<Self> {
+    pub fn connect_with(
+        url: &str,
+        ValkeyOptions { prefix, lease }: ValkeyOptions,
+    ) -> io::Result<Self> {
         if lease < Duration::from_millis(100) {
-            return Err(io::Error::new(io::ErrorKind::InvalidInput, "`lease` must be at least 100 ms"));
+            return Err(io::Error::new(
+                io::ErrorKind::InvalidInput,
+                "`lease` must be at least 100 ms",
+            ));
         }
         let mut connection = Connection::to(url)?;
-        let names =
-            Names { prefix, database: connection.database(), node: NodeId(u64::from_le_bytes(random()?)) };
+        let names = Names {
+            prefix,
+            database: connection.database(),
+            node: NodeId(u64::from_le_bytes(random()?)),
+        };
         let state_key = share_key(&mut connection, &names, lease)?;
         let peers = peers::PubSub::start(&connection, names.clone(), lease)?;
         let sessions = Sessions {
@@ -131,7 +150,11 @@ impl ValkeyStore {
             patient_until: Instant::now(),
             has_leased: false,
         };
-        Ok(Self { worker: Worker::start(sessions)?, peers, state_key })
+        Ok(Self {
+            worker: Worker::start(sessions)?,
+            peers,
+            state_key,
+        })
     }
 }
 
@@ -140,8 +163,13 @@ impl ValkeyStore {
 fn share_key(connection: &mut Connection, names: &Names, lease: Duration) -> io::Result<StateKey> {
     let (key, started) = (names.state_key(), Instant::now());
     loop {
-        let (shared, (_, nodes)): (Option<Vec<u8>>, (String, u64)) =
-            connection.query(redis::pipe().get(&key).cmd("PUBSUB").arg("NUMSUB").arg(names.channel(None)))?;
+        let (shared, (_, nodes)): (Option<Vec<u8>>, (String, u64)) = connection.query(
+            redis::pipe()
+                .get(&key)
+                .cmd("PUBSUB")
+                .arg("NUMSUB")
+                .arg(names.channel(None)),
+        )?;
         if let Some(shared) = shared {
             return shared
                 .try_into()
@@ -181,13 +209,17 @@ impl Store for ValkeyStore {
 
 impl std::fmt::Debug for ValkeyStore {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("ValkeyStore").field("node", &self.peers.node()).finish_non_exhaustive()
+        f.debug_struct("ValkeyStore")
+            .field("node", &self.peers.node())
+            .finish_non_exhaustive()
     }
 }
 
 impl Sessions {
     fn query<T: FromRedisValue>(&mut self, commands: &redis::Pipeline) -> io::Result<T> {
-        self.connection.query(commands).inspect_err(|_| self.be_patient())
+        self.connection
+            .query(commands)
+            .inspect_err(|_| self.be_patient())
     }
 
     fn be_patient(&mut self) {
@@ -213,30 +245,51 @@ impl Sessions {
         if lapsed {
             self.be_patient();
         }
-        Ok(Renewal { term: self.lease, lapsed })
+        Ok(Renewal {
+            term: self.lease,
+            lapsed,
+        })
     }
 
     fn claim(&mut self, keys: &[Key]) -> io::Result<Vec<Claim>> {
         let (node, mut commands) = (name(self.names.node), redis::pipe());
         for keys in keys.chunks(SCRIPT_KEYS) {
-            self.eval(&mut commands, include_str!("claim.lua"), keys.iter().copied());
-            commands.arg(self.names.leases()).arg(Instant::now() >= self.patient_until);
+            self.eval(
+                &mut commands,
+                include_str!("claim.lua"),
+                keys.iter().copied(),
+            );
+            commands
+                .arg(self.names.leases())
+                .arg(Instant::now() >= self.patient_until);
         }
-        let claim =
-            |(owner, token, sequence, pieces): (String, u64, u64, Vec<Vec<u8>>)| match u64::from_str_radix(
-                &owner, 16,
-            ) {
-                Ok(_) if owner == node => Claim::Granted { token, sequence, bytes: pieces.concat() },
+        let claim = |(owner, token, sequence, pieces): (String, u64, u64, Vec<Vec<u8>>)| {
+            match u64::from_str_radix(&owner, 16) {
+                Ok(_) if owner == node => Claim::Granted {
+                    token,
+                    sequence,
+                    bytes: pieces.concat(),
+                },
                 Ok(owner) => Claim::HeldBy(NodeId(owner)),
                 Err(_) => Claim::Absent,
-            };
-        Ok(self.query::<Vec<Vec<_>>>(&commands)?.into_iter().flatten().map(claim).collect())
+            }
+        };
+        Ok(self
+            .query::<Vec<Vec<_>>>(&commands)?
+            .into_iter()
+            .flatten()
+            .map(claim)
+            .collect())
     }
 
     fn commit(&mut self, writes: &[Write]) -> io::Result<Vec<Verdict>> {
         let mut commands = redis::pipe();
         for writes in writes.chunks(SCRIPT_KEYS) {
-            self.eval(&mut commands, include_str!("commit.lua"), writes.iter().map(|write| write.key));
+            self.eval(
+                &mut commands,
+                include_str!("commit.lua"),
+                writes.iter().map(|write| write.key),
+            );
             for write in writes {
                 let edit = match &write.edit {
                     Edit::Replace(bytes) => ("replace", &bytes[..]),
@@ -248,12 +301,28 @@ impl Sessions {
                 commands.arg((write.token, write.sequence, edit, keep_for, write.release));
             }
         }
-        let verdict = |stored| if stored { Verdict::Stored } else { Verdict::Fenced };
-        Ok(self.query::<Vec<Vec<bool>>>(&commands)?.into_iter().flatten().map(verdict).collect())
+        let verdict = |stored| {
+            if stored {
+                Verdict::Stored
+            } else {
+                Verdict::Fenced
+            }
+        };
+        Ok(self
+            .query::<Vec<Vec<bool>>>(&commands)?
+            .into_iter()
+            .flatten()
+            .map(verdict)
+            .collect())
     }
 
     /// Starts a run of `script` on these sessions, up to and with its first argument, which is this node.
-    fn eval(&self, commands: &mut redis::Pipeline, script: &str, keys: impl ExactSizeIterator<Item = Key>) {
+    fn eval(
+        &self,
+        commands: &mut redis::Pipeline,
+        script: &str,
+        keys: impl ExactSizeIterator<Item = Key>,
+    ) {
         commands.cmd("EVAL").arg(script).arg(keys.len());
         keys.for_each(|key| _ = commands.arg(self.names.session(key)));
         commands.arg(name(self.names.node));

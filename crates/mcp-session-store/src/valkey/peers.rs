@@ -31,13 +31,20 @@ struct Outgoing {
 impl PubSub {
     /// Returns once this node is subscribed. A subscription that has no [sign of life](Self::show_life)
     /// for `silence` is made again.
-    pub(super) fn start(connection: &Connection, names: Names, silence: Duration) -> io::Result<Self> {
-        let ((outbox, queue), (arrived, inbox)) = (async_channel::unbounded(), async_channel::unbounded());
+    pub(super) fn start(
+        connection: &Connection,
+        names: Names,
+        silence: Duration,
+    ) -> io::Result<Self> {
+        let ((outbox, queue), (arrived, inbox)) =
+            (async_channel::unbounded(), async_channel::unbounded());
         let (publisher, mut subscriber) = (connection.another(), connection.another());
         let channels = [names.channel(Some(names.node)), names.channel(None)];
         let (ready, subscribed) = async_channel::bounded(1);
-        let mut publisher =
-            Publisher { listening: (publisher.checked(), BTreeSet::new()), connection: publisher };
+        let mut publisher = Publisher {
+            listening: (publisher.checked(), BTreeSet::new()),
+            connection: publisher,
+        };
         spawn(move || publisher.run(&queue))?;
         spawn(move || {
             while !arrived.is_closed() {
@@ -48,7 +55,11 @@ impl PubSub {
             }
         })?;
         subscribed.recv_blocking().map_err(io::Error::other)??;
-        Ok(Self { names, outbox, inbox })
+        Ok(Self {
+            names,
+            outbox,
+            inbox,
+        })
     }
 
     /// Sends this node an empty message, by the way that others' messages take.
@@ -65,7 +76,11 @@ impl Peers for PubSub {
     fn send(&self, to: Option<NodeId>, message: Vec<u8>) -> Outcome<bool> {
         let (reply, outcome) = async_channel::bounded(1);
         // If the thread is gone, so is `reply`, and the outcome says so.
-        let _ = self.outbox.try_send(Outgoing { channel: self.names.channel(to), message, reply });
+        let _ = self.outbox.try_send(Outgoing {
+            channel: self.names.channel(to),
+            message,
+            reply,
+        });
         outcome_of(outcome)
     }
 
@@ -90,15 +105,22 @@ struct Publisher {
 impl Publisher {
     fn run(&mut self, queue: &Receiver<Outgoing>) {
         while let Ok(first) = queue.recv_blocking() {
-            let mut waiting = std::iter::once(first).chain(std::iter::from_fn(|| queue.try_recv().ok()));
+            let mut waiting =
+                std::iter::once(first).chain(std::iter::from_fn(|| queue.try_recv().ok()));
             let mut batch: Vec<_> = waiting.by_ref().take(PIPELINE_LEN).collect();
             let Ok(open) = self.prepare(&batch) else {
                 // All of them, so that the queue does not grow while the server is down.
-                batch.into_iter().chain(waiting).for_each(Outgoing::reached_nobody);
+                batch
+                    .into_iter()
+                    .chain(waiting)
+                    .for_each(Outgoing::reached_nobody);
                 continue;
             };
-            let is_unheard = |outgoing: &mut Outgoing| !self.listening.1.contains(&outgoing.channel);
-            batch.extract_if(.., is_unheard).for_each(Outgoing::reached_nobody);
+            let is_unheard =
+                |outgoing: &mut Outgoing| !self.listening.1.contains(&outgoing.channel);
+            batch
+                .extract_if(.., is_unheard)
+                .for_each(Outgoing::reached_nobody);
             self.publish(open, batch);
         }
     }
@@ -112,12 +134,21 @@ impl Publisher {
             listening.clear();
         }
         let channels = batch.iter().map(|outgoing| &outgoing.channel);
-        let unknown: BTreeSet<_> = channels.filter(|channel| !listening.contains(*channel)).collect();
+        let unknown: BTreeSet<_> = channels
+            .filter(|channel| !listening.contains(*channel))
+            .collect();
         if !unknown.is_empty() {
-            let counts =
-                redis::cmd("PUBSUB").arg("NUMSUB").arg(unknown).query::<Vec<(String, u64)>>(&mut open);
+            let counts = redis::cmd("PUBSUB")
+                .arg("NUMSUB")
+                .arg(unknown)
+                .query::<Vec<(String, u64)>>(&mut open);
             let counts = counts.map_err(|error| self.connection.blame(error))?;
-            listening.extend(counts.into_iter().filter(|(_, count)| *count > 0).map(|(channel, _)| channel));
+            listening.extend(
+                counts
+                    .into_iter()
+                    .filter(|(_, count)| *count > 0)
+                    .map(|(channel, _)| channel),
+            );
         }
         Ok(open)
     }
@@ -127,7 +158,9 @@ impl Publisher {
             return self.connection.put_back(open);
         }
         let mut commands = redis::pipe();
-        batch.iter().for_each(|outgoing| _ = commands.publish(&outgoing.channel, &outgoing.message));
+        batch
+            .iter()
+            .for_each(|outgoing| _ = commands.publish(&outgoing.channel, &outgoing.message));
         let receivers = self.connection.query_on::<Vec<u64>>(open, &commands);
         for (index, Outgoing { reply, .. }) in batch.into_iter().enumerate() {
             let _ = reply.try_send(match &receivers {
@@ -153,13 +186,22 @@ fn listen(
 ) -> io::Result<()> {
     let (mut open, blame) = (connection.take()?, |error| connection.blame(error));
     let mut subscription = open.as_pubsub();
-    channels.iter().try_for_each(|channel| subscription.subscribe(channel)).map_err(blame)?;
-    subscription.set_read_timeout(Some(silence)).map_err(blame)?;
+    channels
+        .iter()
+        .try_for_each(|channel| subscription.subscribe(channel))
+        .map_err(blame)?;
+    subscription
+        .set_read_timeout(Some(silence))
+        .map_err(blame)?;
     let _ = ready.try_send(Ok(()));
     // Other messages do not count: a replica has them too.
     let mut last_sign = Instant::now();
     while !arrived.is_closed() && last_sign.elapsed() < silence {
-        match subscription.get_message().map_err(blame)?.get_payload_bytes() {
+        match subscription
+            .get_message()
+            .map_err(blame)?
+            .get_payload_bytes()
+        {
             [] => last_sign = Instant::now(),
             message => _ = arrived.try_send(message.to_vec()),
         }

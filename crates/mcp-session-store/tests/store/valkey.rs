@@ -34,10 +34,14 @@ fn valkey_keeps_the_contract() {
 #[ignore = "needs valkey-server"]
 fn a_session_is_taken_only_after_its_owners_lease_and_then_the_old_owner_is_fenced() {
     let valkey = Valkey::start();
-    let [steady, stalled] = [HOUR, Duration::from_millis(100)].map(|lease| node(&valkey.url(), lease));
+    let [steady, stalled] =
+        [HOUR, Duration::from_millis(100)].map(|lease| node(&valkey.url(), lease));
     commit(&steady, [create(1, b"steady")]);
     commit(&stalled, [create(2, b"taken"), create(3, b"left alone")]);
-    assert_eq!(claim(&stalled, 1), Claim::HeldBy(steady.peers().unwrap().node()));
+    assert_eq!(
+        claim(&stalled, 1),
+        Claim::HeldBy(steady.peers().unwrap().node())
+    );
 
     eventually(|| matches!(claim(&steady, 2), Claim::Granted { .. }));
     assert!(block_on(stalled.renew()).unwrap().lapsed);
@@ -56,7 +60,10 @@ fn a_damaged_key_fails_only_its_own_session() {
     commit(&store, [1, 2, 3].map(|key| create(key, b"x")));
     valkey.command(&format!("SET mcp-session:session:{:032x} nonsense", 1));
     valkey.command(&format!("HDEL mcp-session:session:{:032x} 1", 2));
-    let verdicts = commit(&store, [1, 3].map(|key| write(key, 0, 2, Edit::Append(b"y".into()))));
+    let verdicts = commit(
+        &store,
+        [1, 3].map(|key| write(key, 0, 2, Edit::Append(b"y".into()))),
+    );
     assert_eq!(verdicts, [Verdict::Fenced, Verdict::Stored]);
     assert_eq!(
         (claim(&store, 1), granted(&store, 2).2, granted(&store, 3).2),
@@ -69,13 +76,23 @@ fn a_damaged_key_fails_only_its_own_session() {
 fn an_error_names_the_server_and_not_the_password() {
     let mut valkey = Valkey::start();
     valkey.kill();
-    let error = ValkeyStore::connect(&valkey.url().replace("//", "//user:secret@")).unwrap_err().to_string();
-    assert!(error.contains("127.0.0.1") && !error.contains("secret"), "{error}");
+    let error = ValkeyStore::connect(&valkey.url().replace("//", "//user:secret@"))
+        .unwrap_err()
+        .to_string();
+    assert!(
+        error.contains("127.0.0.1") && !error.contains("secret"),
+        "{error}"
+    );
 }
 
 /// Whether the message may have reached `to`.
 fn send(from: &ValkeyStore, to: &ValkeyStore, message: &str) -> bool {
-    block_on(from.peers().unwrap().send(Some(to.peers().unwrap().node()), message.into())).unwrap_or(true)
+    block_on(
+        from.peers()
+            .unwrap()
+            .send(Some(to.peers().unwrap().node()), message.into()),
+    )
+    .unwrap_or(true)
 }
 
 /// Keeps both nodes alive and sends `message` until `to` has one, which it gives.
@@ -84,11 +101,17 @@ fn first_to_arrive(from: &ValkeyStore, to: &ValkeyStore, message: &str) -> Strin
     let mut next = to.peers().unwrap().receive();
     let mut arrived = Poll::Pending;
     eventually(|| {
-        let _ = (block_on(from.renew()), block_on(to.renew()), send(from, to, message));
+        let _ = (
+            block_on(from.renew()),
+            block_on(to.renew()),
+            send(from, to, message),
+        );
         arrived = next.as_mut().poll(&mut Context::from_waker(Waker::noop()));
         arrived.is_ready()
     });
-    let Poll::Ready(Some(message)) = arrived else { panic!("the store has been dropped") };
+    let Poll::Ready(Some(message)) = arrived else {
+        panic!("the store has been dropped")
+    };
     String::from_utf8(message).unwrap()
 }
 
@@ -96,20 +119,29 @@ fn first_to_arrive(from: &ValkeyStore, to: &ValkeyStore, message: &str) -> Strin
 #[ignore = "needs valkey-server"]
 fn the_acl_in_the_manual_is_enough_and_a_wrong_password_is_not_quoted() {
     let valkey = Valkey::start();
-    valkey.command("ACL SETUSER mcp on >p@ss ~mcp-session:* resetchannels &mcp-session:* +@all -@dangerous");
+    valkey.command(
+        "ACL SETUSER mcp on >p@ss ~mcp-session:* resetchannels &mcp-session:* +@all -@dangerous",
+    );
     let url = |password| format!("redis://mcp:{password}@127.0.0.1:{}/3", valkey.port());
     keeps_the_contract(|| ValkeyStore::connect(&url("p%40ss")).unwrap());
     let [first, second] = [(); 2].map(|()| node(&url("p%40ss"), HOUR));
     assert_eq!(first_to_arrive(&first, &second, "heard"), "heard");
 
-    let error = ValkeyStore::connect(&url("secret")).unwrap_err().to_string();
-    assert!(error.contains("WRONGPASS") && !error.contains("secret"), "{error}");
+    let error = ValkeyStore::connect(&url("secret"))
+        .unwrap_err()
+        .to_string();
+    assert!(
+        error.contains("WRONGPASS") && !error.contains("secret"),
+        "{error}"
+    );
 }
 
 #[test]
 #[ignore = "needs valkey-server"]
 fn a_cluster_is_refused_at_the_start() {
-    let error = ValkeyStore::connect(&Valkey::start_as_cluster().url()).unwrap_err().to_string();
+    let error = ValkeyStore::connect(&Valkey::start_as_cluster().url())
+        .unwrap_err()
+        .to_string();
     assert!(error.contains("cluster mode"), "{error}");
 }
 
@@ -124,7 +156,10 @@ fn a_node_that_starts_after_the_server_lost_its_data_gets_the_running_nodes_key(
         let starting = scope.spawn(|| ValkeyStore::connect(&valkey.url()).unwrap());
         eventually(|| valkey.command("INFO commandstats").contains("cmdstat_get:"));
         block_on(running.renew()).unwrap();
-        assert_eq!(starting.join().unwrap().state_key().0, running.state_key().0);
+        assert_eq!(
+            starting.join().unwrap().state_key().0,
+            running.state_key().0
+        );
     });
 }
 
@@ -134,10 +169,13 @@ fn name_for(port: Arc<AtomicU16>) -> String {
     let url = format!("redis://{}", listener.local_addr().unwrap());
     thread::spawn(move || {
         for client in listener.incoming().flatten() {
-            let Ok(server) = TcpStream::connect(("127.0.0.1", port.load(Ordering::SeqCst))) else { return };
-            for (mut from, mut to) in
-                [(client.try_clone().unwrap(), server.try_clone().unwrap()), (server, client)]
-            {
+            let Ok(server) = TcpStream::connect(("127.0.0.1", port.load(Ordering::SeqCst))) else {
+                return;
+            };
+            for (mut from, mut to) in [
+                (client.try_clone().unwrap(), server.try_clone().unwrap()),
+                (server, client),
+            ] {
                 thread::spawn(move || (io::copy(&mut from, &mut to), to.shutdown(Shutdown::Both)));
             }
         }
@@ -154,23 +192,39 @@ fn after_a_fail_over_nodes_meet_on_the_new_primary_and_what_reached_nobody_does_
     // Its lease is so long that it stays subscribed to the old primary.
     let neighbour = node(&old.url(), HOUR);
     let witness = node(&old.url(), HOUR);
-    assert_eq!(first_to_arrive(&left_behind, &witness, "connected"), "connected");
+    assert_eq!(
+        first_to_arrive(&left_behind, &witness, "connected"),
+        "connected"
+    );
 
     new.command("CONFIG SET repl-diskless-sync-delay 0");
     old.command(&format!("REPLICAOF 127.0.0.1 {}", new.port()));
     let moved = node(&new.url(), HOUR);
     eventually(|| {
         let _ = block_on(left_behind.renew());
-        old.command("INFO replication").contains("master_link_status:up")
+        old.command("INFO replication")
+            .contains("master_link_status:up")
     });
     // A replica passes this on to its subscribers, whom the primary does not count.
-    assert!(!send(&moved, &left_behind, "safe to repeat") && !send(&moved, &neighbour, "safe to repeat"));
+    assert!(
+        !send(&moved, &left_behind, "safe to repeat")
+            && !send(&moved, &neighbour, "safe to repeat")
+    );
     new.command("SET marker 1");
     eventually(|| old.command("EXISTS marker").starts_with(":1"));
-    old.command(&format!("PUBLISH mcp-session:0:{:016x} later", neighbour.peers().unwrap().node().0));
-    assert_eq!(block_on(neighbour.peers().unwrap().receive()).unwrap(), b"later");
+    old.command(&format!(
+        "PUBLISH mcp-session:0:{:016x} later",
+        neighbour.peers().unwrap().node().0
+    ));
+    assert_eq!(
+        block_on(neighbour.peers().unwrap().receive()).unwrap(),
+        b"later"
+    );
 
     port.store(new.port(), Ordering::SeqCst);
     assert_eq!(first_to_arrive(&moved, &left_behind, "there"), "there");
-    assert_eq!(first_to_arrive(&left_behind, &moved, "and back"), "and back");
+    assert_eq!(
+        first_to_arrive(&left_behind, &moved, "and back"),
+        "and back"
+    );
 }

@@ -2,8 +2,10 @@
 //! runner and HTTP stack, which take most of the time to compile.
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let [_, module, out]: [String; 3] =
-        std::env::args().collect::<Vec<_>>().try_into().map_err(|_| "usage: bindgen MODULE.wasm DIR")?;
+    let [_, module, out]: [String; 3] = std::env::args()
+        .collect::<Vec<_>>()
+        .try_into()
+        .map_err(|_| "usage: bindgen MODULE.wasm DIR")?;
     Ok(wasm_bindgen_cli_support::Bindgen::new()
         .input_path(module)
         .out_name("worker")

@@ -17,16 +17,27 @@ pub(crate) async fn play<R: Runtime + Default>(url: &str) -> Result<(), Error> {
 }
 
 async fn exercise<R: Runtime>(client: &Client<R>) -> Result<(), Error> {
-    let context: Value =
-        env::var("MCP_CONFORMANCE_CONTEXT").ok().and_then(|it| it.parse().ok()).unwrap_or_default();
+    let context: Value = env::var("MCP_CONFORMANCE_CONTEXT")
+        .ok()
+        .and_then(|it| it.parse().ok())
+        .unwrap_or_default();
     let tools = list(client, "tools").await?;
-    match (env::var("MCP_CONFORMANCE_SCENARIO").unwrap_or_default().as_str(), context["toolCalls"].as_array())
-    {
+    match (
+        env::var("MCP_CONFORMANCE_SCENARIO")
+            .unwrap_or_default()
+            .as_str(),
+        context["toolCalls"].as_array(),
+    ) {
         ("json-schema-ref-no-deref", _) => {}
         ("json-schema-2020-12-preservation", _) => {
-            let tool = tools.iter().find(|tool| tool["name"] == "json_schema_2020_12_tool");
+            let tool = tools
+                .iter()
+                .find(|tool| tool["name"] == "json_schema_2020_12_tool");
             client
-                .call_tool("json_schema_echo", json!({"schema": tool.map(|tool| &tool["inputSchema"])}))
+                .call_tool(
+                    "json_schema_echo",
+                    json!({"schema": tool.map(|tool| &tool["inputSchema"])}),
+                )
                 .await?;
         }
         (_, Some(calls)) => {
@@ -36,16 +47,23 @@ async fn exercise<R: Runtime>(client: &Client<R>) -> Result<(), Error> {
         }
         (_, None) => {
             for tool in &tools {
-                let arguments = fill(&tool["inputSchema"], |property| match property["type"].as_str()? {
-                    "number" | "integer" => Some(json!(2)),
-                    "string" => Some(json!("text")),
-                    _ => None,
+                let arguments = fill(&tool["inputSchema"], |property| {
+                    match property["type"].as_str()? {
+                        "number" | "integer" => Some(json!(2)),
+                        "string" => Some(json!("text")),
+                        _ => None,
+                    }
                 });
-                client.call_tool(tool["name"].as_str().unwrap_or_default(), arguments).await?;
+                client
+                    .call_tool(tool["name"].as_str().unwrap_or_default(), arguments)
+                    .await?;
             }
         }
     }
-    for (kind, method, key) in [("resources", "resources/read", "uri"), ("prompts", "prompts/get", "name")] {
+    for (kind, method, key) in [
+        ("resources", "resources/read", "uri"),
+        ("prompts", "prompts/get", "name"),
+    ] {
         if client.server().capabilities().get(kind).is_some() {
             for item in list(client, kind).await? {
                 client.request(method, json!({key: item[key]})).await?;
@@ -57,7 +75,11 @@ async fn exercise<R: Runtime>(client: &Client<R>) -> Result<(), Error> {
 
 async fn list<R: Runtime>(client: &Client<R>, kind: &str) -> Result<Vec<Value>, Error> {
     let page = client.request(&format!("{kind}/list"), ()).await?;
-    Ok(page.json().get(kind).and_then(|items| items.parse().ok()).unwrap_or_default())
+    Ok(page
+        .json()
+        .get(kind)
+        .and_then(|items| items.parse().ok())
+        .unwrap_or_default())
 }
 
 /// Plays a user who accepts each form as it is shown, with its defaults.
@@ -65,18 +87,22 @@ fn answer(request: &ServerRequest) -> Result<Value, RpcError> {
     let params: Value = request.params().parse().map_err(RpcError::invalid_params)?;
     match request.method() {
         "elicitation/create" => {
-            let content = fill(&params["requestedSchema"], |property| property.get("default").cloned());
+            let content = fill(&params["requestedSchema"], |property| {
+                property.get("default").cloned()
+            });
             Ok(json!({"action": "accept", "content": content}))
         }
         "roots/list" => Ok(json!({"roots": []})),
-        "sampling/createMessage" => {
-            Ok(json!({"role": "assistant", "model": "none", "content": {"type": "text", "text": "text"}}))
-        }
+        "sampling/createMessage" => Ok(
+            json!({"role": "assistant", "model": "none", "content": {"type": "text", "text": "text"}}),
+        ),
         method => Err(RpcError::method_not_found(method)),
     }
 }
 
 fn fill(schema: &Value, value_for: impl Fn(&Value) -> Option<Value>) -> Value {
     let properties = schema["properties"].as_object().into_iter().flatten();
-    properties.filter_map(|(name, property)| Some((name.clone(), value_for(property)?))).collect()
+    properties
+        .filter_map(|(name, property)| Some((name.clone(), value_for(property)?)))
+        .collect()
 }

@@ -21,7 +21,13 @@ struct Arguments {
     #[arg(long, value_enum, default_value = "tokio", global = true)]
     runtime: everything::Runtime,
     /// What to log, such as `debug`
-    #[arg(long, value_name = "FILTER", env = "RUST_LOG", default_value = "info", global = true)]
+    #[arg(
+        long,
+        value_name = "FILTER",
+        env = "RUST_LOG",
+        default_value = "info",
+        global = true
+    )]
     log: Targets,
     #[command(subcommand)]
     command: Command,
@@ -59,12 +65,21 @@ fn revision(name: &str) -> Result<Version, &'static str> {
 }
 
 fn header(line: &str) -> Result<(String, String), &'static str> {
-    line.split_once(':').map(|(name, value)| (name.into(), value.into())).ok_or("write it as `NAME: VALUE`")
+    line.split_once(':')
+        .map(|(name, value)| (name.into(), value.into()))
+        .ok_or("write it as `NAME: VALUE`")
 }
 
 fn main() -> std::io::Result<ExitCode> {
-    let Arguments { runtime, log, command } = Arguments::parse();
-    tracing_subscriber::registry().with(fmt::layer().with_writer(std::io::stderr)).with(log).init();
+    let Arguments {
+        runtime,
+        log,
+        command,
+    } = Arguments::parse();
+    tracing_subscriber::registry()
+        .with(fmt::layer().with_writer(std::io::stderr))
+        .with(log)
+        .init();
     let outcome = match runtime {
         everything::Runtime::Tokio => tokio::runtime::Builder::new_current_thread()
             .enable_all()
@@ -73,7 +88,9 @@ fn main() -> std::io::Result<ExitCode> {
         everything::Runtime::Smol => smol::block_on(run::<Smol>(command)),
         everything::Runtime::Std => mcp_session_std::block_on(run::<Threads>(command)),
     };
-    let Err(error) = outcome else { return Ok(ExitCode::SUCCESS) };
+    let Err(error) = outcome else {
+        return Ok(ExitCode::SUCCESS);
+    };
     let mut report = error.rpc().map_or_else(|| json!({}), |error| json!(error));
     report["message"] = error.to_string().into();
     report["may_have_run"] = error.may_have_run().into();
@@ -84,9 +101,17 @@ fn main() -> std::io::Result<ExitCode> {
 async fn run<R: Runtime + Default>(command: Command) -> Result<(), Error> {
     match command {
         Command::Conformance { url } => conformance::play::<R>(&url).await,
-        Command::Call { revision, sse, header, tool, arguments, url, program } => {
-            let arguments =
-                Json::new(&arguments).map_err(|fault| Error::Invalid(format!("ARGS_JSON: {fault}")))?;
+        Command::Call {
+            revision,
+            sse,
+            header,
+            tool,
+            arguments,
+            url,
+            program,
+        } => {
+            let arguments = Json::new(&arguments)
+                .map_err(|fault| Error::Invalid(format!("ARGS_JSON: {fault}")))?;
             let options = Options::new()
                 .client_info("everything-client", env!("CARGO_PKG_VERSION"))
                 .configure(|config| {
@@ -101,13 +126,19 @@ async fn run<R: Runtime + Default>(command: Command) -> Result<(), Error> {
                     Client::spawn(command, options).await?
                 }
             };
-            eprintln!("speaking {:?} at {}", client.server().dialect(), client.server().version());
+            eprintln!(
+                "speaking {:?} at {}",
+                client.server().dialect(),
+                client.server().version()
+            );
             let outcome = client
-                .call_tool_with_progress(&tool, arguments, |step| print("progress", step.progress()))
+                .call_tool_with_progress(&tool, arguments, |step| {
+                    print("progress", step.progress())
+                })
                 .await;
             // In valid JSON a line break can only be white space.
-            let outcome =
-                outcome.map(|reply| print("result", reply.json().text().replace(['\r', '\n'], " ")));
+            let outcome = outcome
+                .map(|reply| print("result", reply.json().text().replace(['\r', '\n'], " ")));
             client.close().await;
             outcome
         }

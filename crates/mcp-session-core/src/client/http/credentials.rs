@@ -43,18 +43,32 @@ impl Credentials {
             if RESERVED.contains(&name.as_str()) {
                 return Err(invalid("is the client's to set"));
             }
-            let value = HeaderValue::try_from(value.trim()).map_err(|_| invalid("has an invalid value"))?;
-            headers.try_append(name, value).map_err(|_| invalid("is one too many"))?;
+            let value =
+                HeaderValue::try_from(value.trim()).map_err(|_| invalid("has an invalid value"))?;
+            headers
+                .try_append(name, value)
+                .map_err(|_| invalid("is one too many"))?;
         }
-        headers.entry(header::USER_AGENT).or_insert(HeaderValue::from_static(crate::client::USER_AGENT));
+        headers
+            .entry(header::USER_AGENT)
+            .or_insert(HeaderValue::from_static(crate::client::USER_AGENT));
         // With no word on this, a server may choose any coding (RFC 9110, section 12.5.3).
-        headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
-        Ok(Self { headers, cookies: BTreeMap::new(), token_number: 0, awaits_token: false })
+        headers.insert(
+            header::ACCEPT_ENCODING,
+            HeaderValue::from_static("identity"),
+        );
+        Ok(Self {
+            headers,
+            cookies: BTreeMap::new(),
+            token_number: 0,
+            awaits_token: false,
+        })
     }
 
     pub(super) fn set_token(&mut self, token: &str) -> Result<(), Error> {
-        let value = HeaderValue::try_from(format!("Bearer {}", token.trim()))
-            .map_err(|_| Error::Invalid("the token has characters that a header cannot hold".into()))?;
+        let value = HeaderValue::try_from(format!("Bearer {}", token.trim())).map_err(|_| {
+            Error::Invalid("the token has characters that a header cannot hold".into())
+        })?;
         self.headers.insert(header::AUTHORIZATION, value);
         Ok(())
     }
@@ -65,9 +79,16 @@ impl Credentials {
             headers.append(name, value.clone());
         }
         if !self.cookies.is_empty() {
-            let own = self.headers.get(header::COOKIE).and_then(|own| own.to_str().ok()).map(str::to_owned);
-            let pairs =
-                own.into_iter().chain(self.cookies.iter().map(|(name, value)| format!("{name}={value}")));
+            let own = self
+                .headers
+                .get(header::COOKIE)
+                .and_then(|own| own.to_str().ok())
+                .map(str::to_owned);
+            let pairs = own.into_iter().chain(
+                self.cookies
+                    .iter()
+                    .map(|(name, value)| format!("{name}={value}")),
+            );
             if let Ok(all) = pairs.collect::<Vec<_>>().join("; ").try_into() {
                 headers.insert(header::COOKIE, all);
             }
@@ -76,22 +97,33 @@ impl Credentials {
     }
 
     pub(super) fn keep_cookies(&mut self, response: &HeaderMap, now: Time) {
-        let lines =
-            response.get_all(header::SET_COOKIE).into_iter().filter(|line| line.len() <= MAX_COOKIE_BYTES);
+        let lines = response
+            .get_all(header::SET_COOKIE)
+            .into_iter()
+            .filter(|line| line.len() <= MAX_COOKIE_BYTES);
         for line in lines.filter_map(|line| line.to_str().ok()) {
-            let mut pairs = line.split(';').map(|pair| pair.split_once('=').unwrap_or_default());
-            let Some((name, value)) = pairs.next().map(|(name, value)| (name.trim(), value.trim())) else {
+            let mut pairs = line
+                .split(';')
+                .map(|pair| pair.split_once('=').unwrap_or_default());
+            let Some((name, value)) = pairs
+                .next()
+                .map(|(name, value)| (name.trim(), value.trim()))
+            else {
                 continue;
             };
             let attribute = |wanted: &str| {
-                pairs.clone().find(|(name, _)| name.trim().eq_ignore_ascii_case(wanted)).map(|it| it.1.trim())
+                pairs
+                    .clone()
+                    .find(|(name, _)| name.trim().eq_ignore_ascii_case(wanted))
+                    .map(|it| it.1.trim())
             };
             // Cookies' dates come in many shapes, and most that mean removal name the epoch.
             let is_past = |date: &str| {
                 let wait = fields::wait_until(&date.replace('-', " "), response, now);
                 wait.map_or(date.contains("1970"), |wait| wait.is_zero())
             };
-            let removed = match attribute("max-age").and_then(|seconds| seconds.parse::<i64>().ok()) {
+            let removed = match attribute("max-age").and_then(|seconds| seconds.parse::<i64>().ok())
+            {
                 Some(seconds) => seconds <= 0,
                 None => attribute("expires").is_some_and(is_past),
             };

@@ -67,7 +67,12 @@ pub(super) struct Exchange {
 }
 
 impl Exchange {
-    pub(super) fn new(purpose: Purpose, route: Route, unaccepted: Option<Outgoing>, now: Time) -> Self {
+    pub(super) fn new(
+        purpose: Purpose,
+        route: Route,
+        unaccepted: Option<Outgoing>,
+        now: Time,
+    ) -> Self {
         Self {
             purpose,
             route,
@@ -88,13 +93,15 @@ impl Exchange {
 
     pub(super) fn decoder(&mut self, max_bytes: usize) -> &mut SseDecoder {
         let limit = NonZeroUsize::new(max_bytes).unwrap_or(NonZeroUsize::MIN);
-        self.events.get_or_insert_with(|| Box::new(SseDecoder::with_limit(limit)))
+        self.events
+            .get_or_insert_with(|| Box::new(SseDecoder::with_limit(limit)))
     }
 
     /// The ID of the last whole event, if the stream can be resumed from it.
     pub(super) fn cursor(&self) -> Option<&Arc<str>> {
-        let fits =
-            |id: &&Arc<str>| id.len() <= MAX_CURSOR_BYTES && !id.bytes().any(|byte| byte.is_ascii_control());
+        let fits = |id: &&Arc<str>| {
+            id.len() <= MAX_CURSOR_BYTES && !id.bytes().any(|byte| byte.is_ascii_control())
+        };
         self.events
             .as_ref()?
             .last_event_id()
@@ -104,25 +111,38 @@ impl Exchange {
 
     /// Whether it is an open standing stream that has no cursor to come back with.
     pub(super) fn reopens_with_a_gap(&self) -> bool {
-        matches!(self.purpose, Purpose::Listen | Purpose::Message(Class::Subscription))
-            && matches!(self.reading, Reading::Events)
+        matches!(
+            self.purpose,
+            Purpose::Listen | Purpose::Message(Class::Subscription)
+        ) && matches!(self.reading, Reading::Events)
             && self.cursor().is_none()
     }
 
     /// Whether a JSON-RPC response comes on this exchange.
     pub(super) fn carries_response(&self) -> bool {
-        matches!(self.purpose, Purpose::Message(Class::Call | Class::Handshake | Class::Subscription))
-            && self.route.dialect != Dialect::HttpSse
+        matches!(
+            self.purpose,
+            Purpose::Message(Class::Call | Class::Handshake | Class::Subscription)
+        ) && self.route.dialect != Dialect::HttpSse
     }
 
     pub(super) fn target<'a>(&'a self, url: &'a Uri, endpoint: Option<&'a Uri>) -> &'a Uri {
         let endpoint = endpoint.filter(|_| self.unaccepted.is_some());
-        self.redirect.as_ref().map(|(target, _)| target).or(endpoint).unwrap_or(url)
+        self.redirect
+            .as_ref()
+            .map(|(target, _)| target)
+            .or(endpoint)
+            .unwrap_or(url)
     }
 }
 
 impl Client {
-    pub(super) fn open_exchange(&mut self, serial: Serial, purpose: Purpose, message: Option<Outgoing>) {
+    pub(super) fn open_exchange(
+        &mut self,
+        serial: Serial,
+        purpose: Purpose,
+        message: Option<Outgoing>,
+    ) {
         let exchange = Exchange::new(purpose, self.route.clone(), message, self.protocol.now);
         self.exchanges.insert(serial, Box::new(exchange));
         self.launch(serial);
@@ -130,8 +150,11 @@ impl Client {
 
     /// Starts the exchange's next request, unless it must be held.
     pub(super) fn launch(&mut self, serial: Serial) {
-        let Some(exchange) = self.exchanges.get_mut(&serial) else { return };
-        let needs_endpoint = exchange.route.dialect == Dialect::HttpSse && exchange.unaccepted.is_some();
+        let Some(exchange) = self.exchanges.get_mut(&serial) else {
+            return;
+        };
+        let needs_endpoint =
+            exchange.route.dialect == Dialect::HttpSse && exchange.unaccepted.is_some();
         if self.credentials.awaits_token || needs_endpoint && self.endpoint.is_none() {
             exchange.link = Link::Held;
             return;
@@ -147,7 +170,10 @@ impl Client {
     }
 
     pub(super) fn release_held(&mut self) {
-        let held = self.exchanges.iter().filter(|(_, exchange)| exchange.link == Link::Held);
+        let held = self
+            .exchanges
+            .iter()
+            .filter(|(_, exchange)| exchange.link == Link::Held);
         held.map(|(serial, _)| *serial)
             .collect::<Vec<_>>()
             .into_iter()
@@ -155,9 +181,17 @@ impl Client {
     }
 
     pub(super) fn transmit(&mut self, serial: Serial, id: ConnectionId) {
-        let Some(exchange) = self.exchanges.get(&serial) else { return };
-        let body = exchange.unaccepted.as_ref().map_or(&[][..], |message| &message.body);
-        match self.head(exchange).and_then(|head| framing::write(head, body).ok()) {
+        let Some(exchange) = self.exchanges.get(&serial) else {
+            return;
+        };
+        let body = exchange
+            .unaccepted
+            .as_ref()
+            .map_or(&[][..], |message| &message.body);
+        match self
+            .head(exchange)
+            .and_then(|head| framing::write(head, body).ok())
+        {
             Some((bytes, reader)) => {
                 self.pool.connections[id].reader = reader;
                 self.pool.io.push_back(Io::Send(id, bytes));
@@ -171,7 +205,9 @@ impl Client {
                 self.pool.close(id);
                 self.recover(
                     serial,
-                    Break::Bad(Error::Invalid("the request does not fit in HTTP headers".into())),
+                    Break::Bad(Error::Invalid(
+                        "the request does not fit in HTTP headers".into(),
+                    )),
                 );
             }
         }
@@ -189,18 +225,35 @@ impl Client {
         }
         if let Some(message) = &exchange.unaccepted {
             *head.method_mut() = Method::POST;
-            headers.insert(header::ACCEPT, HeaderValue::from_static("application/json, text/event-stream"));
-            headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
+            headers.insert(
+                header::ACCEPT,
+                HeaderValue::from_static("application/json, text/event-stream"),
+            );
+            headers.insert(
+                header::CONTENT_TYPE,
+                HeaderValue::from_static("application/json"),
+            );
             headers.insert(header::CONTENT_LENGTH, message.body.len().into());
             for (name, value) in &message.mirrored {
-                headers.try_insert(HeaderName::try_from(name.as_ref()).ok()?, value.try_into().ok()?).ok()?;
+                headers
+                    .try_insert(
+                        HeaderName::try_from(name.as_ref()).ok()?,
+                        value.try_into().ok()?,
+                    )
+                    .ok()?;
             }
         } else if exchange.purpose == Purpose::Delete {
             *head.method_mut() = Method::DELETE;
         } else {
-            headers.insert(header::ACCEPT, HeaderValue::from_static("text/event-stream"));
+            headers.insert(
+                header::ACCEPT,
+                HeaderValue::from_static("text/event-stream"),
+            );
             if let Some(cursor) = exchange.cursor() {
-                headers.insert(LAST_EVENT_ID, HeaderValue::from_bytes(cursor.as_bytes()).ok()?);
+                headers.insert(
+                    LAST_EVENT_ID,
+                    HeaderValue::from_bytes(cursor.as_bytes()).ok()?,
+                );
             }
         }
         *head.headers_mut() = headers;
@@ -208,11 +261,16 @@ impl Client {
     }
 
     /// Ends an exchange. If `gently`, its connection may be used again.
-    pub(super) fn remove_exchange(&mut self, serial: Serial, gently: bool) -> Option<Box<Exchange>> {
+    pub(super) fn remove_exchange(
+        &mut self,
+        serial: Serial,
+        gently: bool,
+    ) -> Option<Box<Exchange>> {
         let exchange = self.exchanges.remove(&serial)?;
         self.disconnect(exchange.link, gently);
         if exchange.purpose == Purpose::Message(Class::Control) {
-            self.protocol.undelivered_controls = self.protocol.undelivered_controls.saturating_sub(1);
+            self.protocol.undelivered_controls =
+                self.protocol.undelivered_controls.saturating_sub(1);
         }
         Some(exchange)
     }

@@ -30,12 +30,25 @@ pub(super) enum Piece {
 }
 
 /// The bytes of a request, and the reader for its response. A body's length must be in the headers.
-pub(super) fn write(head: Request<()>, body: &[u8]) -> Result<(Vec<u8>, Reader), ureq_proto::Error> {
-    let target = head.uri().path_and_query().map_or(0, |target| target.as_str().len());
+pub(super) fn write(
+    head: Request<()>,
+    body: &[u8],
+) -> Result<(Vec<u8>, Reader), ureq_proto::Error> {
+    let target = head
+        .uri()
+        .path_and_query()
+        .map_or(0, |target| target.as_str().len());
     // Room for `Host`, and for `Authorization` if the URL has a password.
-    let derived = head.uri().authority().map_or(0, |authority| authority.as_str().len() * 3) + 96;
-    let headers: usize =
-        head.headers().iter().map(|(name, value)| name.as_str().len() + value.len() + 4).sum();
+    let derived = head
+        .uri()
+        .authority()
+        .map_or(0, |authority| authority.as_str().len() * 3)
+        + 96;
+    let headers: usize = head
+        .headers()
+        .iter()
+        .map(|(name, value)| name.as_str().len() + value.len() + 4)
+        .sum();
     let mut bytes = Vec::with_capacity(target + derived + headers + body.len());
     bytes.resize(target + derived + headers, 0);
     let mut call = Call::new(head)?.proceed();
@@ -50,13 +63,20 @@ pub(super) fn write(head: Request<()>, body: &[u8]) -> Result<(Vec<u8>, Reader),
         }
         _ => None,
     };
-    Ok((bytes, Reader::Head(call.ok_or(ureq_proto::Error::OutputOverflow)?)))
+    Ok((
+        bytes,
+        Reader::Head(call.ok_or(ureq_proto::Error::OutputOverflow)?),
+    ))
 }
 
 impl Reader {
     /// Takes the next piece from the front of `input`. With `None`, what is left must be offered again,
     /// followed by more.
-    pub(super) fn read(&mut self, input: &mut &[u8], scratch: &mut [u8]) -> Result<Option<Piece>, String> {
+    pub(super) fn read(
+        &mut self,
+        input: &mut &[u8],
+        scratch: &mut [u8],
+    ) -> Result<Option<Piece>, String> {
         let broken = |fault: ureq_proto::Error| format!("broken HTTP: {fault}");
         loop {
             let window = &input[..input.len().min(MAX_HEAD_BYTES)];
@@ -84,7 +104,9 @@ impl Reader {
                 None if used > 0 => {}
                 None if input.len() < MAX_HEAD_BYTES => return Ok(None),
                 None => {
-                    return Err(format!("an HTTP head or chunk line of more than {MAX_HEAD_BYTES} bytes"));
+                    return Err(format!(
+                        "an HTTP head or chunk line of more than {MAX_HEAD_BYTES} bytes"
+                    ));
                 }
             }
         }
@@ -111,7 +133,9 @@ impl Reader {
             },
             _ => true,
         };
-        *self = Self::Ended { reusable: !must_close };
+        *self = Self::Ended {
+            reusable: !must_close,
+        };
     }
 
     /// Whether the server's closing the connection is the proper end of the response.

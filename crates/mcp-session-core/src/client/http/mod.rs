@@ -100,7 +100,10 @@ impl Client {
 
     /// Whether the connection waits for a response. If not, a [`Io::Send`] may come for it at any time.
     pub fn expects_data(&self, connection: ConnectionId) -> bool {
-        self.pool.connections.get(connection).is_some_and(|it| !matches!(it.reader, framing::Reader::Idle))
+        self.pool
+            .connections
+            .get(connection)
+            .is_some_and(|it| !matches!(it.reader, framing::Reader::Idle))
     }
 
     /// Sends a request or a notification. It ends in exactly one [`Output::Finished`].
@@ -120,7 +123,12 @@ impl Client {
     }
 
     /// Answers an [`Output::Request`], and says whether the answer was still wanted.
-    pub fn respond(&mut self, request: RequestId, answer: Result<Json<'_>, RpcError>, now: Time) -> bool {
+    pub fn respond(
+        &mut self,
+        request: RequestId,
+        answer: Result<Json<'_>, RpcError>,
+        now: Time,
+    ) -> bool {
         self.act(now, |client| client.protocol.respond(request, answer))
     }
 
@@ -142,9 +150,16 @@ impl Client {
     /// started again. Silence meanwhile is not held against the server.
     pub fn set_paused(&mut self, connection: ConnectionId, paused: bool, now: Time) {
         self.act(now, |client| {
-            if let Some(it) = client.pool.connections.get_mut(connection).filter(|it| it.is_open) {
+            if let Some(it) = client
+                .pool
+                .connections
+                .get_mut(connection)
+                .filter(|it| it.is_open)
+            {
                 it.is_paused = paused;
-                it.owner.into_iter().for_each(|serial| client.protocol.excuse_silence(serial));
+                it.owner
+                    .into_iter()
+                    .for_each(|serial| client.protocol.excuse_silence(serial));
                 client.restart_read_clock(connection);
             }
         });
@@ -164,15 +179,20 @@ impl Client {
                 client.protocol.restart_handshake_clock();
             }
             let paused = client.pool.connections.values().filter(|it| it.is_paused);
-            paused.filter_map(|it| it.owner).for_each(|serial| client.protocol.excuse_silence(serial));
+            paused
+                .filter_map(|it| it.owner)
+                .for_each(|serial| client.protocol.excuse_silence(serial));
             client.protocol.handle_timeout();
             client.follow_directives();
             client.time_connections();
             let (alarm, now) = (&mut client.protocol.alarm, client.protocol.now);
-            let due = client.exchanges.iter().filter(|(_, exchange)| match exchange.link {
-                Link::Waiting(until) | Link::Doubted(until) => alarm.is_due(until, now),
-                Link::Held | Link::On(_) => false,
-            });
+            let due = client
+                .exchanges
+                .iter()
+                .filter(|(_, exchange)| match exchange.link {
+                    Link::Waiting(until) | Link::Doubted(until) => alarm.is_due(until, now),
+                    Link::Held | Link::On(_) => false,
+                });
             due.map(|(serial, _)| *serial)
                 .collect::<Vec<_>>()
                 .into_iter()

@@ -60,7 +60,12 @@ pub(super) struct Pool {
 
 impl Pool {
     /// Gives `owner` a connection, and says whether it is open already.
-    pub(super) fn acquire(&mut self, owner: Serial, now: Time, connect_by: Time) -> (ConnectionId, bool) {
+    pub(super) fn acquire(
+        &mut self,
+        owner: Serial,
+        now: Time,
+        connect_by: Time,
+    ) -> (ConnectionId, bool) {
         while let Some(id) = self.idle.pop() {
             match self.connections.get_mut(id) {
                 Some(connection) if connection.deadline > now => {

@@ -37,10 +37,18 @@ impl Break {
 
     /// Whether the server turned the request away because it knows its session, or revision, no more.
     fn disowns(&self, route: &Route) -> bool {
-        let Self::Refused(refusal) = self else { return false };
+        let Self::Refused(refusal) = self else {
+            return false;
+        };
         match refusal.status {
             404 => route.names_a_session(),
-            400 if refusal.error.as_ref().is_some_and(|it| it.code == RpcError::UNSUPPORTED_VERSION) => true,
+            400 if refusal
+                .error
+                .as_ref()
+                .is_some_and(|it| it.code == RpcError::UNSUPPORTED_VERSION) =>
+            {
+                true
+            }
             // It should be 404, but this is what the official SDKs' examples and older releases answer.
             400 if route.names_a_session() => {
                 let body = refusal.body.to_ascii_lowercase();
@@ -51,7 +59,11 @@ impl Break {
     }
 
     fn status(&self) -> Option<u16> {
-        if let Self::Refused(refusal) = self { Some(refusal.status) } else { None }
+        if let Self::Refused(refusal) = self {
+            Some(refusal.status)
+        } else {
+            None
+        }
     }
 
     fn into_error(self) -> Error {
@@ -67,7 +79,9 @@ impl Break {
 impl Client {
     /// The exchange has lost its connection without finishing.
     pub(super) fn recover(&mut self, serial: Serial, cause: Break) {
-        let Some(exchange) = self.exchanges.get_mut(&serial) else { return };
+        let Some(exchange) = self.exchanges.get_mut(&serial) else {
+            return;
+        };
         (exchange.link, exchange.reading, exchange.redirect) = (Link::Held, Reading::Nothing, None);
         if self.life != Life::Open {
             self.remove_exchange(serial, false);
@@ -97,7 +111,9 @@ impl Client {
 
     pub(super) fn ask_for_token(&mut self, challenge: Option<String>) {
         if !std::mem::replace(&mut self.credentials.awaits_token, true) {
-            self.protocol.outputs.push_back(Output::TokenNeeded { challenge });
+            self.protocol
+                .outputs
+                .push_back(Output::TokenNeeded { challenge });
         }
     }
 
@@ -112,7 +128,10 @@ impl Client {
         }
         let is_patient = match &protocol.server {
             Some(_) => protocol.now - exchange.created < protocol.config.outage_timeout,
-            None => matches!(cause, Break::Cut(_)) && exchange.backoff.failures < FIRST_HANDSHAKE_RETRIES,
+            None => {
+                matches!(cause, Break::Cut(_))
+                    && exchange.backoff.failures < FIRST_HANDSHAKE_RETRIES
+            }
         };
         let is_safe = match class {
             _ if matches!(cause, Break::Unreachable(_)) => true,
@@ -127,12 +146,20 @@ impl Client {
             }
             _ if is_safe && is_patient && is_current => self.retry_later(serial, &cause),
             Break::Cut(_)
-                if is_current && class == Class::Call && exchange.route.dialect == Dialect::HttpSse =>
+                if is_current
+                    && class == Class::Call
+                    && exchange.route.dialect == Dialect::HttpSse =>
             {
                 self.doubt(serial)
             }
             Break::Refused(refusal) if class != Class::Handshake && is_servers_answer(&refusal) => {
-                self.fail(serial, refusal.error.clone().map_or(Error::Http(refusal), Error::Rpc));
+                self.fail(
+                    serial,
+                    refusal
+                        .error
+                        .clone()
+                        .map_or(Error::Http(refusal), Error::Rpc),
+                );
             }
             _ => self.fail(serial, cause.into_error()),
         }
@@ -157,7 +184,9 @@ impl Client {
     }
 
     fn recover_listen(&mut self, serial: Serial, cause: Break) {
-        let Some(exchange) = self.exchanges.get_mut(&serial) else { return };
+        let Some(exchange) = self.exchanges.get_mut(&serial) else {
+            return;
+        };
         match (cause.status(), &cause) {
             (Some(405), _) => return drop(self.remove_exchange(serial, false)),
             // A server with no route for GET says 404 too, so it counts only where a GET has worked.
@@ -172,16 +201,23 @@ impl Client {
     }
 
     fn recover_shared(&mut self, serial: Serial, cause: Break) {
-        if cause.is_transient() && self.exchanges[&serial].cursor().is_some() && self.endpoint.is_some() {
+        if cause.is_transient()
+            && self.exchanges[&serial].cursor().is_some()
+            && self.endpoint.is_some()
+        {
             return self.retry_later(serial, &cause);
         }
         self.lose_session_if(true, &cause.into_error(), None);
     }
 
     fn retry_later(&mut self, serial: Serial, cause: &Break) {
-        let Some(exchange) = self.exchanges.get_mut(&serial) else { return };
+        let Some(exchange) = self.exchanges.get_mut(&serial) else {
+            return;
+        };
         let now = self.protocol.now;
-        if matches!(cause, Break::Cut(_)) && exchange.attached.is_some_and(|since| now - since >= STEADY) {
+        if matches!(cause, Break::Cut(_))
+            && exchange.attached.is_some_and(|since| now - since >= STEADY)
+        {
             exchange.backoff = Backoff::default();
         }
         // Its uptime is counted once.
@@ -192,13 +228,23 @@ impl Client {
             (Some(retry), Break::Cut(_)) => retry.max(backoff.min(FIRST_DELAY)),
             (retry, _) => backoff.max(retry.unwrap_or_default()),
         };
-        let asked = if let Break::Refused(refusal) = cause { refusal.retry_after } else { None };
-        exchange.link = Link::Waiting(self.protocol.alarm.set(now + delay.max(asked.unwrap_or_default())));
+        let asked = if let Break::Refused(refusal) = cause {
+            refusal.retry_after
+        } else {
+            None
+        };
+        exchange.link = Link::Waiting(
+            self.protocol
+                .alarm
+                .set(now + delay.max(asked.unwrap_or_default())),
+        );
     }
 
     fn doubt(&mut self, serial: Serial) {
         let until = self.protocol.alarm.set(self.protocol.now + DOUBT);
-        self.exchanges.entry(serial).and_modify(|exchange| exchange.link = Link::Doubted(until));
+        self.exchanges
+            .entry(serial)
+            .and_modify(|exchange| exchange.link = Link::Doubted(until));
     }
 
     /// The time that the exchange waited for has come.
@@ -210,10 +256,15 @@ impl Client {
             }
             Some(Link::Doubted(_)) => {
                 let is_up = |since| self.protocol.now - since >= DOUBT / 2;
-                if self.shared_stream().is_some_and(|stream| stream.attached.is_some_and(is_up)) {
+                if self
+                    .shared_stream()
+                    .is_some_and(|stream| stream.attached.is_some_and(is_up))
+                {
                     self.fail(
                         serial,
-                        Error::OutcomeUnknown("the connection broke before the server took the call".into()),
+                        Error::OutcomeUnknown(
+                            "the connection broke before the server took the call".into(),
+                        ),
                     );
                 } else {
                     self.doubt(serial);
@@ -231,7 +282,10 @@ impl Client {
 
 /// A 403 does if it starts the specification's step-up authorization.
 fn wants_another_token(refusal: &HttpError) -> bool {
-    let lacks_scope = refusal.challenge.as_ref().is_some_and(|it| it.contains("insufficient_scope"));
+    let lacks_scope = refusal
+        .challenge
+        .as_ref()
+        .is_some_and(|it| it.contains("insufficient_scope"));
     refusal.status == 401 || refusal.status == 403 && lacks_scope
 }
 

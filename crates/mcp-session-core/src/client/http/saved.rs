@@ -33,15 +33,28 @@ impl Client {
     /// none before the first handshake is done, or after closing.
     pub fn save(&self, unread: Vec<Unread>) -> Option<Vec<u8>> {
         let cursors = |wanted: fn(Purpose) -> bool| {
-            let current = self.exchanges.iter().filter(|(_, it)| it.route.number == self.route.number);
+            let current = self
+                .exchanges
+                .iter()
+                .filter(|(_, it)| it.route.number == self.route.number);
             current.filter_map(move |(serial, it)| {
-                Some((*serial, it.cursor().filter(|_| wanted(it.purpose))?.to_string()))
+                Some((
+                    *serial,
+                    it.cursor().filter(|_| wanted(it.purpose))?.to_string(),
+                ))
             })
         };
         let saved = Saved {
             url: self.url.to_string(),
-            session_id: self.route.session_id.as_ref().map(|id| id.as_bytes().into()),
-            endpoint: self.endpoint.as_ref().and_then(|uri| Some(uri.path_and_query()?.to_string())),
+            session_id: self
+                .route
+                .session_id
+                .as_ref()
+                .map(|id| id.as_bytes().into()),
+            endpoint: self
+                .endpoint
+                .as_ref()
+                .and_then(|uri| Some(uri.path_and_query()?.to_string())),
             cookies: self.credentials.cookies.clone(),
             standing_cursor: cursors(|it| matches!(it, Purpose::Listen | Purpose::Shared))
                 .next()
@@ -60,35 +73,51 @@ impl Client {
         seed: Seed,
         now: Time,
     ) -> Result<(Self, Vec<CallId>), Error> {
-        let damaged = || Error::Invalid("the saved client is damaged, or in another version's format".into());
-        let mut saved: Saved =
-            saved.strip_prefix(FORMAT).and_then(|it| postcard::from_bytes(it).ok()).ok_or_else(damaged)?;
+        let damaged =
+            || Error::Invalid("the saved client is damaged, or in another version's format".into());
+        let mut saved: Saved = saved
+            .strip_prefix(FORMAT)
+            .and_then(|it| postcard::from_bytes(it).ok())
+            .ok_or_else(damaged)?;
         let mut client = Self::unopened(&saved.url, config, seed, now)?;
         let dialect = saved.protocol.server.dialect;
         client.credentials.cookies = saved.cookies;
-        (client.route.dialect, client.route.version) = (dialect, Some(saved.protocol.server.version));
-        client.route.session_id =
-            saved.session_id.map(|id| id.try_into().map_err(|_| damaged())).transpose()?;
-        client.endpoint =
-            saved.endpoint.map(|path| url::resolve(&client.url, &path).map_err(|_| damaged())).transpose()?;
+        (client.route.dialect, client.route.version) =
+            (dialect, Some(saved.protocol.server.version));
+        client.route.session_id = saved
+            .session_id
+            .map(|id| id.try_into().map_err(|_| damaged()))
+            .transpose()?;
+        client.endpoint = saved
+            .endpoint
+            .map(|path| url::resolve(&client.url, &path).map_err(|_| damaged()))
+            .transpose()?;
         let (calls, in_session) = client.protocol.restore(saved.protocol);
-        let lost = Error::OutcomeUnknown("the client restarted, and the call cannot be resumed".into());
+        let lost =
+            Error::OutcomeUnknown("the client restarted, and the call cannot be resumed".into());
         client.act(now, |client| {
             if !in_session {
                 return;
             }
             for serial in client.protocol.requests_in_flight() {
                 match saved.call_cursors.remove(&serial) {
-                    cursor @ Some(_) => client.resume(serial, Purpose::Message(Class::Call), cursor),
-                    None if dialect == Dialect::HttpSse || client.protocol.call_of(serial).is_none() => {}
+                    cursor @ Some(_) => {
+                        client.resume(serial, Purpose::Message(Class::Call), cursor)
+                    }
+                    None if dialect == Dialect::HttpSse
+                        || client.protocol.call_of(serial).is_none() => {}
                     None => client.protocol.settle(serial, Err(lost.clone())),
                 }
             }
             let serial = client.protocol.next_serial();
             match (dialect, saved.standing_cursor) {
-                (Dialect::HttpSse, cursor @ Some(_)) => client.resume(serial, Purpose::Shared, cursor),
+                (Dialect::HttpSse, cursor @ Some(_)) => {
+                    client.resume(serial, Purpose::Shared, cursor)
+                }
                 (Dialect::HttpSse, None) => client.lose_session_if(true, &lost, None),
-                (_, cursor) if client.protocol.listens() => client.resume(serial, Purpose::Listen, cursor),
+                (_, cursor) if client.protocol.listens() => {
+                    client.resume(serial, Purpose::Listen, cursor)
+                }
                 _ => {}
             }
         });
@@ -98,7 +127,9 @@ impl Client {
     /// With no cursor, the stream reports a gap once it opens.
     fn resume(&mut self, serial: Serial, purpose: Purpose, cursor: Option<String>) {
         let mut exchange = Exchange::new(purpose, self.route.clone(), None, self.protocol.now);
-        exchange.decoder(self.protocol.config.max_message_bytes).reconnect_with_id(cursor.map(Into::into));
+        exchange
+            .decoder(self.protocol.config.max_message_bytes)
+            .reconnect_with_id(cursor.map(Into::into));
         (exchange.attached, exchange.may_have_arrived) = (Some(Time::NEVER), true);
         self.remove_exchange(serial, false);
         self.exchanges.insert(serial, Box::new(exchange));

@@ -26,7 +26,12 @@ pub(super) struct Route {
 
 impl Default for Route {
     fn default() -> Self {
-        Self { number: 0, dialect: Dialect::Sessionless, version: None, session_id: None }
+        Self {
+            number: 0,
+            dialect: Dialect::Sessionless,
+            version: None,
+            session_id: None,
+        }
     }
 }
 
@@ -56,7 +61,9 @@ impl Client {
                 }
                 Directive::Agree(dialect, version) => {
                     (self.route.dialect, self.route.version) = (dialect, Some(version));
-                    self.route.session_id.take_if(|_| dialect != Dialect::Streamable);
+                    self.route
+                        .session_id
+                        .take_if(|_| dialect != Dialect::Streamable);
                 }
                 Directive::Listen => self.open_stream(Purpose::Listen),
                 Directive::Send(serial, message) => {
@@ -73,8 +80,15 @@ impl Client {
     /// One with a cursor has a read deadline, and one that the host has paused cannot have answered.
     fn give_up_shared_stream(&mut self) {
         let is_read = |link| matches!(link, Link::On(id) if self.pool.connections.get(id).is_some_and(|it| !it.is_paused));
-        if self.shared_stream().is_some_and(|stream| stream.cursor().is_none() && is_read(stream.link)) {
-            self.lose_session_if(true, &Error::OutcomeUnknown("the stream went silent".into()), None);
+        if self
+            .shared_stream()
+            .is_some_and(|stream| stream.cursor().is_none() && is_read(stream.link))
+        {
+            self.lose_session_if(
+                true,
+                &Error::OutcomeUnknown("the stream went silent".into()),
+                None,
+            );
         }
     }
 
@@ -92,14 +106,21 @@ impl Client {
             }
             None => self.endpoint.is_some(),
         };
-        if must_tell && self.route.version.is_some_and(|it| !self.route.dialect.facts(it).disconnect_cancels)
+        if must_tell
+            && self
+                .route
+                .version
+                .is_some_and(|it| !self.route.dialect.facts(it).disconnect_cancels)
         {
             self.protocol.send_cancellation(serial);
         }
     }
 
     pub(super) fn shared_stream(&self) -> Option<&Exchange> {
-        self.exchanges.values().find(|exchange| exchange.purpose == Purpose::Shared).map(Box::as_ref)
+        self.exchanges
+            .values()
+            .find(|exchange| exchange.purpose == Purpose::Shared)
+            .map(Box::as_ref)
     }
 
     /// `cursor` is what the stream's was before the `endpoint` event.
@@ -110,7 +131,9 @@ impl Client {
         cursor: Option<Arc<str>>,
     ) -> Result<(), Error> {
         let limit = self.protocol.config.max_message_bytes;
-        let Some(stream) = self.exchanges.get_mut(&serial) else { return Ok(()) };
+        let Some(stream) = self.exchanges.get_mut(&serial) else {
+            return Ok(());
+        };
         let endpoint = url::resolve(stream.target(&self.url, None), data)?;
         match &self.endpoint {
             None => {
@@ -129,12 +152,19 @@ impl Client {
     }
 
     /// Gives the session up if it `is_lost`. `refused` is a message that was turned away for that reason.
-    pub(super) fn lose_session_if(&mut self, is_lost: bool, cause: &Error, refused: Option<Serial>) {
+    pub(super) fn lose_session_if(
+        &mut self,
+        is_lost: bool,
+        cause: &Error,
+        refused: Option<Serial>,
+    ) {
         if is_lost {
             self.follow_directives();
             self.protocol.lose_session(cause.clone());
         }
-        refused.into_iter().for_each(|serial| self.protocol.give_back(serial, Some(cause.clone())));
+        refused
+            .into_iter()
+            .for_each(|serial| self.protocol.give_back(serial, Some(cause.clone())));
         // A first handshake that has failed is closing, and still has its session to delete.
         if is_lost && self.protocol.server.is_some() {
             self.leave_session(&match cause {
@@ -150,7 +180,9 @@ impl Client {
         for serial in self.exchanges.keys().copied().collect::<Vec<_>>() {
             let exchange = &self.exchanges[&serial];
             match (exchange.purpose, exchange.link) {
-                (Purpose::Message(Class::Call | Class::Notification), _) if !exchange.may_have_arrived => {
+                (Purpose::Message(Class::Call | Class::Notification), _)
+                    if !exchange.may_have_arrived =>
+                {
                     self.remove_exchange(serial, false);
                     self.protocol.give_back(serial, None);
                 }
@@ -159,18 +191,29 @@ impl Client {
             }
         }
         if was_shared {
-            let accepted =
-                self.protocol.requests_in_flight().into_iter().filter(|it| !self.exchanges.contains_key(it));
-            accepted.collect::<Vec<_>>().into_iter().for_each(|serial| self.fail(serial, error.clone()));
+            let accepted = self
+                .protocol
+                .requests_in_flight()
+                .into_iter()
+                .filter(|it| !self.exchanges.contains_key(it));
+            accepted
+                .collect::<Vec<_>>()
+                .into_iter()
+                .for_each(|serial| self.fail(serial, error.clone()));
         }
-        self.route = Route { number: self.route.number + 1, ..Route::default() };
+        self.route = Route {
+            number: self.route.number + 1,
+            ..Route::default()
+        };
     }
 
     fn begin_closing(&mut self) {
         self.life = Life::Closing(self.protocol.now + CLOSE_TIMEOUT);
         for serial in self.exchanges.keys().copied().collect::<Vec<_>>() {
             let exchange = &self.exchanges[&serial];
-            if exchange.purpose != Purpose::Message(Class::Control) || !matches!(exchange.link, Link::On(_)) {
+            if exchange.purpose != Purpose::Message(Class::Control)
+                || !matches!(exchange.link, Link::On(_))
+            {
                 self.remove_exchange(serial, false);
             }
         }
@@ -180,7 +223,9 @@ impl Client {
     }
 
     pub(super) fn finish_closing(&mut self) {
-        let Life::Closing(deadline) = self.life else { return };
+        let Life::Closing(deadline) = self.life else {
+            return;
+        };
         if self.exchanges.is_empty() || self.protocol.alarm.is_due(deadline, self.protocol.now) {
             self.life = Life::Closed;
             self.exchanges.clear();
@@ -191,7 +236,9 @@ impl Client {
                 .into_iter()
                 .for_each(|id| drop(self.pool.close(id)));
             self.protocol.alarm.0 = Time::NEVER;
-            self.protocol.outputs.push_back(Output::Closed(self.protocol.failure.take()));
+            self.protocol
+                .outputs
+                .push_back(Output::Closed(self.protocol.failure.take()));
         }
     }
 }

@@ -26,8 +26,9 @@ impl Origin {
 
 /// Splits a URL that the application gave. It can hold a key, so errors do not quote it.
 pub(super) fn parse(url: &str) -> Result<(Origin, Uri), Error> {
-    let invalid =
-        |fault: &dyn std::fmt::Display| Error::Invalid(format!("the server's URL is unusable: {fault}"));
+    let invalid = |fault: &dyn std::fmt::Display| {
+        Error::Invalid(format!("the server's URL is unusable: {fault}"))
+    };
     let uri: Uri = url.trim().parse().map_err(|fault| invalid(&fault))?;
     let origin = origin_of(&uri)
         .ok_or_else(|| invalid(&"it must be http://HOST[:PORT]/… or https://HOST[:PORT]/…"))?;
@@ -41,29 +42,53 @@ fn origin_of(uri: &Uri) -> Option<Origin> {
         _ => return None,
     };
     let host = uri.host().filter(|host| !host.is_empty())?;
-    let port = match uri.authority()?.as_str().rsplit_once(host)?.1.strip_prefix(':') {
+    let port = match uri
+        .authority()?
+        .as_str()
+        .rsplit_once(host)?
+        .1
+        .strip_prefix(':')
+    {
         None | Some("") if tls => 443,
         None | Some("") => 80,
         Some(port) => port.parse().ok()?,
     };
-    Some(Origin { tls, host: host.trim_matches(['[', ']']).to_ascii_lowercase(), port })
+    Some(Origin {
+        tls,
+        host: host.trim_matches(['[', ']']).to_ascii_lowercase(),
+        port,
+    })
 }
 
 /// Resolves a `Location` or an `endpoint` (RFC 3986, section 5.2). Credentials go with every request, so
 /// another origin is refused.
 pub(super) fn resolve(base: &Uri, reference: &str) -> Result<Uri, Error> {
-    let refuse =
-        |fault| Error::BadReply(format!("it points to {}, which {fault}", Excerpt(without_query(reference))));
+    let refuse = |fault| {
+        Error::BadReply(format!(
+            "it points to {}, which {fault}",
+            Excerpt(without_query(reference))
+        ))
+    };
     let wanted = reference.trim().split('#').next().unwrap_or_default();
-    let has_scheme = wanted.split(['/', '?']).next().is_some_and(|first| first.contains(':'));
+    let has_scheme = wanted
+        .split(['/', '?'])
+        .next()
+        .is_some_and(|first| first.contains(':'));
     let target = if has_scheme || wanted.starts_with("//") {
-        let scheme =
-            if has_scheme { String::new() } else { format!("{}:", base.scheme_str().unwrap_or_default()) };
-        let uri: Uri = (scheme + wanted).parse().map_err(|_| refuse("is not a URL"))?;
+        let scheme = if has_scheme {
+            String::new()
+        } else {
+            format!("{}:", base.scheme_str().unwrap_or_default())
+        };
+        let uri: Uri = (scheme + wanted)
+            .parse()
+            .map_err(|_| refuse("is not a URL"))?;
         if origin_of(&uri) != origin_of(base) {
             return Err(refuse("is on another origin"));
         }
-        uri.query().map_or(uri.path().to_owned(), |query| format!("{}?{query}", uri.path()))
+        uri.query().map_or(uri.path().to_owned(), |query| {
+            format!("{}?{query}", uri.path())
+        })
     } else if wanted.starts_with('/') {
         wanted.to_owned()
     } else if wanted.is_empty() {
@@ -71,11 +96,15 @@ pub(super) fn resolve(base: &Uri, reference: &str) -> Result<Uri, Error> {
     } else if wanted.starts_with('?') {
         format!("{}{wanted}", base.path())
     } else {
-        format!("{}/{wanted}", base.path().rsplit_once('/').unwrap_or_default().0)
+        format!(
+            "{}/{wanted}",
+            base.path().rsplit_once('/').unwrap_or_default().0
+        )
     };
     let (path, query) = target.split_at(target.find('?').unwrap_or(target.len()));
-    let target: PathAndQuery =
-        (without_dot_segments(path) + query).parse().map_err(|_| refuse("is not a URL"))?;
+    let target: PathAndQuery = (without_dot_segments(path) + query)
+        .parse()
+        .map_err(|_| refuse("is not a URL"))?;
     let mut parts = base.clone().into_parts();
     parts.path_and_query = Some(target);
     Uri::from_parts(parts).map_err(|_| refuse("is not a URL"))

@@ -42,7 +42,10 @@ impl Protocol {
 
     pub(super) fn start(&mut self, mut request: Request, role: Role) -> CallId {
         let id = CallId(self.next_serial());
-        let fault = request.fault.take().or(matches!(self.phase, Phase::Closed).then_some(Error::Closed));
+        let fault = request
+            .fault
+            .take()
+            .or(matches!(self.phase, Phase::Closed).then_some(Error::Closed));
         self.track(id, request, role);
         match fault {
             Some(fault) => self.finish(id, Err(fault)),
@@ -72,7 +75,9 @@ impl Protocol {
     }
 
     pub(super) fn is_stateless(&self) -> bool {
-        self.server.as_ref().is_some_and(|server| !server.version.has_handshake())
+        self.server
+            .as_ref()
+            .is_some_and(|server| !server.version.has_handshake())
     }
 
     pub(super) fn send_waiting(&mut self) {
@@ -80,10 +85,16 @@ impl Protocol {
             && self.in_flight.len() < self.config.max_in_flight.max(1)
             && let Some(id) = self.waiting.pop_front()
         {
-            let Some(call) = self.calls.get_mut(&id) else { continue };
+            let Some(call) = self.calls.get_mut(&id) else {
+                continue;
+            };
             // A request that is sent again needs a new ID.
             self.last_serial += u64::from(call.serial.is_some());
-            let serial = if call.serial.is_some() { self.last_serial } else { id.0 };
+            let serial = if call.serial.is_some() {
+                self.last_serial
+            } else {
+                id.0
+            };
             (call.serial, call.heard) = (Some(serial), false);
             let call = &self.calls[&id];
             let class = match call.role {
@@ -120,30 +131,59 @@ impl Protocol {
         body.push(b'}');
         let mut mirrored = Vec::new();
         if stateless {
-            mirrored.push(("mcp-method".into(), mirror::encode(&request.method).into_owned()));
+            mirrored.push((
+                "mcp-method".into(),
+                mirror::encode(&request.method).into_owned(),
+            ));
             mirrored.extend(
-                request.name.iter().map(|name| ("mcp-name".into(), mirror::encode(name).into_owned())),
+                request
+                    .name
+                    .iter()
+                    .map(|name| ("mcp-name".into(), mirror::encode(name).into_owned())),
             );
-            mirrored.extend(self.tools.headers(request).map(|(name, value)| (name.to_owned().into(), value)));
+            mirrored.extend(
+                self.tools
+                    .headers(request)
+                    .map(|(name, value)| (name.to_owned().into(), value)),
+            );
         }
-        Outgoing { body, class, mirrored }
+        Outgoing {
+            body,
+            class,
+            mirrored,
+        }
     }
 
     /// Takes the outcome of a call's request, which may not be the call's last.
     pub(super) fn conclude(&mut self, id: CallId, outcome: Result<Reply, Error>) {
-        let mirrors =
-            self.server.as_ref().is_some_and(|server| server.dialect.facts(server.version).mirrors_headers);
-        let result_type =
-            outcome.as_ref().ok().filter(|_| self.is_stateless()).and_then(Reply::incomplete_type);
-        let Some(call) = self.calls.get_mut(&id) else { return };
+        let mirrors = self
+            .server
+            .as_ref()
+            .is_some_and(|server| server.dialect.facts(server.version).mirrors_headers);
+        let result_type = outcome
+            .as_ref()
+            .ok()
+            .filter(|_| self.is_stateless())
+            .and_then(Reply::incomplete_type);
+        let Some(call) = self.calls.get_mut(&id) else {
+            return;
+        };
         match outcome {
-            Ok(reply) if result_type.as_deref() == Some("input_required") => self.begin_round(id, &reply),
+            Ok(reply) if result_type.as_deref() == Some("input_required") => {
+                self.begin_round(id, &reply)
+            }
             // Only an extension can add result types, and then they are the application's to read.
-            Ok(_) if result_type.is_some() && self.config.capabilities.get("extensions").is_none() => {
+            Ok(_)
+                if result_type.is_some()
+                    && self.config.capabilities.get("extensions").is_none() =>
+            {
                 let name = result_type.unwrap_or_default();
                 self.finish(
                     id,
-                    Err(Error::BadReply(format!("the `resultType` {} is unknown", Excerpt(&name)))),
+                    Err(Error::BadReply(format!(
+                        "the `resultType` {} is unknown",
+                        Excerpt(&name)
+                    ))),
                 );
             }
             Ok(reply) if mirrors && call.request.method == "tools/list" => {
@@ -164,7 +204,9 @@ impl Protocol {
     }
 
     pub(super) fn finish(&mut self, id: CallId, outcome: Result<Reply, Error>) {
-        let Some(call) = self.calls.remove(&id) else { return };
+        let Some(call) = self.calls.remove(&id) else {
+            return;
+        };
         if call.rounds > 0 {
             self.withdraw_where(|open| open.is_input_for(id));
         }
@@ -201,8 +243,12 @@ impl Protocol {
 
     /// Stops the client's own calls of one kind, with no outcome.
     pub(super) fn drop_calls_in(&mut self, role: Role) {
-        for id in
-            self.calls.iter().filter(|(_, call)| call.role == role).map(|(id, _)| *id).collect::<Vec<_>>()
+        for id in self
+            .calls
+            .iter()
+            .filter(|(_, call)| call.role == role)
+            .map(|(id, _)| *id)
+            .collect::<Vec<_>>()
         {
             self.recall(id);
             self.calls.remove(&id);
@@ -212,7 +258,10 @@ impl Protocol {
     /// Takes back a request that certainly did not run, for the next session. If the server `refused` it,
     /// that happens only once.
     pub(in crate::client) fn give_back(&mut self, serial: Serial, refused: Option<Error>) {
-        let call = self.in_flight.get(&serial).and_then(|id| Some((*id, self.calls.get_mut(id)?)));
+        let call = self
+            .in_flight
+            .get(&serial)
+            .and_then(|id| Some((*id, self.calls.get_mut(id)?)));
         match (call, refused) {
             (Some((id, call)), refused) if refused.is_none() || !call.resent => {
                 call.resent |= refused.is_some();
@@ -229,19 +278,30 @@ impl Protocol {
     }
 
     pub(in crate::client) fn has_heard_of(&self, serial: Serial) -> bool {
-        self.in_flight.get(&serial).and_then(|id| self.calls.get(id)).is_some_and(|call| call.heard)
+        self.in_flight
+            .get(&serial)
+            .and_then(|id| self.calls.get(id))
+            .is_some_and(|call| call.heard)
     }
 
     /// Restarts the time-out of a request whose answers the host is not reading.
     pub(in crate::client) fn excuse_silence(&mut self, serial: Serial) {
-        if let Some(call) = self.in_flight.get(&serial).and_then(|id| self.calls.get_mut(id)) {
+        if let Some(call) = self
+            .in_flight
+            .get(&serial)
+            .and_then(|id| self.calls.get_mut(id))
+        {
             call.extend(self.now, self.config.call_timeout);
         }
     }
 
     /// Says whether the call wants to hear of its progress.
     pub(super) fn note_progress(&mut self, id: CallId) -> bool {
-        let Some(call) = self.calls.get_mut(&id).filter(|call| call.request.wants_progress) else {
+        let Some(call) = self
+            .calls
+            .get_mut(&id)
+            .filter(|call| call.request.wants_progress)
+        else {
             return false;
         };
         call.heard = true;
@@ -261,20 +321,32 @@ impl Protocol {
                 overdue.push(*id);
             }
         }
-        let shares_a_stream = self.server.as_ref().is_some_and(|server| server.dialect == Dialect::HttpSse);
-        let must_check =
-            shares_a_stream && !overdue.is_empty() && self.calls.values().all(|it| it.role != Role::Check);
+        let shares_a_stream = self
+            .server
+            .as_ref()
+            .is_some_and(|server| server.dialect == Dialect::HttpSse);
+        let must_check = shares_a_stream
+            && !overdue.is_empty()
+            && self.calls.values().all(|it| it.role != Role::Check);
         // Newest first, so that the room one leaves is not given to another that is overdue too.
-        overdue.into_iter().rev().for_each(|id| self.abort(id, Error::TimedOut));
+        overdue
+            .into_iter()
+            .rev()
+            .for_each(|id| self.abort(id, Error::TimedOut));
         if must_check {
-            self.start(Request::new("ping", ()).with_timeout(self.config.read_timeout), Role::Check);
+            self.start(
+                Request::new("ping", ()).with_timeout(self.config.read_timeout),
+                Role::Check,
+            );
         }
     }
 }
 
 impl Call {
     pub(super) fn extend(&mut self, now: Time, default: Duration) {
-        self.deadline =
-            self.deadline.max(now + self.request.timeout.unwrap_or(default)).min(self.last_deadline);
+        self.deadline = self
+            .deadline
+            .max(now + self.request.timeout.unwrap_or(default))
+            .min(self.last_deadline);
     }
 }

@@ -40,7 +40,9 @@ impl Handshake {
             _ => None,
         };
         let step = match known {
-            Some(server) if server.dialect == Dialect::HttpSse => Step::InitializeOverSse(server.version),
+            Some(server) if server.dialect == Dialect::HttpSse => {
+                Step::InitializeOverSse(server.version)
+            }
             Some(server) if server.version.has_handshake() => Step::Initialize(server.version),
             _ if config.force_http_sse => {
                 Step::InitializeOverSse(pinned.unwrap_or(Version::LATEST_HANDSHAKE))
@@ -68,9 +70,17 @@ impl Handshake {
 
     fn after_discovery(&mut self, Reply(result): Reply) -> Result<Verdict, Error> {
         let listed = result.json().get("supportedVersions");
-        let (stateless, older) = self.choices(listed.and_then(|list| list.parse().ok()).unwrap_or_default());
+        let (stateless, older) = self.choices(
+            listed
+                .and_then(|list| list.parse().ok())
+                .unwrap_or_default(),
+        );
         if stateless {
-            let server = ServerInfo { dialect: Dialect::Stateless, version: STATELESS, result };
+            let server = ServerInfo {
+                dialect: Dialect::Stateless,
+                version: STATELESS,
+                result,
+            };
             if older.is_none() || self.revision != Revision::PreferSession {
                 return Ok(Verdict::Found(server));
             }
@@ -78,24 +88,39 @@ impl Handshake {
             return Ok(self.go(Step::Initialize(older.unwrap_or(Version::LATEST_HANDSHAKE))));
         }
         let listed = Excerpt(listed.map_or("nothing", Json::text));
-        let older =
-            older.ok_or_else(|| Error::BadReply(format!("no revision in common: it lists {listed}")))?;
+        let older = older
+            .ok_or_else(|| Error::BadReply(format!("no revision in common: it lists {listed}")))?;
         Ok(self.go(Step::Initialize(older)))
     }
 
     fn after_initialize(&mut self, Reply(result): Reply) -> Result<Verdict, Error> {
-        let name = result.json().get("protocolVersion").and_then(Json::string).unwrap_or_default();
-        let version =
-            Version::parse(&name).filter(|version| version.has_handshake() && self.allows(*version));
-        let version = version
-            .ok_or_else(|| Error::BadReply(format!("no revision in common: it chose {}", Excerpt(&name))))?;
+        let name = result
+            .json()
+            .get("protocolVersion")
+            .and_then(Json::string)
+            .unwrap_or_default();
+        let version = Version::parse(&name)
+            .filter(|version| version.has_handshake() && self.allows(*version));
+        let version = version.ok_or_else(|| {
+            Error::BadReply(format!(
+                "no revision in common: it chose {}",
+                Excerpt(&name)
+            ))
+        })?;
         let dialect = match self.step {
             Step::InitializeOverSse(_) => Dialect::HttpSse,
             _ if self.session_issued => Dialect::Streamable,
             _ => Dialect::Sessionless,
         };
-        let stateless = self.discovered.take().filter(|_| dialect == Dialect::Sessionless);
-        Ok(Verdict::Found(stateless.unwrap_or(ServerInfo { dialect, version, result })))
+        let stateless = self
+            .discovered
+            .take()
+            .filter(|_| dialect == Dialect::Sessionless);
+        Ok(Verdict::Found(stateless.unwrap_or(ServerInfo {
+            dialect,
+            version,
+            result,
+        })))
     }
 
     fn after_failure(&mut self, error: Error) -> Verdict {
@@ -119,7 +144,10 @@ impl Handshake {
     }
 
     fn fallback(&mut self, error: &Error) -> Option<Step> {
-        if let Some(refusal) = error.rpc().filter(|error| error.code == RpcError::UNSUPPORTED_VERSION) {
+        if let Some(refusal) = error
+            .rpc()
+            .filter(|error| error.code == RpcError::UNSUPPORTED_VERSION)
+        {
             let listed = refusal
                 .data
                 .as_ref()
@@ -128,7 +156,9 @@ impl Handshake {
             if stateless && !std::mem::replace(&mut self.asked_again, true) {
                 return Some(Step::Discover);
             }
-            return older.filter(|_| self.step == Step::Discover).map(Step::Initialize);
+            return older
+                .filter(|_| self.step == Step::Discover)
+                .map(Step::Initialize);
         }
         match self.step {
             Step::Discover if self.allows(Version::LATEST_HANDSHAKE) => {
@@ -149,12 +179,19 @@ impl Handshake {
     }
 
     fn probe_went_unanswered(&self) -> bool {
-        self.attempts.first().is_some_and(|probe| probe.error == Error::TimedOut)
+        self.attempts
+            .first()
+            .is_some_and(|probe| probe.error == Error::TimedOut)
     }
 
     /// Whether 2026-07-28 is possible, and the newest possible revision that has a handshake.
     fn choices(&self, listed: Vec<String>) -> (bool, Option<Version>) {
-        let possible = || listed.iter().filter_map(|name| Version::parse(name)).filter(|v| self.allows(*v));
+        let possible = || {
+            listed
+                .iter()
+                .filter_map(|name| Version::parse(name))
+                .filter(|v| self.allows(*v))
+        };
         (
             possible().any(|version| version == STATELESS),
             possible().filter(|version| version.has_handshake()).max(),

@@ -42,17 +42,25 @@ impl Protocol {
     pub(super) fn receive_request(&mut self, message: &Message, call: Option<CallId>) {
         let Some(id) = message.id() else { return };
         // A server that does not take its answers gets no more of them.
-        if self.is_stateless() || self.undelivered_controls >= self.config.max_in_flight.saturating_mul(2) {
+        if self.is_stateless()
+            || self.undelivered_controls >= self.config.max_in_flight.saturating_mul(2)
+        {
             return;
         }
         if message.method() == "ping" {
             return self.send_answer(id, Ok(Json::EMPTY_OBJECT));
         }
         if self.open.len() >= self.config.max_in_flight {
-            return self.send_answer(id, Err(RpcError::internal("the client has too many requests open")));
+            return self.send_answer(
+                id,
+                Err(RpcError::internal("the client has too many requests open")),
+            );
         }
-        let request =
-            ServerRequest { call, method: message.method().into(), params: message.shared_params() };
+        let request = ServerRequest {
+            call,
+            method: message.method().into(),
+            params: message.shared_params(),
+        };
         self.ask(request, AnswerTo::Request(Part::copy_of(id)));
     }
 
@@ -63,30 +71,51 @@ impl Protocol {
     }
 
     pub(super) fn begin_round(&mut self, id: CallId, reply: &Reply) {
-        let Some(call) = self.calls.get_mut(&id) else { return };
+        let Some(call) = self.calls.get_mut(&id) else {
+            return;
+        };
         call.rounds += 1;
         call.request.round.clear();
-        if let Some(state) = reply.json().get("requestState").filter(|state| !state.is_null()) {
+        if let Some(state) = reply
+            .json()
+            .get("requestState")
+            .filter(|state| !state.is_null())
+        {
             member(&mut call.request.round, "requestState", state);
         }
         let (limit, mut asked) = (self.config.max_in_flight, Vec::new());
-        let mut fault = (call.rounds > self.config.max_input_rounds)
-            .then(|| format!("it asked for input more than {} times", self.config.max_input_rounds));
-        reply.json().get("inputRequests").unwrap_or(Json::EMPTY_OBJECT).for_each_member(|key, request| {
-            match request.get("method").and_then(Json::string) {
-                _ if asked.len() == limit => {
-                    fault = Some(format!("it asked for more than {limit} inputs at once"))
-                }
-                None => fault = Some(format!("the input request {} has no method", Excerpt(key))),
-                Some(method) => {
-                    let params = Part::copy_of(request.get("params").unwrap_or(Json::EMPTY_OBJECT));
-                    asked.push((
-                        key.to_owned(),
-                        ServerRequest { call: Some(id), method: method.into(), params },
-                    ));
-                }
-            }
+        let mut fault = (call.rounds > self.config.max_input_rounds).then(|| {
+            format!(
+                "it asked for input more than {} times",
+                self.config.max_input_rounds
+            )
         });
+        reply
+            .json()
+            .get("inputRequests")
+            .unwrap_or(Json::EMPTY_OBJECT)
+            .for_each_member(
+                |key, request| match request.get("method").and_then(Json::string) {
+                    _ if asked.len() == limit => {
+                        fault = Some(format!("it asked for more than {limit} inputs at once"))
+                    }
+                    None => {
+                        fault = Some(format!("the input request {} has no method", Excerpt(key)))
+                    }
+                    Some(method) => {
+                        let params =
+                            Part::copy_of(request.get("params").unwrap_or(Json::EMPTY_OBJECT));
+                        asked.push((
+                            key.to_owned(),
+                            ServerRequest {
+                                call: Some(id),
+                                method: method.into(),
+                                params,
+                            },
+                        ));
+                    }
+                },
+            );
         if asked.is_empty() && call.request.round.is_empty() {
             fault.get_or_insert_with(|| {
                 "it requires input, but has no `inputRequests` or `requestState`".into()
@@ -97,15 +126,27 @@ impl Protocol {
             None if asked.is_empty() => self.enqueue(id),
             None => {
                 call.request.round.text(r#""inputResponses":{"#);
-                asked.into_iter().for_each(|(key, request)| self.ask(request, AnswerTo::Round(id, key)));
+                asked
+                    .into_iter()
+                    .for_each(|(key, request)| self.ask(request, AnswerTo::Round(id, key)));
             }
         }
     }
 
     /// Says whether the answer was still wanted.
-    pub(in crate::client) fn respond(&mut self, id: RequestId, answer: Result<Json<'_>, RpcError>) -> bool {
-        let Some(open) = self.open.remove(&id) else { return false };
-        for (_, call) in self.calls.iter_mut().filter(|(id, _)| open.may_hold_up(**id)) {
+    pub(in crate::client) fn respond(
+        &mut self,
+        id: RequestId,
+        answer: Result<Json<'_>, RpcError>,
+    ) -> bool {
+        let Some(open) = self.open.remove(&id) else {
+            return false;
+        };
+        for (_, call) in self
+            .calls
+            .iter_mut()
+            .filter(|(id, _)| open.may_hold_up(**id))
+        {
             call.extend(self.now, self.config.call_timeout);
         }
         match (open.answer_to, answer) {
@@ -113,7 +154,9 @@ impl Protocol {
             // `inputResponses` has no room for an error.
             (AnswerTo::Round(id, _), Err(error)) => self.finish(id, Err(Error::Input(error))),
             (AnswerTo::Round(id, key), Ok(result)) => {
-                let Some(call) = self.calls.get_mut(&id) else { return false };
+                let Some(call) = self.calls.get_mut(&id) else {
+                    return false;
+                };
                 member(&mut call.request.round, &key, result);
                 if !self.open.values().any(|open| open.is_input_for(id)) {
                     close_object(&mut call.request.round);
@@ -143,7 +186,8 @@ impl Protocol {
     pub(super) fn withdraw_where(&mut self, unwanted: impl Fn(&Open) -> bool) {
         self.open.retain(|id, open| {
             let keep = !unwanted(open);
-            self.outputs.extend((!keep).then_some(Output::RequestWithdrawn(*id)));
+            self.outputs
+                .extend((!keep).then_some(Output::RequestWithdrawn(*id)));
             keep
         });
     }

@@ -18,7 +18,9 @@ pub(super) use self::saved::Saved;
 pub use self::saved::Unread;
 use super::message::{self, Message, number};
 use super::timing::{Alarm, Backoff};
-use super::{CallId, Config, Error, Event, Notification, Output, Progress, Reply, RequestId, ServerInfo};
+use super::{
+    CallId, Config, Error, Event, Notification, Output, Progress, Reply, RequestId, ServerInfo,
+};
 use crate::entropy::Entropy;
 use crate::json::JsonWriter;
 use crate::jsonrpc::{Kind, meta};
@@ -105,9 +107,17 @@ impl Protocol {
     pub(super) fn new(config: Config, seed: Seed, now: Time) -> Self {
         let mut identity = [Vec::new(), Vec::new()];
         let mut describe = |part: usize, key, value: serde_json::Value| {
-            identity[part].string(key).text(":").text(&value.to_string()).text(",");
+            identity[part]
+                .string(key)
+                .text(":")
+                .text(&value.to_string())
+                .text(",");
         };
-        describe(0, meta::PROTOCOL_VERSION, handshake::STATELESS.as_str().into());
+        describe(
+            0,
+            meta::PROTOCOL_VERSION,
+            handshake::STATELESS.as_str().into(),
+        );
         describe(0, meta::CLIENT_INFO, config.client_info.clone());
         describe(0, meta::CLIENT_CAPABILITIES, config.capabilities.clone());
         if let Some(level) = config.log_level {
@@ -144,7 +154,11 @@ impl Protocol {
 
     /// Whether the session has a stream of its own for messages that belong to no call.
     pub(super) fn listens(&self) -> bool {
-        self.config.listen && self.server.as_ref().is_some_and(|server| server.dialect == Dialect::Streamable)
+        self.config.listen
+            && self
+                .server
+                .as_ref()
+                .is_some_and(|server| server.dialect == Dialect::Streamable)
     }
 
     pub(super) fn emit(&mut self, event: Event) {
@@ -161,7 +175,10 @@ impl Protocol {
     pub(super) fn receive(&mut self, message: &Message, origin: Option<Serial>) {
         match message.kind() {
             Kind::Response => {
-                let named = message.id().and_then(number).filter(|serial| self.awaits(*serial));
+                let named = message
+                    .id()
+                    .and_then(number)
+                    .filter(|serial| self.awaits(*serial));
                 // An error on a request's own response is about that request, whatever ID it has.
                 if let Some(serial) = named.or(origin.filter(|_| message.error().is_some())) {
                     self.settle(serial, message::outcome(message));
@@ -170,7 +187,9 @@ impl Protocol {
             _ if matches!(self.phase, Phase::Closed) => {}
             // An answer would go out under the probe's revision, in which clients send none.
             Kind::Request if origin.is_some() && self.phase.is_probing() => {}
-            Kind::Request => self.receive_request(message, origin.and_then(|serial| self.call_of(serial))),
+            Kind::Request => {
+                self.receive_request(message, origin.and_then(|serial| self.call_of(serial)))
+            }
             Kind::Notification => self.receive_notification(message, origin),
         }
     }
@@ -184,12 +203,18 @@ impl Protocol {
                     self.outputs.push_back(Output::Progress(id, progress));
                 }
             }
-            "notifications/cancelled" => param("requestId").into_iter().for_each(|id| self.withdraw(id)),
+            "notifications/cancelled" => param("requestId")
+                .into_iter()
+                .for_each(|id| self.withdraw(id)),
             "notifications/subscriptions/acknowledged" if self.acknowledge(message, origin) => {}
             method => {
                 let call = origin.and_then(|serial| self.call_of(serial));
                 let params = message.shared_params();
-                self.emit(Event::Notification(Notification { call, method: method.into(), params }));
+                self.emit(Event::Notification(Notification {
+                    call,
+                    method: method.into(),
+                    params,
+                }));
             }
         }
     }
@@ -221,7 +246,11 @@ impl Protocol {
     fn send_control(&mut self, body: Vec<u8>) {
         let serial = self.next_serial();
         self.undelivered_controls += 1;
-        let outgoing = Outgoing { body, class: Class::Control, mirrored: Vec::new() };
+        let outgoing = Outgoing {
+            body,
+            class: Class::Control,
+            mirrored: Vec::new(),
+        };
         self.directives.push_back(Directive::Send(serial, outgoing));
     }
 
@@ -234,7 +263,10 @@ impl Protocol {
 
     /// Ends every call, and then the session.
     pub(super) fn close(&mut self, error: &Error) {
-        if matches!(std::mem::replace(&mut self.phase, Phase::Closed), Phase::Closed) {
+        if matches!(
+            std::mem::replace(&mut self.phase, Phase::Closed),
+            Phase::Closed
+        ) {
             return;
         }
         self.answer_subscribers(&Err(error.clone()));

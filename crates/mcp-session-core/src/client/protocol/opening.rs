@@ -47,7 +47,10 @@ impl Phase {
 impl Protocol {
     pub(in crate::client) fn open(&mut self) {
         // If the same way in has failed once, another kind of server may be at the URL.
-        let known = self.server.as_ref().filter(|_| self.is_on_pipe || self.renewals.failures <= 1);
+        let known = self
+            .server
+            .as_ref()
+            .filter(|_| self.is_on_pipe || self.renewals.failures <= 1);
         self.try_step(Box::new(Handshake::new(&self.config, known)));
     }
 
@@ -70,7 +73,11 @@ impl Protocol {
                 });
                 let over_sse = handshake.step != Step::Initialize(version);
                 (
-                    if over_sse { Dialect::HttpSse } else { Dialect::Sessionless },
+                    if over_sse {
+                        Dialect::HttpSse
+                    } else {
+                        Dialect::Sessionless
+                    },
                     Request::new("initialize", params),
                 )
             }
@@ -79,26 +86,49 @@ impl Protocol {
         self.withdraw_where(|open| open.is_in_session());
         self.directives.push_back(Directive::Begin(dialect));
         if dialect == Dialect::Stateless {
-            self.directives.push_back(Directive::Agree(dialect, STATELESS));
+            self.directives
+                .push_back(Directive::Agree(dialect, STATELESS));
         }
-        self.enter(Stage::Finding(handshake), &request, dialect == Dialect::Stateless);
+        self.enter(
+            Stage::Finding(handshake),
+            &request,
+            dialect == Dialect::Stateless,
+        );
     }
 
     fn enter(&mut self, stage: Stage, request: &Request, stateless: bool) {
         let serial = self.next_serial();
-        let class = if request.is_notification { Class::Control } else { Class::Handshake };
+        let class = if request.is_notification {
+            Class::Control
+        } else {
+            Class::Handshake
+        };
         self.undelivered_controls += usize::from(class == Class::Control);
-        self.directives
-            .push_back(Directive::Send(serial, self.encode(request, serial, serial, class, stateless)));
-        self.phase = Phase::Opening { stage, serial, deadline: Time::NEVER };
+        self.directives.push_back(Directive::Send(
+            serial,
+            self.encode(request, serial, serial, class, stateless),
+        ));
+        self.phase = Phase::Opening {
+            stage,
+            serial,
+            deadline: Time::NEVER,
+        };
         self.restart_handshake_clock();
     }
 
     /// Gives the current step its whole time again.
     pub(in crate::client) fn restart_handshake_clock(&mut self) {
-        if let Phase::Opening { stage, deadline, .. } = &mut self.phase {
-            let probing = matches!(stage, Stage::Finding(it) if it.step == Step::Discover && !it.asked_again);
-            let timeout = if probing { self.config.probe_timeout } else { self.config.handshake_timeout };
+        if let Phase::Opening {
+            stage, deadline, ..
+        } = &mut self.phase
+        {
+            let probing =
+                matches!(stage, Stage::Finding(it) if it.step == Step::Discover && !it.asked_again);
+            let timeout = if probing {
+                self.config.probe_timeout
+            } else {
+                self.config.handshake_timeout
+            };
             *deadline = self.alarm.set(self.now + timeout);
         }
     }
@@ -106,7 +136,11 @@ impl Protocol {
     /// Says whether `serial` is an `initialize` in progress, whose response may therefore name a session.
     pub(in crate::client) fn accept_session(&mut self, answered: Serial) -> bool {
         match &mut self.phase {
-            Phase::Opening { stage: Stage::Finding(handshake), serial, .. } if *serial == answered => {
+            Phase::Opening {
+                stage: Stage::Finding(handshake),
+                serial,
+                ..
+            } if *serial == answered => {
                 handshake.session_issued = matches!(handshake.step, Step::Initialize(_));
                 handshake.session_issued
             }
@@ -132,7 +166,8 @@ impl Protocol {
                 Verdict::Continue => self.try_step(handshake),
                 Verdict::Failed(error) => self.opening_failed(error),
                 Verdict::Found(server) => {
-                    self.directives.push_back(Directive::Agree(server.dialect, server.version));
+                    self.directives
+                        .push_back(Directive::Agree(server.dialect, server.version));
                     if server.version.has_handshake() {
                         let initialized = Request::notification("notifications/initialized", ());
                         self.enter(Stage::Initialized(server), &initialized, false);
@@ -170,7 +205,8 @@ impl Protocol {
             None => self.outputs.push_back(Output::Connected),
             Some(_) => self.emit(Event::SessionRenewed),
         }
-        self.directives.extend(self.listens().then_some(Directive::Listen));
+        self.directives
+            .extend(self.listens().then_some(Directive::Listen));
         self.resubscribe();
         self.send_waiting();
     }
@@ -183,7 +219,10 @@ impl Protocol {
         }
         // These were never sent, so their error must not be one that says they may have run.
         let error = if error.may_have_run() {
-            Error::Handshake(vec![crate::client::Attempt { step: "initialize", error }])
+            Error::Handshake(vec![crate::client::Attempt {
+                step: "initialize",
+                error,
+            }])
         } else {
             error
         };
@@ -194,8 +233,11 @@ impl Protocol {
     }
 
     fn rest(&mut self) {
-        self.phase =
-            Phase::Resting { until: self.alarm.set(self.now + self.renewals.next(&mut self.entropy)) };
+        self.phase = Phase::Resting {
+            until: self
+                .alarm
+                .set(self.now + self.renewals.next(&mut self.entropy)),
+        };
     }
 
     /// The server has forgotten the session. Calls in flight are the transport's to end or give back.
@@ -204,7 +246,10 @@ impl Protocol {
         let since = match self.phase {
             Phase::Ready { since } => since,
             // Any other failure of this step would leave the session usable.
-            Phase::Opening { stage: Stage::LogLevel(_), .. } => return self.opening_failed(cause),
+            Phase::Opening {
+                stage: Stage::LogLevel(_),
+                ..
+            } => return self.opening_failed(cause),
             _ => return self.fail_handshake(cause),
         };
         if self.now - since >= STEADY {

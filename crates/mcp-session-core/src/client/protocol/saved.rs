@@ -9,8 +9,8 @@ use super::{Protocol, Serial};
 use crate::RpcError;
 use crate::client::message::Part;
 use crate::client::{
-    CallId, Error, Event, Notification, Output, Progress, Reply, Request, ServerInfo, ServerRequest,
-    Subscription,
+    CallId, Error, Event, Notification, Output, Progress, Reply, Request, ServerInfo,
+    ServerRequest, Subscription,
 };
 
 /// An output that was taken from the client, but has not reached the application. The cursors are past
@@ -40,7 +40,9 @@ impl Unread {
                 Kept::RpcError(*id, serde_json::to_string(error).ok()?)
             }
             Output::Finished(id, Err(error)) => Kept::OtherError(*id, error.to_string()),
-            Output::Event(Event::Notification(notification)) => Kept::Notification(notification.clone()),
+            Output::Event(Event::Notification(notification)) => {
+                Kept::Notification(notification.clone())
+            }
             Output::Event(Event::Missed { call, count }) => Kept::Missed(*call, *count),
             Output::Event(Event::SessionRenewed) => Kept::SessionRenewed,
             _ => return None,
@@ -53,11 +55,15 @@ impl Unread {
             Kept::Reply(id, result) => Output::Finished(id, Ok(Reply(result))),
             Kept::RpcError(id, text) => Output::Finished(
                 id,
-                Err(Error::Rpc(serde_json::from_str(&text).unwrap_or_else(RpcError::internal))),
+                Err(Error::Rpc(
+                    serde_json::from_str(&text).unwrap_or_else(RpcError::internal),
+                )),
             ),
             Kept::OtherError(id, text) => Output::Finished(
                 id,
-                Err(Error::OutcomeUnknown(format!("it failed before the restart: {text}"))),
+                Err(Error::OutcomeUnknown(format!(
+                    "it failed before the restart: {text}"
+                ))),
             ),
             Kept::Notification(notification) => Output::Event(Event::Notification(notification)),
             Kept::Missed(call, count) => Output::Event(Event::Missed { call, count }),
@@ -81,16 +87,24 @@ pub(in crate::client) struct Saved {
 impl Protocol {
     pub(in crate::client) fn save(&self, mut unread: Vec<Unread>) -> Option<Saved> {
         unread.extend(self.outputs.iter().filter_map(Unread::new));
-        let calls = self.calls.iter().filter(|(_, call)| call.role == Role::Application);
+        let calls = self
+            .calls
+            .iter()
+            .filter(|(_, call)| call.role == Role::Application);
         let open = self.open.values().filter_map(|open| match &open.answer_to {
             AnswerTo::Request(id) => Some((id.clone(), open.request.clone())),
             AnswerTo::Round(..) => None,
         });
         Some(Saved {
-            server: self.server.clone().filter(|_| !matches!(self.phase, Phase::Closed))?,
+            server: self
+                .server
+                .clone()
+                .filter(|_| !matches!(self.phase, Phase::Closed))?,
             in_session: self.is_ready(),
             last_serial: self.last_serial,
-            calls: calls.map(|(id, call)| (*id, call.serial.filter(|serial| self.awaits(*serial)))).collect(),
+            calls: calls
+                .map(|(id, call)| (*id, call.serial.filter(|serial| self.awaits(*serial))))
+                .collect(),
             open: open.collect(),
             subscription: self.subscriber.wanted.clone(),
             unread,
@@ -105,18 +119,25 @@ impl Protocol {
         self.last_serial = saved.last_serial % (1 << 52) + skipped;
         self.server = Some(saved.server);
         self.outputs.push_back(Output::Connected);
-        self.outputs.extend(saved.unread.into_iter().map(Unread::into_output));
+        self.outputs
+            .extend(saved.unread.into_iter().map(Unread::into_output));
         let finished = self.outputs.iter().filter_map(|output| match output {
             Output::Finished(id, _) => Some(*id),
             _ => None,
         });
-        let mut ids: Vec<_> = finished.chain(saved.calls.iter().map(|(id, _)| *id)).collect();
+        let mut ids: Vec<_> = finished
+            .chain(saved.calls.iter().map(|(id, _)| *id))
+            .collect();
         ids.sort_unstable();
         for (id, serial) in saved.calls {
-            self.track(id, Request::default().with_progress(), Role::Application).serial = serial;
+            self.track(id, Request::default().with_progress(), Role::Application)
+                .serial = serial;
             match serial.filter(|_| saved.in_session) {
                 Some(serial) => drop(self.in_flight.insert(serial, id)),
-                None => self.finish(id, Err(Error::OutcomeUnknown("the client restarted".into()))),
+                None => self.finish(
+                    id,
+                    Err(Error::OutcomeUnknown("the client restarted".into())),
+                ),
             }
         }
         self.subscriber.wanted = saved.subscription;
@@ -124,7 +145,10 @@ impl Protocol {
             self.is_stateless() && self.subscriber.wanted != Subscription::default();
         if saved.in_session {
             self.phase = Phase::Ready { since: self.now };
-            saved.open.into_iter().for_each(|(id, request)| self.ask(request, AnswerTo::Request(id)));
+            saved
+                .open
+                .into_iter()
+                .for_each(|(id, request)| self.ask(request, AnswerTo::Request(id)));
             self.resubscribe();
         } else {
             self.open();

@@ -19,15 +19,20 @@ impl Endpoint {
         message: &Envelope<Arc<str>>,
         context: Context,
     ) -> Result<Context, Refusal> {
-        let (mut offered, mut capabilities, mut client_info) = (None, Json::EMPTY_OBJECT.text(), "");
-        message.params().unwrap_or(Json::EMPTY_OBJECT).for_each_member(|key, value| match key {
-            "protocolVersion" => offered = value.string(),
-            "capabilities" if value.is_object() => capabilities = value.text(),
-            "clientInfo" if value.is_object() => client_info = value.text(),
-            _ => {}
-        });
-        let offered = offered
-            .ok_or_else(|| Refusal::invalid_params("`initialize` needs a `protocolVersion` string"))?;
+        let (mut offered, mut capabilities, mut client_info) =
+            (None, Json::EMPTY_OBJECT.text(), "");
+        message
+            .params()
+            .unwrap_or(Json::EMPTY_OBJECT)
+            .for_each_member(|key, value| match key {
+                "protocolVersion" => offered = value.string(),
+                "capabilities" if value.is_object() => capabilities = value.text(),
+                "clientInfo" if value.is_object() => client_info = value.text(),
+                _ => {}
+            });
+        let offered = offered.ok_or_else(|| {
+            Refusal::invalid_params("`initialize` needs a `protocolVersion` string")
+        })?;
         let version = Version::parse(&offered)
             .filter(|version| version.has_handshake())
             .unwrap_or(Version::LATEST_HANDSHAKE);
@@ -35,8 +40,9 @@ impl Endpoint {
         if capabilities.len() + client_info.len() + principal.map_or(0, str::len)
             > self.limits().session_state_bytes
         {
-            return Err(Reason::TooLarge
-                .because("`capabilities` and `clientInfo` are larger than `limits.session_state_bytes`"));
+            return Err(Reason::TooLarge.because(
+                "`capabilities` and `clientInfo` are larger than `limits.session_state_bytes`",
+            ));
         }
         let session = match context.session {
             // An HTTP+SSE client cannot tell a resumed stream from a fresh one, so it may shake hands again.
@@ -50,12 +56,24 @@ impl Endpoint {
             }
             None => return Ok(Context { version, ..context }),
         };
-        self.record(now, session, Record::Initialized { version, capabilities, client_info });
+        self.record(
+            now,
+            session,
+            Record::Initialized {
+                version,
+                capabilities,
+                client_info,
+            },
+        );
         let info = &self.sessions[session].info;
         if context.session.is_none() {
             self.events.push_back(Event::SessionOpened(info.clone()));
         }
-        Ok(Context { session: Some(session), dialect: info.dialect, version })
+        Ok(Context {
+            session: Some(session),
+            dialect: info.dialect,
+            version,
+        })
     }
 
     /// Answers `call`, or hands it to the host.
@@ -69,7 +87,9 @@ impl Endpoint {
             return self.events.push_back(Event::Call(call));
         }
         let answer = match (call.method(), call.version.has_handshake()) {
-            ("initialize", _) | ("server/discover", false) => Ok(self.gate.introduction(call.version)),
+            ("initialize", _) | ("server/discover", false) => {
+                Ok(self.gate.introduction(call.version))
+            }
             ("ping", _) => Ok(Reply::empty()),
             ("logging/setLevel", _) => self.set_log_level(now, &call),
             _ => match self.prepare_subscription(&call) {
@@ -91,20 +111,37 @@ impl Endpoint {
         line: &mut Vec<u8>,
         error_code: Option<i64>,
     ) {
-        let Some(session) = self.calls[id].session else { return self.finish(now, id, line, error_code) };
+        let Some(session) = self.calls[id].session else {
+            return self.finish(now, id, line, error_code);
+        };
         let info = self.sessions[session].info.clone();
-        let response = str::from_utf8(line).ok().map(|line| Json::trusted(line.trim_ascii_end()));
-        let chosen =
-            response.and_then(|json| Version::parse(&json.get("result")?.get("protocolVersion")?.string()?));
-        if let Some(version) = chosen.filter(|&version| version != info.version && version.has_handshake()) {
+        let response = str::from_utf8(line)
+            .ok()
+            .map(|line| Json::trusted(line.trim_ascii_end()));
+        let chosen = response.and_then(|json| {
+            Version::parse(&json.get("result")?.get("protocolVersion")?.string()?)
+        });
+        if let Some(version) =
+            chosen.filter(|&version| version != info.version && version.has_handshake())
+        {
             let (capabilities, client_info) = info.client.split_at(info.capabilities_len as usize);
-            self.record_for_call(now, id, Record::Initialized { version, capabilities, client_info });
+            self.record_for_call(
+                now,
+                id,
+                Record::Initialized {
+                    version,
+                    capabilities,
+                    client_info,
+                },
+            );
         }
         if error_code.is_none() {
             return self.finish(now, id, line, None);
         }
         // Some clients adopt a session ID even from an error.
-        let reader = self.calls[id].stream.and_then(|stream| self.streams[stream].reader);
+        let reader = self.calls[id]
+            .stream
+            .and_then(|stream| self.streams[stream].reader);
         if let Some(head) = reader.and_then(|reader| self.exchanges[reader].head.as_mut()) {
             head.remove("mcp-session-id");
         }
@@ -116,7 +153,10 @@ impl Endpoint {
         if !self.gate.declares_logging {
             return Err(RpcError::method_not_found(call.method()));
         }
-        let level: Option<LogLevel> = call.params().get("level").and_then(|level| level.parse().ok());
+        let level: Option<LogLevel> = call
+            .params()
+            .get("level")
+            .and_then(|level| level.parse().ok());
         let level = level.ok_or_else(|| {
             RpcError::invalid_params("`level` must be a log level, from debug to emergency")
         })?;

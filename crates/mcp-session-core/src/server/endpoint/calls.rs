@@ -59,7 +59,9 @@ impl CallState {
     pub(super) fn admits(&self, topic: Topic) -> bool {
         match (&self.role, topic) {
             // A subscription opens with its acknowledgement, and then has only what was asked for.
-            (Role::Listen(_), _) | (Role::HostSubscription, Topic::Progress(_) | Topic::Log(_)) => false,
+            (Role::Listen(_), _) | (Role::HostSubscription, Topic::Progress(_) | Topic::Log(_)) => {
+                false
+            }
             // Progress must grow, and a handler that runs again starts it again.
             (_, Topic::Progress(done)) => done > self.progress_before_round,
             _ => true,
@@ -79,8 +81,17 @@ impl Role {
 
 impl Endpoint {
     /// Gives a call its outcome, and frees its place. If it was cancelled, the outcome is dropped.
-    pub fn respond(&mut self, now: Time, id: CallId, outcome: Outcome<'_>) -> Result<(), SendError> {
-        let call = self.calls.get_mut(id).filter(|call| call.role.is_with_host()).ok_or(SendError::Gone)?;
+    pub fn respond(
+        &mut self,
+        now: Time,
+        id: CallId,
+        outcome: Outcome<'_>,
+    ) -> Result<(), SendError> {
+        let call = self
+            .calls
+            .get_mut(id)
+            .filter(|call| call.role.is_with_host())
+            .ok_or(SendError::Gone)?;
         if let Some(reason) = call.cancelled {
             self.remove_call(id);
             return Err(SendError::Cancelled(reason));
@@ -110,7 +121,10 @@ impl Endpoint {
     /// Closes the connection under a call's stream once what is ready has been sent, and lets the client
     /// poll for the rest. It does nothing where the client would not come back.
     pub fn close_connection(&mut self, now: Time, id: CallId) -> Result<(), SendError> {
-        let reader = self.live_call(id)?.stream.and_then(|stream| self.streams[stream].reader);
+        let reader = self
+            .live_call(id)?
+            .stream
+            .and_then(|stream| self.streams[stream].reader);
         if let Some(reader) = reader.filter(|&reader| self.exchanges[reader].facts.priming) {
             self.exchanges[reader].close_at = now;
             self.signal(reader);
@@ -137,7 +151,11 @@ impl Endpoint {
         log_level: Option<LogLevel>,
     ) -> CallId {
         if self.streams[stream].number.is_some() {
-            self.change(now, stream, StreamRecord::Awaiting(request_id.json().text()));
+            self.change(
+                now,
+                stream,
+                StreamRecord::Awaiting(request_id.json().text()),
+            );
         }
         let session = self.streams[stream].session;
         let id = self.calls.insert(CallState {
@@ -164,12 +182,20 @@ impl Endpoint {
 
     /// Records a change that a call makes to its session. The response waits until that is stored.
     pub(super) fn record_for_call(&mut self, now: Time, id: CallId, record: Record<'_>) {
-        let Some(session) = self.calls[id].session else { return };
+        let Some(session) = self.calls[id].session else {
+            return;
+        };
         self.record(now, session, record);
         self.hold_replies(session);
     }
 
-    pub(super) fn finish(&mut self, now: Time, id: CallId, line: &mut Vec<u8>, error_code: Option<i64>) {
+    pub(super) fn finish(
+        &mut self,
+        now: Time,
+        id: CallId,
+        line: &mut Vec<u8>,
+        error_code: Option<i64>,
+    ) {
         self.leave_stream(now, id, Some((line, error_code)), SendError::Gone);
         self.remove_call(id);
     }
@@ -189,7 +215,9 @@ impl Endpoint {
         message: &Message,
         yet_to_come: &[CallId],
     ) {
-        let Some(wanted) = message.params().get("requestId") else { return };
+        let Some(wanted) = message.params().get("requestId") else {
+            return;
+        };
         let mut matching = self.sessions[session].calls.iter().filter(|&call| {
             self.calls[*call].request_id.json().same_id(wanted) && !yet_to_come.contains(call)
         });
@@ -199,14 +227,25 @@ impl Endpoint {
     }
 
     pub(super) fn cancel(&mut self, now: Time, id: CallId, reason: CancelReason) {
-        let Some((call, stream)) = self.calls.get(id).and_then(|call| Some((call, call.stream?))) else {
+        let Some((call, stream)) = self
+            .calls
+            .get(id)
+            .and_then(|call| Some((call, call.stream?)))
+        else {
             return;
         };
         // A client that cancelled wants no response, unless it takes only JSON, where there must be one.
-        let undecided = self.streams[stream].reader.and_then(|reader| self.exchanges[reader].undecided);
-        let silent = reason == CancelReason::Client && undecided.is_none_or(|undecided| undecided.accept.sse);
+        let undecided = self.streams[stream]
+            .reader
+            .and_then(|reader| self.exchanges[reader].undecided);
+        let silent = reason == CancelReason::Client
+            && undecided.is_none_or(|undecided| undecided.accept.sse);
         let mut line = Vec::new();
-        Outcome::error(call.request_id.json(), &SendError::Cancelled(reason).into(), &mut line);
+        Outcome::error(
+            call.request_id.json(),
+            &SendError::Cancelled(reason).into(),
+            &mut line,
+        );
         self.cut_short(now, id, (!silent).then_some(&mut line), reason);
     }
 
@@ -219,7 +258,12 @@ impl Endpoint {
         reason: CancelReason,
     ) {
         let with_host = self.calls[id].role.is_with_host();
-        self.leave_stream(now, id, response.map(|line| (line, None)), SendError::Cancelled(reason));
+        self.leave_stream(
+            now,
+            id,
+            response.map(|line| (line, None)),
+            SendError::Cancelled(reason),
+        );
         if with_host {
             self.calls[id].cancelled = Some(reason);
             self.events.push_back(Event::Cancelled(id, reason));
@@ -238,7 +282,9 @@ impl Endpoint {
     ) {
         self.withdraw_asks(now, id, why);
         self.stop_watching(id);
-        let Some(key) = self.calls[id].stream else { return };
+        let Some(key) = self.calls[id].stream else {
+            return;
+        };
         if let Some((line, error_code)) = response
             && !self.hold_for_json(key, line, error_code)
             && self.start_streaming(now, key)

@@ -6,8 +6,14 @@ use crate::server::{Admitted, Event, ExchangeId, Output, Reason, Refusal, Respon
 use crate::{Dialect, Time, Version};
 
 /// The headers that an endpoint or a refusal can set, apart from those for CORS.
-const RELAYED_HEADERS: [&str; 6] =
-    ["allow", "mcp-replay-missed", "mcp-session-id", "retry-after", "set-cookie", "x-connection-id"];
+const RELAYED_HEADERS: [&str; 6] = [
+    "allow",
+    "mcp-replay-missed",
+    "mcp-session-id",
+    "retry-after",
+    "set-cookie",
+    "x-connection-id",
+];
 /// An event stream implies its own values for these.
 const CONTENT_HEADERS: [&str; 2] = ["cache-control", "content-type"];
 
@@ -15,8 +21,16 @@ impl Endpoint {
     /// Opens an exchange for a request that cannot be served yet. It is polled like any other, and has no
     /// output until [`Self::serve_deferred`], [`Self::relay_head`] or [`Self::refuse`].
     pub fn defer(&mut self, now: Time, request: &Admitted) -> ExchangeId {
-        let id = self.open_exchange(now, request, 500, Dialect::Streamable.facts(Version::LATEST_HANDSHAKE));
-        let (exchange, charged) = (&mut self.exchanges[id], request.head.len() + request.parts().1.len());
+        let id = self.open_exchange(
+            now,
+            request,
+            500,
+            Dialect::Streamable.facts(Version::LATEST_HANDSHAKE),
+        );
+        let (exchange, charged) = (
+            &mut self.exchanges[id],
+            request.head.len() + request.parts().1.len(),
+        );
         (exchange.deferred, exchange.batch, exchange.charged) = (true, u64::MAX, charged);
         self.usage.buffered_bytes += charged;
         id
@@ -34,14 +48,19 @@ impl Endpoint {
             return Ok(());
         }
         let served = self.handle_request(now, request)?;
-        let Some([deferred, fresh]) = self.exchanges.get_disjoint_mut([id, served]) else { return Ok(()) };
+        let Some([deferred, fresh]) = self.exchanges.get_disjoint_mut([id, served]) else {
+            return Ok(());
+        };
         std::mem::swap(deferred, fresh);
         // Neither has a timer: one was never polled, and the other waits for ever.
         (deferred.waiting, fresh.deferred) = (fresh.waiting, false);
         if let Some(stream) = deferred.stream {
             self.streams[stream].reader = Some(id);
         }
-        let mut held = self.journal.iter_mut().flat_map(|journal| &mut journal.held);
+        let mut held = self
+            .journal
+            .iter_mut()
+            .flat_map(|journal| &mut journal.held);
         if let Some(held) = held.rfind(|held| held.exchange == served) {
             held.exchange = id;
         }
@@ -60,9 +79,13 @@ impl Endpoint {
         body: Option<Vec<u8>>,
     ) {
         let mut head = ResponseHead::new(status);
-        head.content = body.as_ref().map_or(Content::EventStream, |body| Content::Other(body.len()));
+        head.content = body
+            .as_ref()
+            .map_or(Content::EventStream, |body| Content::Other(body.len()));
         for (name, value) in headers {
-            let mut known = RELAYED_HEADERS.iter().chain(CONTENT_HEADERS.iter().filter(|_| body.is_some()));
+            let mut known = RELAYED_HEADERS
+                .iter()
+                .chain(CONTENT_HEADERS.iter().filter(|_| body.is_some()));
             if let Some(name) = known.find(|known| **known == name) {
                 head.add(name, value.to_owned());
             }
@@ -75,8 +98,10 @@ impl Endpoint {
 
     /// Adds to a relayed event stream. Add more once [`Self::relay_backlog`] is zero.
     pub fn relay_events(&mut self, id: ExchangeId, bytes: &[u8], is_last: bool) {
-        if let Some(exchange) =
-            self.exchanges.get_mut(id).filter(|exchange| exchange.deferred && exchange.batch == 0)
+        if let Some(exchange) = self
+            .exchanges
+            .get_mut(id)
+            .filter(|exchange| exchange.deferred && exchange.batch == 0)
         {
             exchange.bytes.extend_from_slice(bytes);
             exchange.deferred = !is_last;
@@ -88,17 +113,25 @@ impl Endpoint {
     /// The bytes that a deferred exchange has yet to send; `None` once it takes no more.
     /// [`Event::Consumed`] says when to look again.
     pub fn relay_backlog(&self, id: ExchangeId) -> Option<usize> {
-        self.exchanges.get(id).filter(|exchange| exchange.deferred).map(|exchange| exchange.bytes.len())
+        self.exchanges
+            .get(id)
+            .filter(|exchange| exchange.deferred)
+            .map(|exchange| exchange.bytes.len())
     }
 
     /// Gives up on an exchange whose request may have been served. It is refused as such, or, if its
     /// head has gone out, it breaks off.
     pub fn interrupt(&mut self, now: Time, id: ExchangeId) {
-        let refusal = if self.exchanges.get(id).is_some_and(|exchange| exchange.repeatable) {
+        let refusal = if self
+            .exchanges
+            .get(id)
+            .is_some_and(|exchange| exchange.repeatable)
+        {
             Refusal::store_unavailable()
         } else {
-            Reason::OutcomeUnknown
-                .because("the session's node was lost: the request may or may not have taken effect")
+            Reason::OutcomeUnknown.because(
+                "the session's node was lost: the request may or may not have taken effect",
+            )
         };
         self.refuse(now, id, &refusal);
     }
@@ -106,7 +139,9 @@ impl Endpoint {
     /// Puts `refusal` in the place of whatever an exchange has yet to send. If its head has gone out, it
     /// only ends.
     pub fn refuse(&mut self, now: Time, id: ExchangeId, refusal: &Refusal) {
-        let Some(exchange) = self.exchanges.get_mut(id) else { return };
+        let Some(exchange) = self.exchanges.get_mut(id) else {
+            return;
+        };
         (exchange.undecided, exchange.deferred) = (None, false);
         self.detach(now, id);
         let (head, body) = refusal.response().into_parts();
@@ -114,14 +149,20 @@ impl Endpoint {
     }
 
     fn awaits_head(&self, id: ExchangeId) -> bool {
-        self.exchanges.get(id).is_some_and(|exchange| exchange.deferred && exchange.batch != 0)
+        self.exchanges
+            .get(id)
+            .is_some_and(|exchange| exchange.deferred && exchange.batch != 0)
     }
 
     fn replace_output(&mut self, id: ExchangeId, mut head: ResponseHead, body: Vec<u8>) {
         let exchange = &mut self.exchanges[id];
         if let Some(unsent) = &mut exchange.head {
-            let for_cors = |(name, _): &(&str, &str)| name.starts_with("access-control-") || *name == "vary";
-            unsent.headers().filter(for_cors).for_each(|(name, value)| head.add(name, value.to_owned()));
+            let for_cors =
+                |(name, _): &(&str, &str)| name.starts_with("access-control-") || *name == "vary";
+            unsent
+                .headers()
+                .filter(for_cors)
+                .for_each(|(name, value)| head.add(name, value.to_owned()));
             (*unsent, exchange.bytes) = (head, body);
         }
         exchange.batch = 0;
@@ -139,6 +180,10 @@ impl Endpoint {
             self.recharge_exchange(id);
             self.events.push_back(Event::Consumed(id));
         }
-        if ends { Output::End } else { self.wait(id, Time::NEVER) }
+        if ends {
+            Output::End
+        } else {
+            self.wait(id, Time::NEVER)
+        }
     }
 }

@@ -68,12 +68,15 @@ impl SpareBuffers {
     const MAX_CAPACITY: usize = 4 << 20;
 
     fn take(&mut self) -> Vec<u8> {
-        self.buffers.pop().inspect(|buffer| self.capacity -= buffer.capacity()).unwrap_or_default()
+        self.buffers
+            .pop()
+            .inspect(|buffer| self.capacity -= buffer.capacity())
+            .unwrap_or_default()
     }
 
     pub(super) fn put(&mut self, mut buffer: Vec<u8>) {
-        let room =
-            self.buffers.len() < Self::MAX_COUNT && self.capacity + buffer.capacity() <= Self::MAX_CAPACITY;
+        let room = self.buffers.len() < Self::MAX_COUNT
+            && self.capacity + buffer.capacity() <= Self::MAX_CAPACITY;
         if room && buffer.capacity() > 0 {
             buffer.clear();
             self.capacity += buffer.capacity();
@@ -85,11 +88,19 @@ impl SpareBuffers {
 impl Endpoint {
     /// Says that an exchange's connection has closed or broken, or that the host has dropped it.
     pub fn handle_disconnect(&mut self, now: Time, id: ExchangeId) {
-        let Some(exchange) = self.exchanges.get(id) else { return };
-        let cancelled = exchange.stream.filter(|_| exchange.facts.disconnect_cancels);
-        let calls = cancelled.map(|stream| self.streams[stream].calls.clone()).unwrap_or_default();
+        let Some(exchange) = self.exchanges.get(id) else {
+            return;
+        };
+        let cancelled = exchange
+            .stream
+            .filter(|_| exchange.facts.disconnect_cancels);
+        let calls = cancelled
+            .map(|stream| self.streams[stream].calls.clone())
+            .unwrap_or_default();
         self.remove_exchange(now, id);
-        calls.into_iter().for_each(|call| self.cancel(now, call, CancelReason::Disconnected));
+        calls
+            .into_iter()
+            .for_each(|call| self.cancel(now, call, CancelReason::Disconnected));
     }
 
     /// An exchange that answers `status` with no body, unless it is given more.
@@ -102,7 +113,11 @@ impl Endpoint {
     ) -> ExchangeId {
         let mut head = ResponseHead::new(status);
         self.gate.allow_origin(&request.head, &mut head);
-        let max_age = self.gate.config().max_connection_age.filter(|_| facts.priming);
+        let max_age = self
+            .gate
+            .config()
+            .max_connection_age
+            .filter(|_| facts.priming);
         self.exchanges.insert(Exchange {
             head: Some(head),
             undecided: None,
@@ -138,15 +153,24 @@ impl Endpoint {
 
     #[inline]
     pub(super) fn signal(&mut self, id: ExchangeId) {
-        if self.exchanges.get_mut(id).is_some_and(|exchange| std::mem::take(&mut exchange.waiting)) {
+        if self
+            .exchanges
+            .get_mut(id)
+            .is_some_and(|exchange| std::mem::take(&mut exchange.waiting))
+        {
             self.events.push_back(Event::Output(id));
         }
     }
 
     /// Takes an exchange off its stream, so that it ends once its own bytes are out.
     pub(super) fn detach(&mut self, now: Time, id: ExchangeId) {
-        let Some(key) = self.exchanges[id].stream.take() else { return };
-        if let Some(pipe) = self.streams[key].session.filter(|_| self.exchanges[id].facts.lines) {
+        let Some(key) = self.exchanges[id].stream.take() else {
+            return;
+        };
+        if let Some(pipe) = self.streams[key]
+            .session
+            .filter(|_| self.exchanges[id].facts.lines)
+        {
             self.remove_session(now, pipe, EndReason::Disconnected);
         }
         self.leave_joinable(id);
@@ -168,10 +192,16 @@ impl Endpoint {
         error_code: Option<i64>,
     ) -> bool {
         let large = self.limits().json_reply_bytes;
-        let Some(id) = self.streams[key].reader else { return false };
+        let Some(id) = self.streams[key].reader else {
+            return false;
+        };
         let exchange = &mut self.exchanges[id];
-        let Some(Undecided { accept, .. }) = exchange.undecided else { return false };
-        let status = error_code.filter(|_| exchange.facts.mirrors_headers).map_or(200, stateless_status);
+        let Some(Undecided { accept, .. }) = exchange.undecided else {
+            return false;
+        };
+        let status = error_code
+            .filter(|_| exchange.facts.mirrors_headers)
+            .map_or(200, stateless_status);
         // A large reply is the likeliest to be cut, and only a primed stream can be resumed before its first event.
         let worth_keeping = exchange.facts.priming && exchange.bytes.len() + line.len() - 1 > large;
         if status == 200 && accept.sse && (!accept.json || worth_keeping) {
@@ -190,12 +220,16 @@ impl Endpoint {
     /// Settles an undecided exchange whose calls have all ended.
     pub(super) fn reply_with_json(&mut self, now: Time, id: ExchangeId) {
         let exchange = &mut self.exchanges[id];
-        let Some(Undecided { is_batch, .. }) = exchange.undecided.take() else { return };
+        let Some(Undecided { is_batch, .. }) = exchange.undecided.take() else {
+            return;
+        };
         let body = &mut exchange.bytes;
         // With every call cancelled there is nothing to say, and a stream may end without a response.
         let content = body.pop().map_or(Content::EventStream, |_| {
             if is_batch {
-                body.iter_mut().filter(|byte| **byte == b'\n').for_each(|byte| *byte = b',');
+                body.iter_mut()
+                    .filter(|byte| **byte == b'\n')
+                    .for_each(|byte| *byte = b',');
                 body.insert(0, b'[');
                 body.push(b']');
             }
@@ -210,7 +244,9 @@ impl Endpoint {
     /// Makes a stream ready for events, if its client can get any. Says whether it can.
     #[inline]
     pub(super) fn start_streaming(&mut self, now: Time, key: StreamKey) -> bool {
-        let Some(id) = self.streams[key].reader else { return !self.streams[key].is_unreachable() };
+        let Some(id) = self.streams[key].reader else {
+            return !self.streams[key].is_unreachable();
+        };
         match self.exchanges[id].undecided {
             None => true,
             Some(Undecided { accept, .. }) if !accept.sse => false,
@@ -256,7 +292,11 @@ impl Endpoint {
             };
             exchange.id_prefix = name.to_string().into();
             if exchange.facts.priming {
-                sse::priming(&mut exchange.bytes, &exchange.id_prefix, stream.log.written());
+                sse::priming(
+                    &mut exchange.bytes,
+                    &exchange.id_prefix,
+                    stream.log.written(),
+                );
             }
             self.hold_until_stored(id, session_key);
         }
@@ -275,7 +315,9 @@ impl Endpoint {
 fn stateless_status(code: i64) -> u16 {
     match code {
         RpcError::METHOD_NOT_FOUND => 404,
-        RpcError::HEADER_MISMATCH | RpcError::MISSING_CAPABILITY | RpcError::UNSUPPORTED_VERSION => 400,
+        RpcError::HEADER_MISMATCH
+        | RpcError::MISSING_CAPABILITY
+        | RpcError::UNSUPPORTED_VERSION => 400,
         _ => 200,
     }
 }

@@ -51,7 +51,12 @@ impl IdleQueues {
         }
     }
 
-    pub(super) fn set(&mut self, key: SessionKey, session: &mut Session, rank: Option<EvictionRank>) {
+    pub(super) fn set(
+        &mut self,
+        key: SessionKey,
+        session: &mut Session,
+        rank: Option<EvictionRank>,
+    ) {
         if let Some(EvictionRank(idle, since)) = std::mem::replace(&mut session.queued, rank) {
             self.queues[idle as usize].remove(&(since, key));
         }
@@ -84,22 +89,36 @@ impl Session {
 
     /// Since when it has been idle, if it is, and how long it may be.
     pub(super) fn idleness(&self, limits: &Limits) -> (Option<Time>, Duration) {
-        (self.rank().map(|rank| rank.1), self.idle_kind().ends(limits).0)
+        (
+            self.rank().map(|rank| rank.1),
+            self.idle_kind().ends(limits).0,
+        )
     }
 }
 
 impl Endpoint {
     /// The rank of the session that [`Self::evict`] would end.
     pub fn eviction_rank(&mut self) -> Option<EvictionRank> {
-        self.next_to_evict().and_then(|key| self.sessions[key].queued)
+        self.next_to_evict()
+            .and_then(|key| self.sessions[key].queued)
     }
 
     /// Ends the session that is least missed, and says whether any was idle. With a journal, one that has
     /// been heard from is only released, and can be restored.
     pub fn evict(&mut self, now: Time) -> bool {
-        let Some(key) = self.next_to_evict() else { return false };
+        let Some(key) = self.next_to_evict() else {
+            return false;
+        };
         let stays_stored = self.journal.is_some() && self.sessions[key].confirmed;
-        self.remove_session(now, key, if stays_stored { EndReason::Released } else { EndReason::Evicted });
+        self.remove_session(
+            now,
+            key,
+            if stays_stored {
+                EndReason::Released
+            } else {
+                EndReason::Evicted
+            },
+        );
         true
     }
 
@@ -111,13 +130,17 @@ impl Endpoint {
     }
 
     fn next_to_evict(&mut self) -> Option<SessionKey> {
-        Idle::ALL.into_iter().find_map(|idle| self.longest_idle(idle, Time::NEVER))
+        Idle::ALL
+            .into_iter()
+            .find_map(|idle| self.longest_idle(idle, Time::NEVER))
     }
 
     /// The session of this kind that has been idle for longest, if that is since `cutoff` or before.
     fn longest_idle(&mut self, idle: Idle, cutoff: Time) -> Option<SessionKey> {
         loop {
-            let &(_, key) = self.idle.queues[idle as usize].first().filter(|(since, _)| *since <= cutoff)?;
+            let &(_, key) = self.idle.queues[idle as usize]
+                .first()
+                .filter(|(since, _)| *since <= cutoff)?;
             let session = &mut self.sessions[key];
             match session.rank() {
                 rank if rank == session.queued => return Some(key),
@@ -129,7 +152,9 @@ impl Endpoint {
     pub(super) fn expire_sessions(&mut self, now: Time) {
         for idle in Idle::ALL {
             let (timeout, reason) = idle.ends(self.limits());
-            let Some(cutoff) = (now - Time::EPOCH).checked_sub(timeout) else { continue };
+            let Some(cutoff) = (now - Time::EPOCH).checked_sub(timeout) else {
+                continue;
+            };
             while let Some(key) = self.longest_idle(idle, Time::EPOCH + cutoff) {
                 self.remove_session(now, key, reason);
             }
@@ -140,8 +165,9 @@ impl Endpoint {
     pub(super) fn touch(&mut self, now: Time, key: SessionKey) {
         let session = &mut self.sessions[key];
         session.last_active = session.last_active.max(now);
-        if let Some(rank) =
-            session.rank().filter(|rank| session.queued.is_none_or(|queued| queued.0 != rank.0))
+        if let Some(rank) = session
+            .rank()
+            .filter(|rank| session.queued.is_none_or(|queued| queued.0 != rank.0))
         {
             self.idle.set(key, session, Some(rank));
         }
@@ -153,7 +179,10 @@ impl Endpoint {
     /// Evicts until a new session fits. `counted` is 1 if that is in the table already.
     pub(super) fn make_room(&mut self, now: Time, counted: usize) -> Result<(), Refusal> {
         while self.limits().sessions_full(
-            &(Usage { sessions: self.sessions.len() - counted, ..self.usage } + self.elsewhere),
+            &(Usage {
+                sessions: self.sessions.len() - counted,
+                ..self.usage
+            } + self.elsewhere),
         ) {
             // Another shard may have a session that is missed less.
             if self.shards > 1 || !self.evict(now) {

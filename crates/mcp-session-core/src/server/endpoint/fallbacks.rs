@@ -20,9 +20,17 @@ impl Endpoint {
     /// Tries the configured fallbacks on a POST that names no session, and notes the result on it.
     pub(super) fn guess_session(&self, request: &mut Admitted) {
         let initialize = matches!(&request.action, Action::Post(post) if post.is_initialize());
-        for &fallback in self.gate.config().fallbacks.iter().filter(|fallback| fallback.searches_sessions()) {
+        for &fallback in self
+            .gate
+            .config()
+            .fallbacks
+            .iter()
+            .filter(|fallback| fallback.searches_sessions())
+        {
             request.resolution.fallbacks.push(fallback);
-            let info = self.guess(fallback, request).map(|session| &self.sessions[session].info);
+            let info = self
+                .guess(fallback, request)
+                .map(|session| &self.sessions[session].info);
             if let Some(info) = info.filter(|info| !(initialize && info.is_initialized())) {
                 (request.resolution.named, request.resolution.fallback) =
                     (Named::Session(info.id), Some(fallback));
@@ -40,32 +48,56 @@ impl Endpoint {
             Fallback::Peer => Some(self.peer_of(request)?),
             Fallback::Principal | Fallback::Adopt => return None,
         };
-        let from = Joinable { principal, peer, session: lowest_key() };
+        let from = Joinable {
+            principal,
+            peer,
+            session: lowest_key(),
+        };
         let alike = |other: &&Joinable| {
             other.principal == from.principal && (from.peer.is_none() || other.peer == from.peer)
         };
         let mut candidates = self.joinable.range(&from..).take_while(alike);
-        candidates.next().filter(|_| candidates.next().is_none()).map(|only| only.session)
+        candidates
+            .next()
+            .filter(|_| candidates.next().is_none())
+            .map(|only| only.session)
     }
 
     fn session_in_cookie(&self, request: &Admitted) -> Option<SessionKey> {
-        let cookies = request.head.all_named("cookie").flat_map(|line| line.split(';'));
-        let mut named =
-            cookies.filter_map(|cookie| cookie.trim_ascii().strip_prefix(COOKIE)?.strip_prefix('='));
+        let cookies = request
+            .head
+            .all_named("cookie")
+            .flat_map(|line| line.split(';'));
+        let mut named = cookies
+            .filter_map(|cookie| cookie.trim_ascii().strip_prefix(COOKIE)?.strip_prefix('='));
         let id = SessionId::parse(named.next().filter(|_| named.next().is_none())?)?;
         let key = self.session_of(id, &request.caller)?;
-        self.sessions[key].shared_stream().and_then(|stream| self.streams[stream].reader).map(|_| key)
+        self.sessions[key]
+            .shared_stream()
+            .and_then(|stream| self.streams[stream].reader)
+            .map(|_| key)
     }
 
     /// Each trusted proxy vouches for the address before it in `X-Forwarded-For`.
     fn peer_of(&self, request: &Admitted) -> Option<(IpAddr, Box<str>)> {
-        let mut forwarded: Vec<_> =
-            request.head.all_named("x-forwarded-for").flat_map(|line| line.split(',')).collect();
+        let mut forwarded: Vec<_> = request
+            .head
+            .all_named("x-forwarded-for")
+            .flat_map(|line| line.split(','))
+            .collect();
         let mut address = request.caller.peer?.ip().to_canonical();
         while self.gate.config().trusted_proxies.contains(&address) {
-            address = forwarded.pop()?.trim_ascii().parse::<IpAddr>().ok()?.to_canonical();
+            address = forwarded
+                .pop()?
+                .trim_ascii()
+                .parse::<IpAddr>()
+                .ok()?
+                .to_canonical();
         }
-        Some((address, request.head.header("user-agent").unwrap_or_default().into()))
+        Some((
+            address,
+            request.head.header("user-agent").unwrap_or_default().into(),
+        ))
     }
 
     /// The ID that a new HTTP+SSE session takes from its GET, if it may.
@@ -74,28 +106,42 @@ impl Endpoint {
             return None;
         }
         request.resolution.fallbacks.push(Fallback::Adopt);
-        let id = request.resolution.session().filter(|id| !self.by_id.contains_key(id))?;
+        let id = request
+            .resolution
+            .session()
+            .filter(|id| !self.by_id.contains_key(id))?;
         let mut query = form_urlencoded::parse(request.head.query().as_bytes());
-        let offered =
-            query.any(|(name, value)| name == "connection_id" && SessionId::parse(&value) == Some(id));
+        let offered = query
+            .any(|(name, value)| name == "connection_id" && SessionId::parse(&value) == Some(id));
         (offered && request.resolution.carrier() == Some(Carrier::Query)).then(|| {
             request.resolution.fallback = Some(Fallback::Adopt);
             id
         })
     }
 
-    pub(super) fn become_joinable(&mut self, request: &Admitted, session: SessionKey, id: ExchangeId) {
+    pub(super) fn become_joinable(
+        &mut self,
+        request: &Admitted,
+        session: SessionKey,
+        id: ExchangeId,
+    ) {
         let fallbacks = &self.gate.config().fallbacks;
         if fallbacks.contains(&Fallback::Cookie) {
-            let secure =
-                if request.head.header("x-forwarded-proto") == Some("https") { "; Secure" } else { "" };
+            let secure = if request.head.header("x-forwarded-proto") == Some("https") {
+                "; Secure"
+            } else {
+                ""
+            };
             let cookie = format!(
                 "{COOKIE}={}; Path=/; HttpOnly; SameSite=Strict{secure}",
                 self.sessions[session].info.id
             );
             self.exchanges[id].head_mut().add("set-cookie", cookie);
         }
-        if fallbacks.iter().any(|fallback| fallback.searches_sessions()) {
+        if fallbacks
+            .iter()
+            .any(|fallback| fallback.searches_sessions())
+        {
             let entry = Joinable {
                 principal: request.caller.principal.clone(),
                 peer: self.peer_of(request),

@@ -125,7 +125,9 @@ impl Endpoint {
     /// Whether [`Self::poll_journal`] has something to give.
     #[inline]
     pub fn has_journal_writes(&self) -> bool {
-        self.journal.as_ref().is_some_and(|journal| !(journal.changed.is_empty() && journal.ended.is_empty()))
+        self.journal
+            .as_ref()
+            .is_some_and(|journal| !(journal.changed.is_empty() && journal.ended.is_empty()))
     }
 
     /// Takes all that has been recorded since the last batch. However long it is left, what waits for a
@@ -135,9 +137,11 @@ impl Endpoint {
         let journal = self.journal.as_mut().filter(|_| has_writes)?;
         journal.polled += 1;
         for key in std::mem::take(&mut journal.appended_to) {
-            journal
-                .marks
-                .extend(self.streams.get(key).map(|stream| (journal.polled, key, stream.log.appended())));
+            journal.marks.extend(
+                self.streams
+                    .get(key)
+                    .map(|stream| (journal.polled, key, stream.log.appended())),
+            );
         }
         let id = BatchId(journal.polled);
         let mut writes: Vec<_> = std::mem::take(&mut journal.ended).into_values().collect();
@@ -149,20 +153,32 @@ impl Endpoint {
 
     /// Says that a batch and all before it are durable, which releases the output that waited for them.
     pub fn handle_commit(&mut self, batch: BatchId) {
-        let Some(journal) = &mut self.journal else { return };
+        let Some(journal) = &mut self.journal else {
+            return;
+        };
         journal.stored = batch.0.clamp(journal.stored, journal.polled);
         let is_free = |held: &mut Held| {
-            self.exchanges.get(held.exchange).is_none_or(|exchange| exchange.batch <= journal.stored)
+            self.exchanges
+                .get(held.exchange)
+                .is_none_or(|exchange| exchange.batch <= journal.stored)
         };
-        let mut released: Vec<_> = journal.held.extract_if(.., is_free).map(|held| held.exchange).collect();
-        let done = journal.marks.partition_point(|&(batch, ..)| batch <= journal.stored);
+        let mut released: Vec<_> = journal
+            .held
+            .extract_if(.., is_free)
+            .map(|held| held.exchange)
+            .collect();
+        let done = journal
+            .marks
+            .partition_point(|&(batch, ..)| batch <= journal.stored);
         for (_, key, through) in journal.marks.drain(..done) {
             if let Some(stream) = self.streams.get_mut(key) {
                 stream.log.commit(through);
                 released.extend(stream.reader);
             }
         }
-        released.into_iter().for_each(|exchange| self.signal(exchange));
+        released
+            .into_iter()
+            .for_each(|exchange| self.signal(exchange));
     }
 
     fn ledger(&mut self, key: SessionKey) -> Option<&mut Ledger> {
@@ -184,41 +200,69 @@ impl Endpoint {
             Edit::Keep | Edit::Delete => {}
         }
         ledger.fresh_until = idle_since.unwrap_or(now) + timeout / GRACE_DIVISOR;
-        self.timers.arm(&mut ledger.armed, Timer::Ledger(key), ledger.fresh_until);
+        self.timers
+            .arm(&mut ledger.armed, Timer::Ledger(key), ledger.fresh_until);
         let keep_for = ledger.fresh_until + timeout - now;
-        Some(Write { session: self.sessions[key].info.id, edit, keep_for, release: false })
+        Some(Write {
+            session: self.sessions[key].info.id,
+            edit,
+            keep_for,
+            release: false,
+        })
     }
 
     /// Gives up a journal for a snapshot if most of it is stale. The session is measured only once the
     /// journal has grown by a good part of its size, so that this costs little for each record.
     fn review(&mut self, key: SessionKey) {
-        let ledger = self.journal.as_mut().and_then(|journal| journal.ledgers.get_mut(key));
-        let Some(ledger) = ledger.filter(|ledger| ledger.bytes >= ledger.review_at) else { return };
+        let ledger = self
+            .journal
+            .as_mut()
+            .and_then(|journal| journal.ledgers.get_mut(key));
+        let Some(ledger) = ledger.filter(|ledger| ledger.bytes >= ledger.review_at) else {
+            return;
+        };
         let session = &self.sessions[key];
         let size = |&stream: &StreamKey| {
             let log = &self.streams[stream].log;
             STREAM_BYTES
                 + log.unwritten_bytes()
-                + Lane::BOTH.map(|lane| log.written_bytes(lane)).iter().sum::<usize>()
+                + Lane::BOTH
+                    .map(|lane| log.written_bytes(lane))
+                    .iter()
+                    .sum::<usize>()
         };
         let live = session.state_bytes + session.streams.values().map(size).sum::<usize>();
-        ledger.unsent.take_if(|_| ledger.bytes > 2 * live + SPARE_BYTES);
+        ledger
+            .unsent
+            .take_if(|_| ledger.bytes > 2 * live + SPARE_BYTES);
         ledger.review_at = ledger.bytes + SPARE_BYTES.max(live / 2);
     }
 
     /// Starts to store a session, of which the store has `bytes` already. A pipe dies with its process.
     pub(super) fn open_ledger(&mut self, key: SessionKey, dialect: Dialect, bytes: usize) {
-        let Some(journal) = self.journal.as_mut().filter(|_| dialect != Dialect::Pipe) else { return };
+        let Some(journal) = self.journal.as_mut().filter(|_| dialect != Dialect::Pipe) else {
+            return;
+        };
         // An adopted ID can be used again as soon as its session has ended.
         journal.ended.remove(&self.sessions[key].info.id);
         let (unsent, armed) = ((bytes > 0).then(Frame::default), Armed::default());
-        journal
-            .ledgers
-            .insert(key, Ledger { unsent, batch: 0, bytes, review_at: 0, fresh_until: Time::EPOCH, armed });
+        journal.ledgers.insert(
+            key,
+            Ledger {
+                unsent,
+                batch: 0,
+                bytes,
+                review_at: 0,
+                fresh_until: Time::EPOCH,
+                armed,
+            },
+        );
     }
 
     pub(super) fn close_ledger(&mut self, key: SessionKey) {
-        let Some(journal) = &mut self.journal else { return };
+        let Some(journal) = &mut self.journal else {
+            return;
+        };
         journal.changed.remove(&key);
         if let Some(ledger) = journal.ledgers.remove(key) {
             self.timers.disarm(ledger.armed, Timer::Ledger(key));
@@ -226,7 +270,9 @@ impl Endpoint {
     }
 
     pub(super) fn has_write_for(&self, ended: SessionId) -> bool {
-        self.journal.as_ref().is_some_and(|journal| journal.ended.contains_key(&ended))
+        self.journal
+            .as_ref()
+            .is_some_and(|journal| journal.ended.contains_key(&ended))
     }
 
     /// Says whether the session is stored.
@@ -235,8 +281,12 @@ impl Endpoint {
             self.open_ledger(key, dialect, 0);
         }
         self.review(key);
-        let Some(journal) = &mut self.journal else { return false };
-        let Some(ledger) = journal.ledgers.get_mut(key) else { return false };
+        let Some(journal) = &mut self.journal else {
+            return false;
+        };
+        let Some(ledger) = journal.ledgers.get_mut(key) else {
+            return false;
+        };
         ledger.batch = journal.polled + 1;
         journal.changed.insert(key);
         if let Some(records) = &mut ledger.unsent {
@@ -245,7 +295,9 @@ impl Endpoint {
             ledger.bytes += records.payload_len() - before;
         }
         // A session that has gone quiet shrinks without its journal growing.
-        if matches!(record, Record::StreamDropped(_)) && self.sessions[key].streams.len().is_power_of_two() {
+        if matches!(record, Record::StreamDropped(_))
+            && self.sessions[key].streams.len().is_power_of_two()
+        {
             ledger.review_at = 0;
         }
         true
@@ -253,9 +305,16 @@ impl Endpoint {
 
     /// Says whether the stream is stored, so that its output must wait for a commit.
     #[inline]
-    pub(super) fn journal_stream_record(&mut self, key: StreamKey, record: StreamRecord<'_>) -> bool {
-        let Some(journal) = &mut self.journal else { return false };
-        let (Some(session), Some(number)) = (self.streams[key].session, self.streams[key].number) else {
+    pub(super) fn journal_stream_record(
+        &mut self,
+        key: StreamKey,
+        record: StreamRecord<'_>,
+    ) -> bool {
+        let Some(journal) = &mut self.journal else {
+            return false;
+        };
+        let (Some(session), Some(number)) = (self.streams[key].session, self.streams[key].number)
+        else {
             return false;
         };
         if journal.ledgers.contains_key(session) {
@@ -276,26 +335,43 @@ impl Endpoint {
             }),
         };
         if let (Some(journal), Some(write)) = (&mut self.journal, last) {
-            journal.ended.insert(session, Write { release: true, ..write });
+            journal.ended.insert(
+                session,
+                Write {
+                    release: true,
+                    ..write
+                },
+            );
         }
     }
 
     /// Follows activity in a session: extends its stored copy's life, if that does not allow for it.
     pub(super) fn refresh_expiry(&mut self, now: Time, key: SessionKey) {
-        let Some(journal) = &mut self.journal else { return };
-        if journal.ledgers.get(key).is_some_and(|ledger| now >= ledger.fresh_until) {
+        let Some(journal) = &mut self.journal else {
+            return;
+        };
+        if journal
+            .ledgers
+            .get(key)
+            .is_some_and(|ledger| now >= ledger.fresh_until)
+        {
             journal.changed.insert(key);
         }
     }
 
     /// A quiet call or listener is activity too.
     pub(super) fn ledger_timed_out(&mut self, now: Time, key: SessionKey) {
-        let Some(ledger) = self.journal.as_mut().and_then(|journal| journal.ledgers.get_mut(key)) else {
+        let Some(ledger) = self
+            .journal
+            .as_mut()
+            .and_then(|journal| journal.ledgers.get_mut(key))
+        else {
             return;
         };
         ledger.armed = Armed::default();
         if now < ledger.fresh_until {
-            self.timers.arm(&mut ledger.armed, Timer::Ledger(key), ledger.fresh_until);
+            self.timers
+                .arm(&mut ledger.armed, Timer::Ledger(key), ledger.fresh_until);
         } else if self.sessions[key].idleness(self.limits()).0.is_none() {
             self.refresh_expiry(now, key);
         }

@@ -21,26 +21,43 @@ enum Start {
 }
 
 fn stream_gone() -> Refusal {
-    Reason::StreamGone.because("this call's stream is no longer kept, so its outcome cannot be replayed")
+    Reason::StreamGone
+        .because("this call's stream is no longer kept, so its outcome cannot be replayed")
 }
 
 impl Endpoint {
-    pub(super) fn handle_get(&mut self, now: Time, request: &mut Admitted) -> Result<ExchangeId, Refusal> {
+    pub(super) fn handle_get(
+        &mut self,
+        now: Time,
+        request: &mut Admitted,
+    ) -> Result<ExchangeId, Refusal> {
         let Some(session) = self.find_session(now, request) else {
             if request.resolution.carrier() == Some(Carrier::SessionHeader) {
                 return Err(Refusal::unknown_session());
             }
             // An EventSource gives up for good on an error, so it gets a fresh session.
             self.check_accepting()?;
-            let (id, version) = (self.adopt(request), request.version.unwrap_or(Version::V2024_11_05));
-            let session =
-                self.open_session(now, id, Dialect::HttpSse, version, request.caller.principal.as_deref())?;
-            self.events.push_back(Event::SessionOpened(self.sessions[session].info.clone()));
+            let (id, version) = (
+                self.adopt(request),
+                request.version.unwrap_or(Version::V2024_11_05),
+            );
+            let session = self.open_session(
+                now,
+                id,
+                Dialect::HttpSse,
+                version,
+                request.caller.principal.as_deref(),
+            )?;
+            self.events
+                .push_back(Event::SessionOpened(self.sessions[session].info.clone()));
             let stream = self.open_stream(now, session, StreamKind::Shared);
             return Ok(self.attach(now, request, session, stream, Start::Unsent));
         };
         let cursor = request.head.get(Header::LastEventId).map(EventId::parse);
-        if let Some((key, position)) = cursor.flatten().and_then(|cursor| self.locate(session, cursor)) {
+        if let Some((key, position)) = cursor
+            .flatten()
+            .and_then(|cursor| self.locate(session, cursor))
+        {
             let stream = &self.streams[key];
             if stream.closed && position == stream.log.appended() {
                 return Ok(self.nothing_follows(now, request, session));
@@ -48,14 +65,20 @@ impl Endpoint {
             // A stream with nothing left to give would move no cursor, and its client would ask for ever.
             if stream.closed && !stream.log.holds_any_after(position) {
                 let missed = Some(stream.log.appended() - position);
-                self.tell_gap(Gap { session: self.sessions[session].info.id, missed });
+                self.tell_gap(Gap {
+                    session: self.sessions[session].info.id,
+                    missed,
+                });
                 return Err(stream_gone());
             }
             self.resumes += 1;
             return Ok(self.attach(now, request, session, key, Start::After(position)));
         }
         let state = &self.sessions[session];
-        let (shared, name) = (state.shared_stream(), cursor.flatten().map(|cursor| cursor.stream));
+        let (shared, name) = (
+            state.shared_stream(),
+            cursor.flatten().map(|cursor| cursor.stream),
+        );
         let is_forgotten = name.is_some_and(|name| name.owner == state.owner());
         if shared.is_none() && name.is_some_and(|name| name.is_call) {
             if is_forgotten {
@@ -65,8 +88,9 @@ impl Endpoint {
         }
         self.check_accepting()?;
         let carried_messages = shared.is_some_and(|stream| self.streams[stream].log.furthest() > 0);
-        let in_doubt =
-            self.sessions[session].tail_in_doubt.take().is_some() || carried_messages || cursor.is_some();
+        let in_doubt = self.sessions[session].tail_in_doubt.take().is_some()
+            || carried_messages
+            || cursor.is_some();
         if in_doubt && !is_forgotten {
             self.tell_doubt(session);
         }
@@ -76,7 +100,11 @@ impl Endpoint {
             request,
             session,
             stream,
-            if is_forgotten { Start::Forgotten } else { Start::Unsent },
+            if is_forgotten {
+                Start::Forgotten
+            } else {
+                Start::Unsent
+            },
         ))
     }
 
@@ -92,15 +120,28 @@ impl Endpoint {
             Some(cursor.position).filter(|&position| position <= stream.log.committed())?
         } else {
             // What that epoch sent beyond the stored end is lost, and its positions mean new events now.
-            cursor.position.min(stream.earlier_epochs.iter().rfind(|(epoch, _)| *epoch == name.epoch)?.1)
+            cursor.position.min(
+                stream
+                    .earlier_epochs
+                    .iter()
+                    .rfind(|(epoch, _)| *epoch == name.epoch)?
+                    .1,
+            )
         };
         matches.then_some((key, position))
     }
 
     /// A stream that opened and ended at once would make some clients reconnect for ever.
-    fn nothing_follows(&mut self, now: Time, request: &Admitted, session: SessionKey) -> ExchangeId {
+    fn nothing_follows(
+        &mut self,
+        now: Time,
+        request: &Admitted,
+        session: SessionKey,
+    ) -> ExchangeId {
         let id = self.open_exchange(now, request, 204, self.facts_of(session));
-        self.exchanges[id].head_mut().add("cache-control", "no-store");
+        self.exchanges[id]
+            .head_mut()
+            .add("cache-control", "no-store");
         id
     }
 
@@ -134,11 +175,20 @@ impl Endpoint {
             self.start_listening(now, session, key);
         }
         let mut opening = std::mem::take(&mut self.exchanges[id].bytes);
-        let (missed, appended) = (self.streams[key].log.missing(), self.streams[key].log.appended());
+        let (missed, appended) = (
+            self.streams[key].log.missing(),
+            self.streams[key].log.appended(),
+        );
         let is_forgotten = start == Start::Forgotten;
         if missed > 0 || is_forgotten {
-            let count = if is_forgotten { "unknown".into() } else { missed.to_string() };
-            self.exchanges[id].head_mut().add("mcp-replay-missed", count);
+            let count = if is_forgotten {
+                "unknown".into()
+            } else {
+                missed.to_string()
+            };
+            self.exchanges[id]
+                .head_mut()
+                .add("mcp-replay-missed", count);
         }
         if is_forgotten {
             self.report_gap(key, None, &mut opening);
@@ -153,15 +203,36 @@ impl Endpoint {
         id
     }
 
-    fn greet_http_sse(&mut self, request: &Admitted, session: SessionKey, id: ExchangeId, key: StreamKey) {
+    fn greet_http_sse(
+        &mut self,
+        request: &Admitted,
+        session: SessionKey,
+        id: ExchangeId,
+        key: StreamKey,
+    ) {
         let session_id = self.sessions[session].info.id;
         // Several leading slashes would make the path a URL on another host.
         let own_path = || format!("/{}", request.head.path().trim_start_matches(['/', '\\']));
-        let path = self.gate.config().public_path.clone().unwrap_or_else(own_path);
+        let path = self
+            .gate
+            .config()
+            .public_path
+            .clone()
+            .unwrap_or_else(own_path);
         let exchange = &mut self.exchanges[id];
-        exchange.head_mut().add("x-connection-id", session_id.to_string());
-        let url = format!("{path}{}sessionId={session_id}", if path.contains('?') { '&' } else { '?' });
-        sse::endpoint(&mut exchange.bytes, &exchange.id_prefix, self.streams[key].log.written(), &url);
+        exchange
+            .head_mut()
+            .add("x-connection-id", session_id.to_string());
+        let url = format!(
+            "{path}{}sessionId={session_id}",
+            if path.contains('?') { '&' } else { '?' }
+        );
+        sse::endpoint(
+            &mut exchange.bytes,
+            &exchange.id_prefix,
+            self.streams[key].log.written(),
+            &url,
+        );
         self.become_joinable(request, session, id);
     }
 
@@ -170,8 +241,14 @@ impl Endpoint {
         let state = &mut self.sessions[session];
         state.listeners.retain(|listener| *listener != key);
         state.listeners.push(key);
-        let oldest = self.streams[state.listeners[0]].reader.filter(|_| state.listeners.len() > cap);
-        if state.tail_in_doubt.take().is_some_and(|broken| broken != key && !broken.is_null()) {
+        let oldest = self.streams[state.listeners[0]]
+            .reader
+            .filter(|_| state.listeners.len() > cap);
+        if state
+            .tail_in_doubt
+            .take()
+            .is_some_and(|broken| broken != key && !broken.is_null())
+        {
             self.tell_doubt(session);
         }
         if let Some(oldest) = oldest {
@@ -201,18 +278,26 @@ impl Endpoint {
         }
         // A client that has another stream may never ask for this one again, so there is nothing to wait for.
         if !state.listeners.is_empty()
-            || state.tail_in_doubt.replace(key).is_some_and(|other| !other.is_null())
+            || state
+                .tail_in_doubt
+                .replace(key)
+                .is_some_and(|other| !other.is_null())
         {
             self.tell_doubt(session);
         }
     }
 
     fn tell_doubt(&mut self, session: SessionKey) {
-        self.tell_gap(Gap { session: self.sessions[session].info.id, missed: None });
+        self.tell_gap(Gap {
+            session: self.sessions[session].info.id,
+            missed: None,
+        });
     }
 
     fn listeners_changed(&mut self, now: Time, session: SessionKey) {
-        let Some(queue) = self.sessions[session].queue() else { return };
+        let Some(queue) = self.sessions[session].queue() else {
+            return;
+        };
         self.streams[queue].drawn = !self.sessions[session].listeners.is_empty();
         self.settle(queue);
         self.release_senders(now, queue);
@@ -220,8 +305,10 @@ impl Endpoint {
     }
 
     fn signal_listener(&mut self, session: SessionKey) {
-        if let Some(reader) =
-            self.sessions[session].listeners.last().and_then(|&listener| self.streams[listener].reader)
+        if let Some(reader) = self.sessions[session]
+            .listeners
+            .last()
+            .and_then(|&listener| self.streams[listener].reader)
         {
             self.signal(reader);
         }
@@ -250,14 +337,18 @@ impl Endpoint {
             self.drop_oldest(now, queue, LANE);
         }
         let session = self.streams[queue].session;
-        session.into_iter().for_each(|session| self.signal_listener(session));
+        session
+            .into_iter()
+            .for_each(|session| self.signal_listener(session));
         self.enforce_retention(now, session);
     }
 
     /// Moves the queue's oldest segment, and any gap before it, to `key` if that is the newest listener.
     /// Says whether there was anything.
     pub(super) fn draw(&mut self, now: Time, key: StreamKey) -> bool {
-        let session = self.streams[key].session.map(|session| &self.sessions[session]);
+        let session = self.streams[key]
+            .session
+            .map(|session| &self.sessions[session]);
         let Some(queue) = session
             .filter(|session| session.listeners.last() == Some(&key))
             .and_then(|session| session.queue())
@@ -276,7 +367,12 @@ impl Endpoint {
         self.change(
             now,
             key,
-            StreamRecord::Appended { lane: Lane::Notifications, first, count, lines: &lines },
+            StreamRecord::Appended {
+                lane: Lane::Notifications,
+                first,
+                count,
+                lines: &lines,
+            },
         );
         let through = from + count - 1;
         self.change(now, queue, StreamRecord::Drawn { through });

@@ -34,7 +34,8 @@ pub use retention::ShedRank;
 
 use super::event::{SessionKey, StreamKey};
 use super::{
-    AskId, CallId, CancelReason, Change, EndReason, Event, ExchangeId, Gate, Limits, SessionId, Usage,
+    AskId, CallId, CancelReason, Change, EndReason, Event, ExchangeId, Gate, Limits, SessionId,
+    Usage,
 };
 use crate::entropy::Entropy;
 use crate::{Seed, Time};
@@ -154,13 +155,23 @@ impl Endpoint {
     /// What this endpoint holds.
     #[inline]
     pub fn usage(&self) -> Usage {
-        Usage { sessions: self.sessions.len(), calls: self.calls.len(), ..self.usage }
+        Usage {
+            sessions: self.sessions.len(),
+            calls: self.calls.len(),
+            ..self.usage
+        }
     }
 
     /// Gauges and counters. This takes constant time.
     pub fn stats(&self) -> Stats {
         let (streams, exchanges) = (self.streams.len(), self.exchanges.len());
-        Stats { usage: self.usage(), streams, exchanges, resumes: self.resumes, gaps: self.gaps }
+        Stats {
+            usage: self.usage(),
+            streams,
+            exchanges,
+            resumes: self.resumes,
+            gaps: self.gaps,
+        }
     }
 
     /// Says what counts against the limits outside this endpoint: other shards, and connections' buffers.
@@ -215,6 +226,8 @@ impl Endpoint {
 
 impl std::fmt::Debug for Endpoint {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Endpoint").field("stats", &self.stats()).finish_non_exhaustive()
+        f.debug_struct("Endpoint")
+            .field("stats", &self.stats())
+            .finish_non_exhaustive()
     }
 }

@@ -16,11 +16,17 @@ impl Endpoint {
     ///
     /// Poll only when the connection can take more: that is what makes a sender wait for a slow reader.
     pub fn poll_output(&mut self, now: Time, id: ExchangeId, out: &mut Vec<u8>) -> Output {
-        let Some(exchange) = self.exchanges.get(id) else { return Output::End };
+        let Some(exchange) = self.exchanges.get(id) else {
+            return Output::End;
+        };
         if let (Some(undecided), Some(stream)) = (exchange.undecided, exchange.stream) {
             // Only a resumable stream gains from an early start. In 2026-07-28 it would also fix the status.
             let limits = self.limits();
-            let patience = if exchange.facts.resumable { limits.json_reply_time } else { limits.keep_alive };
+            let patience = if exchange.facts.resumable {
+                limits.json_reply_time
+            } else {
+                limits.keep_alive
+            };
             let switch_at = if undecided.accept.sse {
                 exchange.close_at.min(exchange.last_output + patience)
             } else {
@@ -81,12 +87,20 @@ impl Endpoint {
         }
         let (exchange, stream) = (&mut self.exchanges[id], &self.streams[key]);
         let config = self.gate.config();
-        if !full && stream.log.is_drained() && (stream.closed || self.draining) && stream.calls.is_empty() {
+        if !full
+            && stream.log.is_drained()
+            && (stream.closed || self.draining)
+            && stream.calls.is_empty()
+        {
             return Output::End;
         }
         if exchange.facts.lines {
             let close_at = exchange.close_at;
-            return if full { Output::More } else { self.wait(id, close_at) };
+            return if full {
+                Output::More
+            } else {
+                self.wait(id, close_at)
+            };
         }
         if exchange.close_at <= now && !stream.log.is_inside_message() {
             sse::retry(out, config.retry);
@@ -99,14 +113,24 @@ impl Endpoint {
             sse::comment(out);
             exchange.last_output = now;
         }
-        let deadline = exchange.close_at.min(exchange.last_output + config.limits.keep_alive);
+        let deadline = exchange
+            .close_at
+            .min(exchange.last_output + config.limits.keep_alive);
         self.wait(id, deadline)
     }
 
     /// Says whether the reader moved.
-    fn read_segment(&mut self, now: Time, id: ExchangeId, key: StreamKey, out: &mut Vec<u8>) -> bool {
+    fn read_segment(
+        &mut self,
+        now: Time,
+        id: ExchangeId,
+        key: StreamKey,
+        out: &mut Vec<u8>,
+    ) -> bool {
         let (exchange, log) = (&self.exchanges[id], &mut self.streams[key].log);
-        if log.read(POLL_BYTES, |piece| write_piece(out, exchange.facts.lines, &exchange.id_prefix, piece)) {
+        if log.read(POLL_BYTES, |piece| {
+            write_piece(out, exchange.facts.lines, &exchange.id_prefix, piece)
+        }) {
             return true;
         }
         let (missed, end) = (log.skip_gap(), log.written());
@@ -139,7 +163,10 @@ impl Endpoint {
     pub(super) fn report_gap(&mut self, key: StreamKey, missed: Option<u64>, out: &mut Vec<u8>) {
         let stream = &self.streams[key];
         if let Some(session) = stream.session {
-            self.tell_gap(Gap { session: self.sessions[session].info.id, missed });
+            self.tell_gap(Gap {
+                session: self.sessions[session].info.id,
+                missed,
+            });
         }
         let message = match missed {
             Some(missed) => format!("{missed} messages were lost before they could be delivered"),
@@ -149,8 +176,19 @@ impl Endpoint {
         let mut buffer = Vec::new();
         let notice = Notification::log(&mut buffer, LogLevel::Warning, Some("mcp-session"), &data);
         if let Some(notice) = notice.ok().filter(|_| self.gate.declares_logging) {
-            let bare = self.streams[key].reader.is_some_and(|reader| self.exchanges[reader].facts.lines);
-            write_piece(out, bare, "", Piece { position: 0, starts_message: true, bytes: &notice.line });
+            let bare = self.streams[key]
+                .reader
+                .is_some_and(|reader| self.exchanges[reader].facts.lines);
+            write_piece(
+                out,
+                bare,
+                "",
+                Piece {
+                    position: 0,
+                    starts_message: true,
+                    bytes: &notice.line,
+                },
+            );
         }
     }
 
@@ -162,12 +200,17 @@ impl Endpoint {
     pub(super) fn wait(&mut self, id: ExchangeId, deadline: Time) -> Output {
         let exchange = &mut self.exchanges[id];
         exchange.waiting = true;
-        self.timers.arm(&mut exchange.armed, Timer::Exchange(id), deadline);
+        self.timers
+            .arm(&mut exchange.armed, Timer::Exchange(id), deadline);
         Output::Pending
     }
 }
 
 #[inline]
 fn write_piece(out: &mut Vec<u8>, bare: bool, id_prefix: &str, piece: Piece<'_>) {
-    if bare { out.extend_from_slice(piece.bytes) } else { sse::message(out, id_prefix, piece) }
+    if bare {
+        out.extend_from_slice(piece.bytes)
+    } else {
+        sse::message(out, id_prefix, piece)
+    }
 }

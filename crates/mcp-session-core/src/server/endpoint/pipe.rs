@@ -15,8 +15,8 @@ use crate::server::log::Lane;
 use crate::server::notification::cancellation;
 use crate::server::record::{Frame, Record, StreamKind};
 use crate::server::{
-    Admitted, AskError, AskId, CallId, Caller, CancelReason, EndReason, Event, Output, Pipe, PipeMessage,
-    Refusal, RequestHead, SessionId,
+    Admitted, AskError, AskId, CallId, Caller, CancelReason, EndReason, Event, Output, Pipe,
+    PipeMessage, Refusal, RequestHead, SessionId,
 };
 use crate::{Dialect, Json, Time, Version};
 
@@ -27,14 +27,27 @@ const PATIENCE: Duration = Duration::from_secs(5);
 impl Endpoint {
     /// Opens a pipe. Handlers see `head` and `caller` with each of its messages. For a WebSocket, these are
     /// its upgrade request, which has passed [`Gate::screen`](crate::server::Gate::screen) and authentication.
-    pub fn open_pipe(&mut self, now: Time, head: RequestHead, caller: Caller) -> Result<Pipe, Refusal> {
+    pub fn open_pipe(
+        &mut self,
+        now: Time,
+        head: RequestHead,
+        caller: Caller,
+    ) -> Result<Pipe, Refusal> {
         self.check_accepting()?;
         // As over HTTP, for a client that skips the handshake.
         let version = Version::V2025_03_26;
-        let key = self.open_session(now, None, Dialect::Pipe, version, caller.principal.as_deref())?;
+        let key = self.open_session(
+            now,
+            None,
+            Dialect::Pipe,
+            version,
+            caller.principal.as_deref(),
+        )?;
         self.open_pipe_stream(now, key);
         let info = self.sessions[key].info.clone();
-        let pipe = self.pipe(info.id, head, caller).expect("it has just opened");
+        let pipe = self
+            .pipe(info.id, head, caller)
+            .expect("it has just opened");
         self.events.push_back(Event::SessionOpened(info));
         Ok(pipe)
     }
@@ -45,17 +58,26 @@ impl Endpoint {
     /// a [`Self::snapshot`] once the output is drained, and calls this after [`Self::restore`]. Subscriptions
     /// carry on, and other calls that were running end in an error.
     pub fn pipe(&self, id: SessionId, head: RequestHead, caller: Caller) -> Option<Pipe> {
-        let key =
-            *self.by_id.get(&id).filter(|&&key| self.sessions[key].info.principal == caller.principal)?;
+        let key = *self
+            .by_id
+            .get(&id)
+            .filter(|&&key| self.sessions[key].info.principal == caller.principal)?;
         let exchange = self.streams[self.sessions[key].pipe_stream()?].reader?;
-        Some(Pipe { session: id, exchange, head, caller, full_since: None })
+        Some(Pipe {
+            session: id,
+            exchange,
+            head,
+            caller,
+            full_since: None,
+        })
     }
 
     /// Whether a host that can pause its input should hold `message` back, and until when. Ask again then,
     /// or after the next [`Self::poll_pipe`]. A burst is thereby served in turn, where it would be refused.
     pub fn delay_for(&self, now: Time, pipe: &mut Pipe, message: &PipeMessage) -> Option<Time> {
         let (stream, limits) = (&self.streams[self.parts_of(pipe)?.1], self.limits());
-        if stream.log.unwritten_bytes() > limits.message_bytes.saturating_add(limits.stream_window) {
+        if stream.log.unwritten_bytes() > limits.message_bytes.saturating_add(limits.stream_window)
+        {
             return Some(Time::NEVER);
         }
         message.verdict.as_ref().ok()?.request_id()?;
@@ -67,25 +89,38 @@ impl Endpoint {
     }
 
     /// Takes a message from a pipe. A refusal is only for the log: the client is told, and the pipe carries on.
-    pub fn handle_message(&mut self, now: Time, pipe: &Pipe, message: PipeMessage) -> Result<(), Refusal> {
-        let parts = self.parts_of(pipe).filter(|&(_, stream)| !self.streams[stream].closed);
+    pub fn handle_message(
+        &mut self,
+        now: Time,
+        pipe: &Pipe,
+        message: PipeMessage,
+    ) -> Result<(), Refusal> {
+        let parts = self
+            .parts_of(pipe)
+            .filter(|&(_, stream)| !self.streams[stream].closed);
         let (session, stream) = parts.ok_or_else(Refusal::unknown_session)?;
         let request = message.verdict.inspect_err(|refusal| {
             self.push_refusal(now, stream, refusal);
-            if let Some(ask) = message.unread_answer.and_then(|id| AskId::read(session, Json::trusted(&id))) {
+            if let Some(ask) = message
+                .unread_answer
+                .and_then(|id| AskId::read(session, Json::trusted(&id)))
+            {
                 self.resolve_ask(now, ask, Err(AskError::BadAnswer(refusal.clone())));
             }
         })?;
-        let Action::Post(post) = &request.action else { unreachable!("the gate admits only messages") };
-        self.serve_message(now, &request, post, session, stream).inspect_err(|refusal| {
-            // Only its ID tells a call on a pipe that it is over, so each in a batch gets the error.
-            for call in post.requests() {
-                self.push_refusal(now, stream, &refusal.clone().answering(call.id()));
-            }
-            if post.requests().next().is_none() {
-                self.push_refusal(now, stream, refusal);
-            }
-        })
+        let Action::Post(post) = &request.action else {
+            unreachable!("the gate admits only messages")
+        };
+        self.serve_message(now, &request, post, session, stream)
+            .inspect_err(|refusal| {
+                // Only its ID tells a call on a pipe that it is over, so each in a batch gets the error.
+                for call in post.requests() {
+                    self.push_refusal(now, stream, &refusal.clone().answering(call.id()));
+                }
+                if post.requests().next().is_none() {
+                    self.push_refusal(now, stream, refusal);
+                }
+            })
     }
 
     fn push_refusal(&mut self, now: Time, stream: StreamKey, refusal: &Refusal) {
@@ -96,7 +131,9 @@ impl Endpoint {
     /// client fail. Running calls have [`Limits::drain_timeout`](crate::server::Limits::drain_timeout) to
     /// respond, and then the output ends.
     pub fn handle_end_of_input(&mut self, now: Time, pipe: &Pipe) {
-        let Some((session, stream)) = self.parts_of(pipe) else { return };
+        let Some((session, stream)) = self.parts_of(pipe) else {
+            return;
+        };
         self.streams[stream].closed = true;
         let deadline = now + self.limits().drain_timeout;
         let close_at = &mut self.exchanges[pipe.exchange].close_at;
@@ -111,7 +148,9 @@ impl Endpoint {
     /// Appends whole messages to `out`, each with a line feed at its end and nowhere else. Otherwise it is
     /// like [`Self::poll_output`], with no head.
     pub fn poll_pipe(&mut self, now: Time, pipe: &Pipe, out: &mut Vec<u8>) -> Output {
-        let overdue = self.parts_of(pipe).filter(|_| self.exchanges[pipe.exchange].close_at <= now);
+        let overdue = self
+            .parts_of(pipe)
+            .filter(|_| self.exchanges[pipe.exchange].close_at <= now);
         if let Some((_, stream)) = overdue {
             self.cancel_all(now, stream, CancelReason::Shutdown);
         }
@@ -124,14 +163,20 @@ impl Endpoint {
     }
 
     fn parts_of(&self, pipe: &Pipe) -> Option<(SessionKey, StreamKey)> {
-        let stream = self.exchanges.get(pipe.exchange).filter(|exchange| exchange.facts.lines)?.stream?;
+        let stream = self
+            .exchanges
+            .get(pipe.exchange)
+            .filter(|exchange| exchange.facts.lines)?
+            .stream?;
         Some((self.streams[stream].session?, stream))
     }
 
     fn open_pipe_stream(&mut self, now: Time, session: SessionKey) -> StreamKey {
         let request = Admitted::on_pipe(&RequestHead::default(), &Caller::default(), Action::Get);
         let id = self.open_exchange(now, &request, 200, self.facts_of(session));
-        let key = self.streams.insert(Stream::new(now, StreamKind::Shared, Some(session)));
+        let key = self
+            .streams
+            .insert(Stream::new(now, StreamKind::Shared, Some(session)));
         let exchange = &mut self.exchanges[id];
         (exchange.head, exchange.stream, self.streams[key].reader) = (None, Some(key), Some(id));
         self.start_listening(now, session, key);
@@ -146,8 +191,14 @@ impl Endpoint {
         session: SessionKey,
         stream: StreamKey,
     ) -> Result<(), Refusal> {
-        let version = request.version.unwrap_or(self.sessions[session].info.version);
-        let mut context = Context { session: Some(session), dialect: Dialect::Pipe, version };
+        let version = request
+            .version
+            .unwrap_or(self.sessions[session].info.version);
+        let mut context = Context {
+            session: Some(session),
+            dialect: Dialect::Pipe,
+            version,
+        };
         let calls = post.requests().count();
         self.check_calls(request, post, context, calls)?;
         if post.is_initialize() {
@@ -159,12 +210,18 @@ impl Endpoint {
     }
 
     fn cancel_all(&mut self, now: Time, stream: StreamKey, reason: CancelReason) {
-        self.streams[stream].calls.clone().into_iter().for_each(|call| self.cancel(now, call, reason));
+        self.streams[stream]
+            .calls
+            .clone()
+            .into_iter()
+            .for_each(|call| self.cancel(now, call, reason));
     }
 
     /// If `session` is a pipe, lets its stream end without it.
     pub(super) fn leave_pipe(&mut self, now: Time, session: SessionKey, reason: EndReason) {
-        let Some(stream) = self.sessions[session].pipe_stream() else { return };
+        let Some(stream) = self.sessions[session].pipe_stream() else {
+            return;
+        };
         if reason == EndReason::Disconnected {
             self.cancel_all(now, stream, CancelReason::Disconnected);
         }
@@ -175,7 +232,9 @@ impl Endpoint {
 
     /// Whether `session` is a pipe whose input has ended, so that no answer can come.
     pub(super) fn is_deaf(&self, session: SessionKey) -> bool {
-        self.sessions[session].pipe_stream().is_some_and(|stream| self.streams[stream].closed)
+        self.sessions[session]
+            .pipe_stream()
+            .is_some_and(|stream| self.streams[stream].closed)
     }
 
     /// Follows a call's last message. A subscription on a pipe has no stream of its own to close, so the
@@ -183,23 +242,42 @@ impl Endpoint {
     pub(super) fn tear_down_subscription(&mut self, now: Time, id: CallId, stream: StreamKey) {
         let call = &self.calls[id];
         if call.role.is_subscription() && self.streams[stream].kind == StreamKind::Shared {
-            self.push(now, stream, Lane::Pinned, &cancellation(call.request_id.json()));
+            self.push(
+                now,
+                stream,
+                Lane::Pinned,
+                &cancellation(call.request_id.json()),
+            );
         }
     }
 
     pub(super) fn snapshot_pipe_calls(&self, session: SessionKey, frame: &mut Frame) {
-        let Some(stream) = self.sessions[session].pipe_stream() else { return };
-        for call in self.streams[stream].calls.iter().map(|&call| &self.calls[call]) {
+        let Some(stream) = self.sessions[session].pipe_stream() else {
+            return;
+        };
+        for call in self.streams[stream]
+            .calls
+            .iter()
+            .map(|&call| &self.calls[call])
+        {
             let filter = match &call.role {
                 Role::Subscription(changes) => serde_json::to_string(&Filter::of(changes)).ok(),
                 _ => None,
             };
-            frame.push(Record::PipeCall { id: call.request_id.json().text(), filter: filter.as_deref() });
+            frame.push(Record::PipeCall {
+                id: call.request_id.json().text(),
+                filter: filter.as_deref(),
+            });
         }
     }
 
     /// Gives a restored pipe its stream, and the calls of its [`Record::PipeCall`]s.
-    pub(super) fn revive_pipe(&mut self, now: Time, session: SessionKey, calls: &[(&str, Option<&str>)]) {
+    pub(super) fn revive_pipe(
+        &mut self,
+        now: Time,
+        session: SessionKey,
+        calls: &[(&str, Option<&str>)],
+    ) {
         let stream = self.open_pipe_stream(now, session);
         for &(id, filter) in calls {
             let call = self.start_call(now, stream, SharedId::new(id), 0, None);

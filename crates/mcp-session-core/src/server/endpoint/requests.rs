@@ -12,7 +12,8 @@ use crate::server::gate::{Action, Named, Post};
 use crate::server::message::Round;
 use crate::server::record::{Record, StreamKind};
 use crate::server::{
-    Admitted, Call, CallId, Caller, EndReason, Event, ExchangeId, Message, Reason, Refusal, SessionId,
+    Admitted, Call, CallId, Caller, EndReason, Event, ExchangeId, Message, Reason, Refusal,
+    SessionId,
 };
 use crate::{Dialect, Facts, Time, Version};
 
@@ -29,7 +30,11 @@ pub(super) struct Context {
 impl Endpoint {
     /// Starts to serve a request. Poll the exchange with [`Self::poll_output`] until it ends, or give it
     /// up with [`Self::handle_disconnect`].
-    pub fn handle_request(&mut self, now: Time, request: &mut Admitted) -> Result<ExchangeId, Refusal> {
+    pub fn handle_request(
+        &mut self,
+        now: Time,
+        request: &mut Admitted,
+    ) -> Result<ExchangeId, Refusal> {
         let served = match request.action {
             Action::Post(_) => self.handle_post(now, request),
             Action::Get => self.handle_get(now, request),
@@ -65,7 +70,9 @@ impl Endpoint {
     pub(super) fn check_accepting(&self) -> Result<(), Refusal> {
         if self.draining {
             Err(Reason::ShuttingDown.because("the server is shutting down: try again shortly"))
-        } else if self.usage.buffered_bytes + self.elsewhere.buffered_bytes >= self.limits().buffered_bytes {
+        } else if self.usage.buffered_bytes + self.elsewhere.buffered_bytes
+            >= self.limits().buffered_bytes
+        {
             Err(Refusal::overloaded("buffered_bytes"))
         } else {
             Ok(())
@@ -73,7 +80,9 @@ impl Endpoint {
     }
 
     fn handle_delete(&mut self, now: Time, request: &Admitted) -> Result<ExchangeId, Refusal> {
-        let session = self.find_session(now, request).ok_or_else(Refusal::unknown_session)?;
+        let session = self
+            .find_session(now, request)
+            .ok_or_else(Refusal::unknown_session)?;
         let id = self.open_exchange(now, request, 200, self.facts_of(session));
         self.hold_until_ended(id, session);
         self.remove_session(now, session, EndReason::Deleted);
@@ -82,7 +91,9 @@ impl Endpoint {
 
     fn handle_post(&mut self, now: Time, request: &mut Admitted) -> Result<ExchangeId, Refusal> {
         let mut context = self.context_of(now, request)?;
-        let Action::Post(post) = &request.action else { unreachable!("the caller matched it") };
+        let Action::Post(post) = &request.action else {
+            unreachable!("the caller matched it")
+        };
         let calls = post.requests().count();
         self.check_calls(request, post, context, calls)?;
         let opens_session =
@@ -93,7 +104,9 @@ impl Endpoint {
 
         let id = self.open_exchange(now, request, 202, context.dialect.facts(context.version));
         if let Some(session) = context.session.filter(|_| opens_session) {
-            self.exchanges[id].head_mut().add("mcp-session-id", self.sessions[session].info.id.to_string());
+            self.exchanges[id]
+                .head_mut()
+                .add("mcp-session-id", self.sessions[session].info.id.to_string());
             self.exchanges[id].repeatable = true;
         }
         let mut started = Started::new();
@@ -101,8 +114,9 @@ impl Endpoint {
             let stream = self.stream_for_calls(now, request, post, context, id);
             started = self.start_calls(now, stream, request, post, calls);
         }
-        if let Some(session) =
-            context.session.filter(|_| opens_session || context.dialect == Dialect::HttpSse)
+        if let Some(session) = context
+            .session
+            .filter(|_| opens_session || context.dialect == Dialect::HttpSse)
         {
             self.hold_until_stored(id, session);
         }
@@ -120,10 +134,16 @@ impl Endpoint {
         post: &Post,
         calls: usize,
     ) -> Started {
-        let (mut started, charge) =
-            (Started::new(), (post.first().text_len() + request.head.len()) / calls.max(1));
+        let (mut started, charge) = (
+            Started::new(),
+            (post.first().text_len() + request.head.len()) / calls.max(1),
+        );
         let stands_alone = request.is_stateless();
-        let log_level = if stands_alone { post.log_level } else { Some(DEFAULT_LOG_LEVEL) };
+        let log_level = if stands_alone {
+            post.log_level
+        } else {
+            Some(DEFAULT_LOG_LEVEL)
+        };
         for message in post.requests() {
             let id = self.start_call(now, stream, message.shared_id(), charge, log_level);
             self.calls[id].stands_alone = stands_alone;
@@ -147,14 +167,21 @@ impl Endpoint {
                 envelope: envelope.clone(),
                 head: request.head.clone(),
                 caller: request.caller.clone(),
-                session: context.session.map(|session| self.sessions[session].info.clone()),
+                session: context
+                    .session
+                    .map(|session| self.sessions[session].info.clone()),
                 dialect: context.dialect,
                 version: context.version,
             };
             match (envelope.kind(), context.session) {
                 (Kind::Request, _) => {
-                    let round =
-                        post.state.clone().map(|state| Round { responses: None, state: Some(state) }.into());
+                    let round = post.state.clone().map(|state| {
+                        Round {
+                            responses: None,
+                            state: Some(state),
+                        }
+                        .into()
+                    });
                     let id = started.next().expect("each request was started above");
                     self.dispatch(now, Call { id, message, round });
                 }
@@ -175,17 +202,30 @@ impl Endpoint {
 
     fn context_of(&mut self, now: Time, request: &mut Admitted) -> Result<Context, Refusal> {
         if let Some(version) = request.version.filter(|_| request.is_stateless()) {
-            return Ok(Context { session: None, dialect: Dialect::Stateless, version });
+            return Ok(Context {
+                session: None,
+                dialect: Dialect::Stateless,
+                version,
+            });
         }
         if request.resolution.named == Named::Nothing {
             self.guess_session(request);
         }
         if request.resolution.named != Named::Nothing {
-            let session = self.find_session(now, request).ok_or_else(Refusal::unknown_session)?;
+            let session = self
+                .find_session(now, request)
+                .ok_or_else(Refusal::unknown_session)?;
             let info = &self.sessions[session].info;
             // An HTTP+SSE client that reconnected may carry on without a handshake.
-            let version = request.version.filter(|_| !info.is_initialized()).unwrap_or(info.version);
-            return Ok(Context { session: Some(session), dialect: info.dialect, version });
+            let version = request
+                .version
+                .filter(|_| !info.is_initialized())
+                .unwrap_or(info.version);
+            return Ok(Context {
+                session: Some(session),
+                dialect: info.dialect,
+                version,
+            });
         }
         if self.gate.config().require_session && request.lacks_session(&self.gate) {
             return Err(Reason::SessionRequired
@@ -207,20 +247,29 @@ impl Endpoint {
         context: Context,
         calls: usize,
     ) -> Result<(), Refusal> {
-        let Context { session, dialect, version } = context;
+        let Context {
+            session,
+            dialect,
+            version,
+        } = context;
         if matches!(post.payload, Payload::Batch(_)) && !dialect.facts(version).batches {
-            return Err(Reason::InvalidRequest
-                .because(format!("{version} has no batches: send one message at a time")));
+            return Err(Reason::InvalidRequest.because(format!(
+                "{version} has no batches: send one message at a time"
+            )));
         }
         if calls == 0 {
             return Ok(());
         }
         let session = session.map(|session| &self.sessions[session]);
         let shared = session.and_then(|session| session.shared_stream());
-        let streams_only = request.is_stateless() && post.first().method() == "subscriptions/listen";
+        let streams_only =
+            request.is_stateless() && post.first().method() == "subscriptions/listen";
         if shared.is_none() && !request.accept.sse && (streams_only || !request.accept.json) {
-            let forms =
-                if streams_only { "text/event-stream" } else { "application/json or text/event-stream" };
+            let forms = if streams_only {
+                "text/event-stream"
+            } else {
+                "application/json or text/event-stream"
+            };
             return Err(Reason::Accept.because(format!("the Accept header must allow {forms}")));
         }
         self.check_accepting()?;
@@ -230,15 +279,18 @@ impl Endpoint {
         }
         if session.is_some_and(|session| session.calls.len() + calls > limits.calls_per_session) {
             let limit = limits.calls_per_session;
-            return Err(Reason::SessionBusy
-                .because(format!("a session may have {limit} calls in flight: wait for one to end")));
+            return Err(Reason::SessionBusy.because(format!(
+                "a session may have {limit} calls in flight: wait for one to end"
+            )));
         }
         // Responses never wait, so on a stream that all calls share, only this bounds them.
-        let backlog = limits.message_bytes.saturating_mul(2).saturating_add(limits.stream_window);
+        let backlog = limits
+            .message_bytes
+            .saturating_mul(2)
+            .saturating_add(limits.stream_window);
         if shared.is_some_and(|stream| self.streams[stream].log.unwritten_bytes() > backlog) {
-            return Err(
-                Reason::SessionBusy.because("the session's event stream is not being read: reconnect it")
-            );
+            return Err(Reason::SessionBusy
+                .because("the session's event stream is not being read: reconnect it"));
         }
         Ok(())
     }
@@ -252,17 +304,22 @@ impl Endpoint {
         context: Context,
         id: ExchangeId,
     ) -> StreamKey {
-        context.session.and_then(|session| self.sessions[session].shared_stream()).unwrap_or_else(|| {
-            let key = self.streams.insert(Stream::new(now, StreamKind::Call, context.session));
-            self.streams[key].reader = Some(id);
-            let exchange = &mut self.exchanges[id];
-            exchange.head_mut().status = 200;
-            exchange.stream = Some(key);
-            exchange.undecided = Some(Undecided {
-                accept: request.accept,
-                is_batch: matches!(post.payload, Payload::Batch(_)),
-            });
-            key
-        })
+        context
+            .session
+            .and_then(|session| self.sessions[session].shared_stream())
+            .unwrap_or_else(|| {
+                let key = self
+                    .streams
+                    .insert(Stream::new(now, StreamKind::Call, context.session));
+                self.streams[key].reader = Some(id);
+                let exchange = &mut self.exchanges[id];
+                exchange.head_mut().status = 200;
+                exchange.stream = Some(key);
+                exchange.undecided = Some(Undecided {
+                    accept: request.accept,
+                    is_batch: matches!(post.payload, Payload::Batch(_)),
+                });
+                key
+            })
     }
 }

@@ -11,7 +11,9 @@ use crate::{Dialect, Json, RpcError, Time};
 impl Endpoint {
     /// The shortest list of records that rebuilds a session, for [`Self::restore`].
     pub fn snapshot(&self, id: SessionId) -> Option<Vec<u8>> {
-        self.by_id.get(&id).map(|&key| self.snapshot_frame(key).finish())
+        self.by_id
+            .get(&id)
+            .map(|&key| self.snapshot_frame(key).finish())
     }
 
     pub(super) fn snapshot_frame(&self, key: SessionKey) -> Frame {
@@ -39,7 +41,12 @@ impl Endpoint {
             Record::NextStream(session.next_stream),
         ];
         let resources = session.resources.iter().map(|uri| Record::Subscribed(uri));
-        optional.into_iter().flatten().chain(always).chain(resources).for_each(|record| frame.push(record));
+        optional
+            .into_iter()
+            .flatten()
+            .chain(always)
+            .chain(resources)
+            .for_each(|record| frame.push(record));
         for (&number, &key) in &session.streams {
             let stream = &self.streams[key];
             frame.push(Record::StreamOpened(number, stream.kind));
@@ -62,9 +69,14 @@ impl Endpoint {
                 .earlier_epochs
                 .iter()
                 .for_each(|&(epoch, through)| push(StreamRecord::EarlierEpoch { epoch, through }));
-            stream.awaiting.iter().for_each(|id| push(StreamRecord::Awaiting(id)));
+            stream
+                .awaiting
+                .iter()
+                .for_each(|id| push(StreamRecord::Awaiting(id)));
             if stream.kind == StreamKind::Queue {
-                push(StreamRecord::Drawn { through: stream.log.written() });
+                push(StreamRecord::Drawn {
+                    through: stream.log.written(),
+                });
             } else if stream.closed {
                 push(StreamRecord::Closed);
             }
@@ -96,10 +108,17 @@ impl Endpoint {
             Ok(())
         });
         let session = &self.sessions[key];
-        let whole = opened && (session.info.dialect != Dialect::HttpSse || session.shared_stream().is_some());
-        let outcome = replayed.and(if whole { Ok(()) } else { Err(RestoreError::Truncated) });
+        let whole = opened
+            && (session.info.dialect != Dialect::HttpSse || session.shared_stream().is_some());
+        let outcome = replayed.and(if whole {
+            Ok(())
+        } else {
+            Err(RestoreError::Truncated)
+        });
         // Only now, so that bad bytes evict nobody. The new session is not idle yet, and counts already.
-        if let Err(error) = outcome.and_then(|()| self.make_room(now, 1).map_err(|_| RestoreError::Full)) {
+        if let Err(error) =
+            outcome.and_then(|()| self.make_room(now, 1).map_err(|_| RestoreError::Full))
+        {
             self.discard_session(now, key);
             return Err(error);
         }
@@ -127,24 +146,28 @@ impl Endpoint {
                 };
                 placed && !session.streams.contains_key(&number)
             }
-            Record::Stream(number, record) => {
-                session.streams.get(&number).map(|&stream| &self.streams[stream]).is_some_and(|stream| {
+            Record::Stream(number, record) => session
+                .streams
+                .get(&number)
+                .map(|&stream| &self.streams[stream])
+                .is_some_and(|stream| {
                     let is_queue = stream.kind == StreamKind::Queue;
                     match record {
                         StreamRecord::Appended { first, lane, .. } => {
                             first > stream.log.appended() && !(is_queue && lane == Lane::Pinned)
                         }
                         StreamRecord::Drawn { through } => {
-                            is_queue && (stream.log.written()..=stream.log.appended()).contains(&through)
+                            is_queue
+                                && (stream.log.written()..=stream.log.appended()).contains(&through)
                         }
                         StreamRecord::Closed => stream.kind == StreamKind::Call,
                         StreamRecord::Awaiting(_) => {
-                            matches!(stream.kind, StreamKind::Call | StreamKind::Shared) && !stream.closed
+                            matches!(stream.kind, StreamKind::Call | StreamKind::Shared)
+                                && !stream.closed
                         }
                         _ => true,
                     }
-                })
-            }
+                }),
             _ => true,
         }
     }
@@ -152,20 +175,32 @@ impl Endpoint {
     /// A log drops whole segments. Where one ends depends on when its messages came, which is not stored.
     fn align_segments(&mut self, key: SessionKey, record: Record<'_>) {
         let (number, lane, through) = match record {
-            Record::Stream(number, StreamRecord::Trimmed { lane, through }) => (number, lane, through),
-            Record::Stream(number, StreamRecord::Drawn { through }) => (number, Lane::Notifications, through),
+            Record::Stream(number, StreamRecord::Trimmed { lane, through }) => {
+                (number, lane, through)
+            }
+            Record::Stream(number, StreamRecord::Drawn { through }) => {
+                (number, Lane::Notifications, through)
+            }
             _ => return,
         };
-        self.streams[self.sessions[key].streams[&number]].log.split_after(lane, through);
+        self.streams[self.sessions[key].streams[&number]]
+            .log
+            .split_after(lane, through);
     }
 
     fn revive(&mut self, now: Time, key: SessionKey) {
-        self.events.push_back(Event::SessionOpened(self.sessions[key].info.clone()));
+        self.events
+            .push_back(Event::SessionOpened(self.sessions[key].info.clone()));
         let epoch = u32::from_le_bytes(self.entropy.draw());
         self.record(now, key, Record::Epoch(epoch));
         let error = restarted();
         let mut line = Vec::new();
-        for stream_key in self.sessions[key].streams.values().copied().collect::<Vec<_>>() {
+        for stream_key in self.sessions[key]
+            .streams
+            .values()
+            .copied()
+            .collect::<Vec<_>>()
+        {
             let stream = &mut self.streams[stream_key];
             stream.log.commit(u64::MAX);
             if stream.kind != StreamKind::Queue {
@@ -194,5 +229,7 @@ impl Endpoint {
 
 /// The outcome of a call that was running when its session was stored.
 pub(super) fn restarted() -> RpcError {
-    RpcError::internal("the server restarted during the call, which may or may not have taken effect")
+    RpcError::internal(
+        "the server restarted during the call, which may or may not have taken effect",
+    )
 }

@@ -40,7 +40,10 @@ impl Stream {
     fn due(&self) -> Charge {
         let (log, unwritten) = (&self.log, self.log.unwritten_bytes());
         if self.number.is_none() || self.kind == StreamKind::Queue && self.drawn {
-            return Charge { buffered: unwritten, ..Charge::default() };
+            return Charge {
+                buffered: unwritten,
+                ..Charge::default()
+            };
         }
         if self.kind == StreamKind::Queue {
             // Abandoned sessions must not fill the buffer budget and so shut everyone out. Unsent messages
@@ -54,7 +57,12 @@ impl Stream {
         }
         let [notifications, pinned] = Lane::BOTH.map(|lane| log.written_bytes(lane));
         let mut oldest = Lane::BOTH.map(|lane| log.trimmable(lane).map(|segment| segment.born));
-        let overhead = log.overhead_bytes() + if self.is_dormant() { STREAM_OVERHEAD } else { 0 };
+        let overhead = log.overhead_bytes()
+            + if self.is_dormant() {
+                STREAM_OVERHEAD
+            } else {
+                0
+            };
         if self.is_spent() {
             oldest[Lane::Pinned as usize] = Some(self.idle_since);
         }
@@ -67,7 +75,12 @@ impl Stream {
             };
         }
         let overhead = if oldest == [None; 2] { 0 } else { overhead };
-        Charge { buffered: unwritten, replay: notifications + pinned + overhead, notifications, oldest }
+        Charge {
+            buffered: unwritten,
+            replay: notifications + pinned + overhead,
+            notifications,
+            oldest,
+        }
     }
 
     /// Dormant with everything written, so that it can go whole.
@@ -85,7 +98,10 @@ impl Endpoint {
     /// Drops about `bytes` of what is kept for replay, least missed first. It stops short before anything
     /// of another kind, which another shard may rank ahead of.
     pub fn shed(&mut self, now: Time, bytes: usize) {
-        let (target, first) = (self.usage.replay_bytes.saturating_sub(bytes), self.shed_rank());
+        let (target, first) = (
+            self.usage.replay_bytes.saturating_sub(bytes),
+            self.shed_rank(),
+        );
         while let Some(&(ShedRank(lane, _), key)) = self.retention.all.first() {
             if self.usage.replay_bytes <= target || first.is_some_and(|first| first.0 != lane) {
                 return;
@@ -97,8 +113,14 @@ impl Endpoint {
     pub(super) fn enforce_retention(&mut self, now: Time, session: Option<SessionKey>) {
         let Some(session) = session else { return };
         while self.sessions[session].replay_bytes > self.limits().session_replay_bytes {
-            let oldest = self.retention.by_session.range((session, Time::EPOCH, lowest_key())..).next();
-            let Some(&(_, _, key)) = oldest.filter(|entry| entry.0 == session) else { break };
+            let oldest = self
+                .retention
+                .by_session
+                .range((session, Time::EPOCH, lowest_key())..)
+                .next();
+            let Some(&(_, _, key)) = oldest.filter(|entry| entry.0 == session) else {
+                break;
+            };
             self.shed_from(now, key, Lane::Notifications);
         }
         while self.usage.replay_bytes > self.limits().replay_bytes && self.shed_rank().is_some() {
@@ -111,13 +133,20 @@ impl Endpoint {
         if lane == Lane::Pinned && stream.is_spent() {
             return self.drop_stream(now, key);
         }
-        let lane = if stream.kind == StreamKind::Queue { Lane::Notifications } else { lane };
+        let lane = if stream.kind == StreamKind::Queue {
+            Lane::Notifications
+        } else {
+            lane
+        };
         self.drop_oldest(now, key, lane);
     }
 
     /// Drops the first segment of a lane. Only a queue's is dropped unsent.
     pub(super) fn drop_oldest(&mut self, now: Time, key: StreamKey, lane: Lane) {
-        let through = self.streams[key].log.front(lane).map_or(0, |segment| segment.last());
+        let through = self.streams[key]
+            .log
+            .front(lane)
+            .map_or(0, |segment| segment.last());
         self.change(now, key, StreamRecord::Trimmed { lane, through });
         if self.streams[key].kind == StreamKind::Queue {
             self.fail_lost_asks(now, key, 0..=through);
@@ -151,8 +180,9 @@ impl Endpoint {
             let total = &mut self.sessions[session].replay_bytes;
             *total = *total + new.notifications - old.notifications;
         }
-        for lane in
-            Lane::BOTH.into_iter().filter(|&lane| old.oldest[lane as usize] != new.oldest[lane as usize])
+        for lane in Lane::BOTH
+            .into_iter()
+            .filter(|&lane| old.oldest[lane as usize] != new.oldest[lane as usize])
         {
             if let Some(born) = old.oldest[lane as usize] {
                 self.retention.all.remove(&(ShedRank(lane, born), key));

@@ -13,7 +13,8 @@ use crate::server::event::{SessionKey, StreamKey};
 use crate::server::event_id::Owner;
 use crate::server::record::{Record, StreamKind};
 use crate::server::{
-    CallId, CancelReason, Change, EndReason, Event, Reason, Refusal, SendError, SessionId, SessionInfo,
+    CallId, CancelReason, Change, EndReason, Event, Reason, Refusal, SendError, SessionId,
+    SessionInfo,
 };
 use crate::{Dialect, LogLevel, Time, Version};
 
@@ -83,7 +84,10 @@ impl Session {
     }
 
     pub(super) fn pipe_stream(&self) -> Option<StreamKey> {
-        self.listeners.first().copied().filter(|_| self.info.dialect == Dialect::Pipe)
+        self.listeners
+            .first()
+            .copied()
+            .filter(|_| self.info.dialect == Dialect::Pipe)
     }
 }
 
@@ -111,9 +115,17 @@ impl Endpoint {
     }
 
     /// Attaches a small value to a session. It is stored and restored with it.
-    pub fn set_session_value(&mut self, now: Time, id: SessionId, value: &[u8]) -> Result<(), SendError> {
+    pub fn set_session_value(
+        &mut self,
+        now: Time,
+        id: SessionId,
+        value: &[u8],
+    ) -> Result<(), SendError> {
         let key = *self.by_id.get(&id).ok_or(SendError::Gone)?;
-        if !self.has_room_in(key, value.len().saturating_sub(self.sessions[key].value.len())) {
+        if !self.has_room_in(
+            key,
+            value.len().saturating_sub(self.sessions[key].value.len()),
+        ) {
             return Err(SendError::TooLarge);
         }
         self.record(now, key, Record::Value(value));
@@ -123,7 +135,11 @@ impl Endpoint {
 
     /// Ends a session, with [`EndReason::Closed`] or [`EndReason::Released`]. Says whether it was live.
     pub fn end_session(&mut self, now: Time, id: SessionId, reason: EndReason) -> bool {
-        self.by_id.get(&id).copied().map(|key| self.remove_session(now, key, reason)).is_some()
+        self.by_id
+            .get(&id)
+            .copied()
+            .map(|key| self.remove_session(now, key, reason))
+            .is_some()
     }
 
     pub(super) fn has_room_in(&self, key: SessionKey, bytes: usize) -> bool {
@@ -144,18 +160,28 @@ impl Endpoint {
         let id = match (id, &mut self.new_ids) {
             (None, NewIds::Offered(offer)) => {
                 let unused = offer.take().filter(|id| !self.by_id.contains_key(id));
-                Some(unused.ok_or_else(|| Reason::Misdirected.because("a session cannot open here"))?)
+                Some(
+                    unused
+                        .ok_or_else(|| Reason::Misdirected.because("a session cannot open here"))?,
+                )
             }
             _ => id,
         };
         self.make_room(now, 0)?;
         let [a, b, c, d, random @ ..] = self.entropy.draw::<20>();
-        let key =
-            self.insert_session(now, id.unwrap_or(SessionId::generate(random, self.shard, self.shards)));
+        let key = self.insert_session(
+            now,
+            id.unwrap_or(SessionId::generate(random, self.shard, self.shards)),
+        );
         self.record(
             now,
             key,
-            Record::Opened { dialect, version, tag: u32::from_le_bytes([a, b, c, d]), principal },
+            Record::Opened {
+                dialect,
+                version,
+                tag: u32::from_le_bytes([a, b, c, d]),
+                principal,
+            },
         );
         self.touch(now, key);
         Ok(key)
@@ -204,16 +230,27 @@ impl Endpoint {
         let session = &mut self.sessions[key];
         let (mut added, mut freed) = (0, 0);
         match record {
-            Record::Opened { dialect, version, tag, principal } => {
+            Record::Opened {
+                dialect,
+                version,
+                tag,
+                principal,
+            } => {
                 let info = Arc::make_mut(&mut session.info);
-                (info.dialect, info.version, info.principal) = (dialect, version, principal.map(Arc::from));
+                (info.dialect, info.version, info.principal) =
+                    (dialect, version, principal.map(Arc::from));
                 session.tag = tag;
                 added = principal.map_or(0, str::len);
             }
-            Record::Initialized { version, capabilities, client_info } => {
+            Record::Initialized {
+                version,
+                capabilities,
+                client_info,
+            } => {
                 let info = Arc::make_mut(&mut session.info);
                 (added, freed) = (capabilities.len() + client_info.len(), info.client.len());
-                (info.version, info.client) = (version, [capabilities, client_info].concat().into());
+                (info.version, info.client) =
+                    (version, [capabilities, client_info].concat().into());
                 info.capabilities_len = capabilities.len() as u32;
             }
             Record::Confirmed => session.confirmed = true,
@@ -228,14 +265,19 @@ impl Endpoint {
             }
             Record::Subscribed(_) | Record::Unsubscribed(_) | Record::PipeCall { .. } => {}
             Record::Value(value) => {
-                (added, freed) = (value.len(), std::mem::replace(&mut session.value, value.into()).len())
+                (added, freed) = (
+                    value.len(),
+                    std::mem::replace(&mut session.value, value.into()).len(),
+                )
             }
             Record::Epoch(epoch) => {
                 let ended = std::mem::replace(&mut session.epoch, epoch);
                 for &stream in session.streams.values() {
                     let stream = &mut self.streams[stream];
                     stream.earlier_epochs.push((ended, stream.log.appended()));
-                    stream.earlier_epochs.drain(..stream.earlier_epochs.len().saturating_sub(EPOCHS_KEPT));
+                    stream
+                        .earlier_epochs
+                        .drain(..stream.earlier_epochs.len().saturating_sub(EPOCHS_KEPT));
                 }
             }
             Record::NextStream(number) => session.next_stream = session.next_stream.max(number),
@@ -264,8 +306,17 @@ impl Endpoint {
         self.usage.session_state_bytes = self.usage.session_state_bytes + added - freed;
     }
 
-    pub(super) fn open_stream(&mut self, now: Time, key: SessionKey, kind: StreamKind) -> StreamKey {
-        let number = if kind == StreamKind::Queue { QUEUE } else { self.sessions[key].next_stream };
+    pub(super) fn open_stream(
+        &mut self,
+        now: Time,
+        key: SessionKey,
+        kind: StreamKind,
+    ) -> StreamKey {
+        let number = if kind == StreamKind::Queue {
+            QUEUE
+        } else {
+            self.sessions[key].next_stream
+        };
         self.record(now, key, Record::StreamOpened(number, kind));
         self.sessions[key].streams[&number]
     }
@@ -277,7 +328,11 @@ impl Endpoint {
             self.cancel(
                 now,
                 call,
-                if released { CancelReason::Released } else { CancelReason::SessionEnded },
+                if released {
+                    CancelReason::Released
+                } else {
+                    CancelReason::SessionEnded
+                },
             );
         }
         self.fail_session_asks(now, key);

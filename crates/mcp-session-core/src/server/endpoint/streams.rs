@@ -10,7 +10,9 @@ use crate::server::event::{SessionKey, StreamKey};
 use crate::server::log::{Lane, Log};
 use crate::server::notification::Topic;
 use crate::server::record::{Record, StreamKind, StreamRecord};
-use crate::server::{CallId, CancelReason, Event, ExchangeId, Limits, Notification, SendError, Sender};
+use crate::server::{
+    CallId, CancelReason, Event, ExchangeId, Limits, Notification, SendError, Sender,
+};
 
 pub(super) struct Stream {
     pub(super) kind: StreamKind,
@@ -92,22 +94,30 @@ impl Endpoint {
         }
         let (session, mut wanted_level) = match sender {
             Sender::Call(call) => match self.live_call(call)? {
-                call if call.admits(notification.topic) => (call.governing_session(), call.log_level),
+                call if call.admits(notification.topic) => {
+                    (call.governing_session(), call.log_level)
+                }
                 _ => return Ok(()),
             },
             Sender::Session(id) => (Some(*self.by_id.get(&id).ok_or(SendError::Gone)?), None),
         };
         if let Topic::Log(level) = notification.topic {
-            wanted_level = session.map(|key| self.sessions[key].log_level).or(wanted_level);
+            wanted_level = session
+                .map(|key| self.sessions[key].log_level)
+                .or(wanted_level);
             if !self.gate.declares_logging || wanted_level.is_none_or(|wanted| level < wanted) {
                 return Ok(());
             }
         }
-        let Some(key) = self.route(now, sender, session) else { return Ok(()) };
+        let Some(key) = self.route(now, sender, session) else {
+            return Ok(());
+        };
         let window = self.limits().stream_window.max(1);
         let stream = &mut self.streams[key];
         // A queue with no listener may never get one, so it drops its oldest in place of blocking.
-        if stream.log.unwritten_bytes() >= window && (stream.kind != StreamKind::Queue || stream.drawn) {
+        if stream.log.unwritten_bytes() >= window
+            && (stream.kind != StreamKind::Queue || stream.drawn)
+        {
             stream.blocked_since.get_or_insert(now);
             if let Sender::Call(call) = sender {
                 self.calls[call].blocked = true;
@@ -130,7 +140,9 @@ impl Endpoint {
         session: Option<SessionKey>,
     ) -> Option<StreamKey> {
         match sender {
-            Sender::Call(call) => self.calls[call].stream.filter(|&stream| self.start_streaming(now, stream)),
+            Sender::Call(call) => self.calls[call]
+                .stream
+                .filter(|&stream| self.start_streaming(now, stream)),
             Sender::Session(_) => session.map(|session| self.queue_of(now, session)),
         }
     }
@@ -155,7 +167,16 @@ impl Endpoint {
 
     pub(super) fn append(&mut self, now: Time, key: StreamKey, lane: Lane, line: &[u8]) {
         let first = self.streams[key].log.appended() + 1;
-        self.change(now, key, StreamRecord::Appended { lane, first, count: 1, lines: line });
+        self.change(
+            now,
+            key,
+            StreamRecord::Appended {
+                lane,
+                first,
+                count: 1,
+                lines: line,
+            },
+        );
     }
 
     /// Like [`Self::record`], for a stream that may not be durable.
@@ -181,9 +202,16 @@ impl Endpoint {
             StreamRecord::EarlierEpoch { epoch, through } => {
                 return stream.earlier_epochs.push((epoch, through));
             }
-            StreamRecord::Appended { lane, first, count, lines } => {
+            StreamRecord::Appended {
+                lane,
+                first,
+                count,
+                lines,
+            } => {
                 let in_burst = stream.reader.is_some() && stream.log.unwritten_bytes() > 0;
-                stream.log.append(now, lane, first, count, lines, segment_bytes);
+                stream
+                    .log
+                    .append(now, lane, first, count, lines, segment_bytes);
                 if in_burst {
                     return self.charge_unwritten(key, lines.len());
                 }
@@ -216,7 +244,9 @@ impl Endpoint {
         }
         stream.blocked_since = None;
         if let (StreamKind::Queue, Some(session)) = (stream.kind, stream.session) {
-            self.events.push_back(Event::Writable(Sender::Session(self.sessions[session].info.id)));
+            self.events.push_back(Event::Writable(Sender::Session(
+                self.sessions[session].info.id,
+            )));
         }
         for &call in &stream.calls {
             if std::mem::take(&mut self.calls[call].blocked) {
@@ -243,7 +273,8 @@ impl Endpoint {
 
     pub(super) fn arm_stream(&mut self, key: StreamKey) {
         let deadline = self.streams[key].deadline(self.limits());
-        self.timers.arm(&mut self.streams[key].armed, Timer::Stream(key), deadline);
+        self.timers
+            .arm(&mut self.streams[key].armed, Timer::Stream(key), deadline);
     }
 
     pub(super) fn stream_timed_out(&mut self, now: Time, key: StreamKey) {
@@ -254,18 +285,26 @@ impl Endpoint {
         } else {
             let stream = &mut self.streams[key];
             stream.blocked_since = None;
-            let stalled: Vec<_> =
-                stream.calls.iter().copied().filter(|&call| self.calls[call].blocked).collect();
-            stalled.into_iter().for_each(|call| self.cancel(now, call, CancelReason::Stalled));
+            let stalled: Vec<_> = stream
+                .calls
+                .iter()
+                .copied()
+                .filter(|&call| self.calls[call].blocked)
+                .collect();
+            stalled
+                .into_iter()
+                .for_each(|call| self.cancel(now, call, CancelReason::Stalled));
         }
     }
 
     /// Forgets a dormant stream.
     pub(super) fn drop_stream(&mut self, now: Time, key: StreamKey) {
         match self.streams[key] {
-            Stream { session: Some(session), number: Some(number), .. } => {
-                self.record(now, session, Record::StreamDropped(number))
-            }
+            Stream {
+                session: Some(session),
+                number: Some(number),
+                ..
+            } => self.record(now, session, Record::StreamDropped(number)),
             _ => self.remove_stream(key),
         }
     }
@@ -276,7 +315,9 @@ impl Endpoint {
         let stream = &mut self.streams[key];
         stream.drawn = false;
         self.release_senders(now, key);
-        let Some(reader) = self.streams[key].reader else { return self.remove_stream(key) };
+        let Some(reader) = self.streams[key].reader else {
+            return self.remove_stream(key);
+        };
         self.leave_joinable(reader);
         self.hold_last_output(reader, key);
         let stream = &mut self.streams[key];

@@ -57,7 +57,11 @@ impl Endpoint {
     /// When to call [`Self::handle_timeout`] next.
     #[inline]
     pub fn deadline(&self) -> Option<Time> {
-        let timer = self.timers.0.first().map_or(Time::NEVER, |&(deadline, _)| deadline);
+        let timer = self
+            .timers
+            .0
+            .first()
+            .map_or(Time::NEVER, |&(deadline, _)| deadline);
         Some(timer.min(self.idle.deadline)).filter(|&deadline| deadline != Time::NEVER)
     }
 

@@ -10,8 +10,13 @@ use crate::server::{Caller, Reason, Refusal, RequestHead};
 use crate::{Json, LogLevel, Time, Version, mirror};
 
 /// Methods that 2026-07-28 removed, along with the state that they set up.
-const HANDSHAKE_ERA_METHODS: [&str; 5] =
-    ["initialize", "ping", "logging/setLevel", "resources/subscribe", "resources/unsubscribe"];
+const HANDSHAKE_ERA_METHODS: [&str; 5] = [
+    "initialize",
+    "ping",
+    "logging/setLevel",
+    "resources/subscribe",
+    "resources/unsubscribe",
+];
 
 /// A request that has passed the [`Gate`], for [`Endpoint::handle_request`](crate::server::Endpoint::handle_request).
 #[derive(Clone, Debug)]
@@ -26,7 +31,10 @@ pub struct Admitted {
 }
 
 #[derive(Clone, Debug)]
-#[allow(clippy::large_enum_variant, reason = "boxing the message would cost every call an allocation")]
+#[allow(
+    clippy::large_enum_variant,
+    reason = "boxing the message would cost every call an allocation"
+)]
 pub(in crate::server) enum Action {
     Post(Post),
     Get,
@@ -48,7 +56,10 @@ impl Post {
     }
 
     pub(in crate::server) fn requests(&self) -> impl Iterator<Item = &Envelope<Arc<str>>> {
-        self.payload.messages().iter().filter(|message| message.kind() == Kind::Request)
+        self.payload
+            .messages()
+            .iter()
+            .filter(|message| message.kind() == Kind::Request)
     }
 
     pub(in crate::server) fn is_initialize(&self) -> bool {
@@ -85,7 +96,9 @@ impl Admitted {
 
     /// Whether serving it may find or open a session.
     pub fn involves_session(&self, gate: &Gate) -> bool {
-        let Action::Post(post) = &self.action else { return true };
+        let Action::Post(post) = &self.action else {
+            return true;
+        };
         self.resolution.session().is_some()
             || gate.config.issue_sessions && post.is_initialize()
             || !self.is_stateless() && !gate.config.fallbacks.is_empty()
@@ -93,7 +106,11 @@ impl Admitted {
 
     /// The head, body and caller that [`Gate::admit`] was given, for passing the request to another node.
     pub fn parts(&self) -> (&RequestHead, &[u8], &Caller) {
-        let body = if let Action::Post(post) = &self.action { post.first().whole_text() } else { "" };
+        let body = if let Action::Post(post) = &self.action {
+            post.first().whole_text()
+        } else {
+            ""
+        };
         (&self.head, body.as_bytes(), &self.caller)
     }
 
@@ -129,22 +146,38 @@ impl Gate {
         } else {
             let version = header_version(&head)?;
             let resolution = Resolution::of(&self.config.carriers, &head, None)?;
-            (version, resolution.clone(), self.check_bodiless(&head, version, &resolution, accept)?)
+            (
+                version,
+                resolution.clone(),
+                self.check_bodiless(&head, version, &resolution, accept)?,
+            )
         };
-        Ok(Admitted { head, caller, accept, version, resolution, action })
+        Ok(Admitted {
+            head,
+            caller,
+            accept,
+            version,
+            resolution,
+            action,
+        })
     }
 
     #[inline]
     pub(super) fn parse(&self, body: &[u8]) -> Result<Post, Refusal> {
         let limits = &self.config.limits;
-        let refuse = |refusal: Refusal| refusal.or_answering(|| Outline::of(body).id(Kind::Request));
+        let refuse =
+            |refusal: Refusal| refusal.or_answering(|| Outline::of(body).id(Kind::Request));
         if body.len() > limits.message_bytes {
             return Err(refuse(Refusal::message_too_large(limits.message_bytes)));
         }
         let text = simdutf8::basic::from_utf8(body)
             .map_err(|_| refuse(Rejected::from(Malformed::Encoding).into()))?;
         match Payload::parse(Arc::from(text), limits.json_depth, limits.batch_len) {
-            Ok(payload) => Ok(Post { payload, log_level: None, state: None }),
+            Ok(payload) => Ok(Post {
+                payload,
+                log_level: None,
+                state: None,
+            }),
             Err(rejected) => Err(refuse(rejected.into())),
         }
     }
@@ -158,20 +191,22 @@ impl Gate {
     ) -> Result<Action, Refusal> {
         // It would otherwise open an HTTP+SSE session that its client cannot read.
         if head.wants_websocket() {
-            return Err(
-                Reason::InvalidRequest.because("this server does not serve WebSocket: use its http URL")
-            );
+            return Err(Reason::InvalidRequest
+                .because("this server does not serve WebSocket: use its http URL"));
         }
         let unnamed = resolution.named == Named::Nothing;
         // A Streamable HTTP client that opens its listen stream must not be handed an HTTP+SSE session.
-        if version.is_some_and(|version| !version.has_handshake() || unnamed && !self.config.issue_sessions) {
+        if version.is_some_and(|version| {
+            !version.has_handshake() || unnamed && !self.config.issue_sessions
+        }) {
             return Err(Reason::HttpMethod.because("without a session there is only POST"));
         }
         match head.method() {
             "GET" if accept.sse => Ok(Action::Get),
             "GET" => Err(Reason::Accept.because("a GET must accept text/event-stream")),
             _ if unnamed => {
-                Err(Reason::SessionRequired.because("DELETE must name its session in Mcp-Session-Id"))
+                Err(Reason::SessionRequired
+                    .because("DELETE must name its session in Mcp-Session-Id"))
             }
             _ => Ok(Action::Delete),
         }
@@ -187,7 +222,12 @@ impl Gate {
     ) -> Result<(Option<Version>, Resolution), Refusal> {
         let marked = |message: &Envelope<_>| message.field(Field::ProtocolVersion).is_some();
         let is_batch = matches!(post.payload, Payload::Batch(_));
-        if is_batch && post.payload.messages().iter().any(|message| marked(message) || is_initialize(message))
+        if is_batch
+            && post
+                .payload
+                .messages()
+                .iter()
+                .any(|message| marked(message) || is_initialize(message))
         {
             return Err(Reason::InvalidRequest
                 .because("`initialize` and 2026-07-28 requests cannot be part of a batch"));
@@ -201,13 +241,18 @@ impl Gate {
             _ => head.map_or(Ok(None), header_version)?,
         };
         if version.is_none_or(Version::has_handshake) {
-            let resolution = head.map(|head| Resolution::of(&self.config.carriers, head, Some(post.first())));
+            let resolution =
+                head.map(|head| Resolution::of(&self.config.carriers, head, Some(post.first())));
             return Ok((version, resolution.transpose()?.unwrap_or_default()));
         }
         match post.first().kind() {
-            _ if is_batch => return Err(Reason::InvalidRequest.because("2026-07-28 has no batches")),
+            _ if is_batch => {
+                return Err(Reason::InvalidRequest.because("2026-07-28 has no batches"));
+            }
             Kind::Response => {
-                return Err(Reason::InvalidRequest.because("in 2026-07-28 a client sends no responses"));
+                return Err(
+                    Reason::InvalidRequest.because("in 2026-07-28 a client sends no responses")
+                );
             }
             Kind::Notification => {}
             Kind::Request => {
@@ -230,20 +275,29 @@ impl Gate {
         request: &Envelope<Arc<str>>,
     ) -> Result<Option<String>, Refusal> {
         if HANDSHAKE_ERA_METHODS.contains(&request.method()) {
-            return Err(Reason::UnknownMethod.with_error(RpcError::method_not_found(request.method())));
+            return Err(
+                Reason::UnknownMethod.with_error(RpcError::method_not_found(request.method()))
+            );
         }
         if let Some(responses) = request.present(Field::InputResponses) {
             let mut valid = responses.is_object();
             responses.for_each_member(|_, response| valid &= response.is_object());
             if !valid {
-                return Err(Refusal::invalid_params("`inputResponses` must be an object of objects"));
+                return Err(Refusal::invalid_params(
+                    "`inputResponses` must be an object of objects",
+                ));
             }
         }
-        let sealed = request.present(Field::RequestState).filter(|_| !self.config.host_answers_everything);
-        let Some(sealed) = sealed else { return Ok(None) };
-        let state = sealed
-            .string()
-            .and_then(|sealed| self.sealer.open(&sealed, now, caller.principal.as_deref(), request));
+        let sealed = request
+            .present(Field::RequestState)
+            .filter(|_| !self.config.host_answers_everything);
+        let Some(sealed) = sealed else {
+            return Ok(None);
+        };
+        let state = sealed.string().and_then(|sealed| {
+            self.sealer
+                .open(&sealed, now, caller.principal.as_deref(), request)
+        });
         state.map(Some).ok_or_else(|| {
             Refusal::invalid_params("`requestState` was changed, has expired, or belongs to another request: start the call again")
         })
@@ -252,16 +306,25 @@ impl Gate {
 
 fn header_version(head: &RequestHead) -> Result<Option<Version>, Refusal> {
     let name = head.get(Header::ProtocolVersion);
-    name.map(|name| Version::parse(name).ok_or_else(|| Refusal::unsupported_version(name))).transpose()
+    name.map(|name| Version::parse(name).ok_or_else(|| Refusal::unsupported_version(name)))
+        .transpose()
 }
 
-fn meta_version(head: Option<&RequestHead>, request: &Envelope<Arc<str>>) -> Result<Version, Refusal> {
+fn meta_version(
+    head: Option<&RequestHead>,
+    request: &Envelope<Arc<str>>,
+) -> Result<Version, Refusal> {
     let field = request.field(Field::ProtocolVersion);
-    let name =
-        field.and_then(Json::string).ok_or_else(|| missing_meta(meta::PROTOCOL_VERSION, "a string"))?;
+    let name = field
+        .and_then(Json::string)
+        .ok_or_else(|| missing_meta(meta::PROTOCOL_VERSION, "a string"))?;
     if let Some(head) = head {
-        mirror::check("MCP-Protocol-Version", head.all(Header::ProtocolVersion), field)
-            .map_err(|error| Reason::HeaderMismatch.with_error(error))?;
+        mirror::check(
+            "MCP-Protocol-Version",
+            head.all(Header::ProtocolVersion),
+            field,
+        )
+        .map_err(|error| Reason::HeaderMismatch.with_error(error))?;
     }
     Version::parse(&name)
         .filter(|version| !version.has_handshake())
@@ -273,10 +336,16 @@ fn check_meta(request: &Envelope<Arc<str>>) -> Result<Option<LogLevel>, Refusal>
     if request.field(Field::ProtocolVersion).is_none() {
         return Err(missing_meta(meta::PROTOCOL_VERSION, "a string"));
     }
-    if !request.field(Field::ClientCapabilities).is_some_and(Json::is_object) {
+    if !request
+        .field(Field::ClientCapabilities)
+        .is_some_and(Json::is_object)
+    {
         return Err(missing_meta(meta::CLIENT_CAPABILITIES, "an object"));
     }
-    let level = request.present(Field::LogLevel).map(Json::parse).transpose();
+    let level = request
+        .present(Field::LogLevel)
+        .map(Json::parse)
+        .transpose();
     level.map_err(|_| missing_meta(meta::LOG_LEVEL, "a log level"))
 }
 
@@ -285,9 +354,17 @@ fn missing_meta(key: &str, kind: &str) -> Refusal {
 }
 
 fn check_mirrored(head: &RequestHead, request: &Envelope<Arc<str>>) -> Result<(), RpcError> {
-    mirror::check("Mcp-Method", head.all(Header::McpMethod), request.field(Field::Method))?;
+    mirror::check(
+        "Mcp-Method",
+        head.all(Header::McpMethod),
+        request.field(Field::Method),
+    )?;
     match mirror::name_source(request.method()) {
-        Some(source) => mirror::check("Mcp-Name", head.all(Header::McpName), request.present(source)),
+        Some(source) => mirror::check(
+            "Mcp-Name",
+            head.all(Header::McpName),
+            request.present(source),
+        ),
         None => Ok(()),
     }
 }

@@ -4,7 +4,8 @@ use super::Gate;
 use crate::server::http::Header;
 use crate::server::{Refusal, RequestHead, Response, ResponseHead};
 
-const EXPOSED: &str = "Mcp-Session-Id, X-Connection-ID, Mcp-Replay-Missed, WWW-Authenticate, Retry-After";
+const EXPOSED: &str =
+    "Mcp-Session-Id, X-Connection-ID, Mcp-Replay-Missed, WWW-Authenticate, Retry-After";
 const ALLOWED: &str = "Accept, Authorization, Content-Type, Last-Event-ID, Mcp-Method, Mcp-Name, \
                        Mcp-Protocol-Version, Mcp-Session-Id, X-Connection-ID";
 
@@ -34,11 +35,21 @@ impl Gate {
         self.reply_to(request, refusal.response())
     }
 
-    pub(in crate::server) fn allow_origin(&self, request: &RequestHead, response: &mut ResponseHead) {
-        let Some(origin) = request.get(Header::Origin).filter(|origin| self.allows_origin(origin)) else {
+    pub(in crate::server) fn allow_origin(
+        &self,
+        request: &RequestHead,
+        response: &mut ResponseHead,
+    ) {
+        let Some(origin) = request
+            .get(Header::Origin)
+            .filter(|origin| self.allows_origin(origin))
+        else {
             return;
         };
-        if response.headers().any(|(name, _)| name.eq_ignore_ascii_case("access-control-allow-origin")) {
+        if response
+            .headers()
+            .any(|(name, _)| name.eq_ignore_ascii_case("access-control-allow-origin"))
+        {
             return;
         }
         response.add("access-control-allow-origin", origin.to_owned());

@@ -37,7 +37,10 @@ impl Gate {
     /// `seed` gives the key for `requestState`, unless the configuration has one.
     pub fn new(config: Config, seed: Seed) -> Self {
         let mut entropy = Entropy::new(seed);
-        let key = config.state_key.as_ref().map_or_else(|| entropy.draw(), |key| key.0);
+        let key = config
+            .state_key
+            .as_ref()
+            .map_or_else(|| entropy.draw(), |key| key.0);
         Self {
             sealer: seal::Sealer::new(key, entropy.draw()),
             server_info_member: format!(r#""{}":{}"#, meta::SERVER_INFO, config.server_info),
@@ -53,7 +56,11 @@ impl Gate {
     }
 
     pub(super) fn introduction(&self, version: Version) -> Reply {
-        self.introductions[Version::ALL.iter().position(|&known| known == version).unwrap_or(0)].clone()
+        self.introductions[Version::ALL
+            .iter()
+            .position(|&known| known == version)
+            .unwrap_or(0)]
+        .clone()
     }
 }
 

@@ -11,12 +11,18 @@ impl Gate {
     pub fn admit_message(&self, now: Time, pipe: &Pipe, incoming: Incoming<'_>) -> PipeMessage {
         let (refusal, outline) = match incoming {
             Incoming::Message(text) => match self.admit_text(now, pipe, text) {
-                Ok(request) => return PipeMessage { verdict: Ok(request), unread_answer: None },
+                Ok(request) => {
+                    return PipeMessage {
+                        verdict: Ok(request),
+                        unread_answer: None,
+                    };
+                }
                 Err(refusal) => (refusal, Outline::of(text)),
             },
-            Incoming::TooLarge(outline) => {
-                (Refusal::message_too_large(self.config.limits.message_bytes), outline)
-            }
+            Incoming::TooLarge(outline) => (
+                Refusal::message_too_large(self.config.limits.message_bytes),
+                outline,
+            ),
         };
         PipeMessage {
             verdict: Err(refusal.or_answering(|| outline.id(Kind::Request))),
@@ -29,7 +35,10 @@ impl Gate {
         let (version, _) = self
             .check_post(now, None, &pipe.caller, &mut post)
             .map_err(|refusal| refusal.answering(post.sole_request_id()))?;
-        Ok(Admitted { version, ..Admitted::on_pipe(&pipe.head, &pipe.caller, Action::Post(post)) })
+        Ok(Admitted {
+            version,
+            ..Admitted::on_pipe(&pipe.head, &pipe.caller, Action::Post(post))
+        })
     }
 }
 
@@ -38,7 +47,10 @@ impl Admitted {
         Self {
             head: head.clone(),
             caller: caller.clone(),
-            accept: Accept { json: true, sse: true },
+            accept: Accept {
+                json: true,
+                sse: true,
+            },
             version: None,
             resolution: Resolution::default(),
             action,

@@ -66,7 +66,13 @@ pub enum Fallback {
 
 impl Fallback {
     /// The whole chain, for a server that has one user or authenticates everyone.
-    pub const ALL: [Self; 5] = [Self::Cookie, Self::Principal, Self::Sole, Self::Peer, Self::Adopt];
+    pub const ALL: [Self; 5] = [
+        Self::Cookie,
+        Self::Principal,
+        Self::Sole,
+        Self::Peer,
+        Self::Adopt,
+    ];
 
     /// Whether it looks among all sessions, which must then live in one endpoint.
     pub fn searches_sessions(self) -> bool {
@@ -79,7 +85,10 @@ impl std::str::FromStr for Fallback {
 
     fn from_str(name: &str) -> Result<Self, Self::Err> {
         let named = |fallback: &Self| format!("{fallback:?}").eq_ignore_ascii_case(name);
-        Self::ALL.into_iter().find(named).ok_or("expected cookie, principal, sole, peer or adopt")
+        Self::ALL
+            .into_iter()
+            .find(named)
+            .ok_or("expected cookie, principal, sole, peer or adopt")
     }
 }
 
@@ -143,7 +152,10 @@ impl Resolution {
     /// The carrier that decided.
     pub fn carrier(&self) -> Option<Carrier> {
         let guessed = self.fallback.is_some_and(Fallback::searches_sessions);
-        self.carriers.last().copied().filter(|_| self.named != Named::Nothing && !guessed)
+        self.carriers
+            .last()
+            .copied()
+            .filter(|_| self.named != Named::Nothing && !guessed)
     }
 
     /// The fallback that decided.
@@ -165,11 +177,15 @@ impl fmt::Display for Resolution {
 
 fn in_query(query: &str) -> Result<Option<Cow<'_, str>>, Refusal> {
     for key in ["sessionId", "session_id", "connection_id"] {
-        let mut values =
-            form_urlencoded::parse(query.as_bytes()).filter(|(name, value)| name == key && !value.is_empty());
-        let Some((_, first)) = values.next() else { continue };
+        let mut values = form_urlencoded::parse(query.as_bytes())
+            .filter(|(name, value)| name == key && !value.is_empty());
+        let Some((_, first)) = values.next() else {
+            continue;
+        };
         if values.any(|(_, other)| other != first) {
-            return Err(Reason::InvalidRequest.because(format!("the query gives two values for `{key}`")));
+            return Err(
+                Reason::InvalidRequest.because(format!("the query gives two values for `{key}`"))
+            );
         }
         return Ok(Some(first));
     }

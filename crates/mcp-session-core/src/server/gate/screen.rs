@@ -31,11 +31,16 @@ impl Gate {
         // A page can send to another path from anywhere, but only a rebound name would let it read the reply.
         self.check_host(head)?;
         self.check_sizes(head, None)?;
-        self.check_other_body(body_len.unwrap_or(0)).map(|()| Screened::OtherPath)
+        self.check_other_body(body_len.unwrap_or(0))
+            .map(|()| Screened::OtherPath)
     }
 
     /// [`Self::screen`], for a request that the host's own router has sent to the endpoint.
-    pub fn screen_routed(&self, head: &RequestHead, body_len: Option<usize>) -> Result<Screened, Refusal> {
+    pub fn screen_routed(
+        &self,
+        head: &RequestHead,
+        body_len: Option<usize>,
+    ) -> Result<Screened, Refusal> {
         let screened = self.screen_endpoint(head)?;
         self.check_sizes(head, body_len).map(|()| screened)
     }
@@ -89,21 +94,36 @@ impl Gate {
 
     fn is_endpoint(&self, path: &str) -> bool {
         let path = path.trim_end_matches('/');
-        self.config.paths.iter().any(|known| known.trim_end_matches('/') == path || known == "*")
+        self.config
+            .paths
+            .iter()
+            .any(|known| known.trim_end_matches('/') == path || known == "*")
     }
 
     fn screen_endpoint(&self, head: &RequestHead) -> Result<Screened, Refusal> {
-        use Header::{ConnectionId, ContentType, Host, LastEventId, Origin, ProtocolVersion, SessionId};
-        if let Some(name) =
-            head.repeated(&[SessionId, ConnectionId, ProtocolVersion, LastEventId, Host, Origin, ContentType])
-        {
+        use Header::{
+            ConnectionId, ContentType, Host, LastEventId, Origin, ProtocolVersion, SessionId,
+        };
+        if let Some(name) = head.repeated(&[
+            SessionId,
+            ConnectionId,
+            ProtocolVersion,
+            LastEventId,
+            Host,
+            Origin,
+            ContentType,
+        ]) {
             return Err(Reason::DuplicateHeader.because(format!("the {name} header appears twice")));
         }
         self.check_host(head)?;
-        if let Some(origin) = head.get(Origin).filter(|origin| !self.allows_origin(origin)) {
+        if let Some(origin) = head
+            .get(Origin)
+            .filter(|origin| !self.allows_origin(origin))
+        {
             let origin = Excerpt(origin);
-            return Err(Reason::Origin
-                .because(format!("Origin {origin} is not allowed: add it to `allowed_origins`")));
+            return Err(Reason::Origin.because(format!(
+                "Origin {origin} is not allowed: add it to `allowed_origins`"
+            )));
         }
         match head.method() {
             "POST" => check_media_type(head).map(|()| Screened::Endpoint),
@@ -115,28 +135,41 @@ impl Gate {
 
     #[inline]
     fn check_host(&self, head: &RequestHead) -> Result<(), Refusal> {
-        let Some(authority) = head.get(Header::Host) else { return Ok(()) };
-        let refuse =
-            |reason: Reason, fault| Err(reason.because(format!("Host {} {fault}", Excerpt(authority))));
+        let Some(authority) = head.get(Header::Host) else {
+            return Ok(());
+        };
+        let refuse = |reason: Reason, fault| {
+            Err(reason.because(format!("Host {} {fault}", Excerpt(authority))))
+        };
         match without_port(authority) {
             Some(host) if self.allows_host(host, authority) => Ok(()),
             Some(_) => refuse(Reason::Host, "is not allowed: add it to `allowed_hosts`"),
-            None => refuse(Reason::Framing, "is not a name or address, with or without a port"),
+            None => refuse(
+                Reason::Framing,
+                "is not a name or address, with or without a port",
+            ),
         }
     }
 
     /// DNS rebinding needs a name, so any IP literal is safe.
     fn allows_host(&self, host: &str, authority: &str) -> bool {
         let listed = |entry: &String| {
-            entry == "*" || entry.eq_ignore_ascii_case(host) || entry.eq_ignore_ascii_case(authority)
+            entry == "*"
+                || entry.eq_ignore_ascii_case(host)
+                || entry.eq_ignore_ascii_case(authority)
         };
-        ip_literal(host).is_some() || is_localhost(host) || self.config.allowed_hosts.iter().any(listed)
+        ip_literal(host).is_some()
+            || is_localhost(host)
+            || self.config.allowed_hosts.iter().any(listed)
     }
 
     pub(super) fn allows_origin(&self, origin: &str) -> bool {
-        let host = origin.split_once("://").and_then(|(_, authority)| without_port(authority));
-        let loopback = host
-            .is_some_and(|host| is_localhost(host) || ip_literal(host).is_some_and(|ip| ip.is_loopback()));
+        let host = origin
+            .split_once("://")
+            .and_then(|(_, authority)| without_port(authority));
+        let loopback = host.is_some_and(|host| {
+            is_localhost(host) || ip_literal(host).is_some_and(|ip| ip.is_loopback())
+        });
         loopback || self.lists_origin(origin) || self.lists_origin("*")
     }
 
@@ -150,20 +183,33 @@ impl Gate {
 
 /// `None` if `authority` holds anything but a host and a port.
 fn without_port(authority: &str) -> Option<&str> {
-    let digits = authority.bytes().rev().take_while(u8::is_ascii_digit).count();
-    let host = authority[..authority.len() - digits].strip_suffix(':').unwrap_or(authority);
-    let is_name =
-        || host.bytes().all(|byte| byte.is_ascii_alphanumeric() || matches!(byte, b'.' | b'-' | b'_'));
+    let digits = authority
+        .bytes()
+        .rev()
+        .take_while(u8::is_ascii_digit)
+        .count();
+    let host = authority[..authority.len() - digits]
+        .strip_suffix(':')
+        .unwrap_or(authority);
+    let is_name = || {
+        host.bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || matches!(byte, b'.' | b'-' | b'_'))
+    };
     (host.starts_with('[') && ip_literal(host).is_some() || is_name()).then_some(host)
 }
 
 fn ip_literal(host: &str) -> Option<IpAddr> {
-    host.strip_prefix('[').map_or(Some(host), |rest| rest.strip_suffix(']'))?.parse().ok()
+    host.strip_prefix('[')
+        .map_or(Some(host), |rest| rest.strip_suffix(']'))?
+        .parse()
+        .ok()
 }
 
 /// RFC 6761 keeps the names below `localhost` on the machine too.
 fn is_localhost(host: &str) -> bool {
-    host.rsplit('.').next().is_some_and(|label| label.eq_ignore_ascii_case("localhost"))
+    host.rsplit('.')
+        .next()
+        .is_some_and(|label| label.eq_ignore_ascii_case("localhost"))
 }
 
 /// A web page can POST other types, or none, without a preflight.
@@ -172,10 +218,12 @@ fn check_media_type(head: &RequestHead) -> Result<(), Refusal> {
     if parameters_of(value.as_bytes(), "application/json").is_none() {
         return Err(Reason::MediaType.because("Content-Type must be application/json"));
     }
-    if head.list(Header::ContentEncoding).any(|coding| !coding.eq_ignore_ascii_case(b"identity")) {
-        return Err(
-            Reason::MediaType.because("the body must not be compressed: send it without Content-Encoding")
-        );
+    if head
+        .list(Header::ContentEncoding)
+        .any(|coding| !coding.eq_ignore_ascii_case(b"identity"))
+    {
+        return Err(Reason::MediaType
+            .because("the body must not be compressed: send it without Content-Encoding"));
     }
     Ok(())
 }
@@ -199,7 +247,13 @@ pub(in crate::server) struct Accept {
 impl Accept {
     /// For each form the most specific range decides, and `q=0` rules it out (RFC 9110, section 12.5.1).
     pub(super) fn of(head: &RequestHead) -> Self {
-        const RANGES: [&str; 5] = ["application/json", "text/event-stream", "application/*", "text/*", "*/*"];
+        const RANGES: [&str; 5] = [
+            "application/json",
+            "text/event-stream",
+            "application/*",
+            "text/*",
+            "*/*",
+        ];
         let mut verdicts = [None; RANGES.len()];
         let mut unstated = true;
         for item in head.list(Header::Accept) {
@@ -209,7 +263,9 @@ impl Accept {
                 .enumerate()
                 .find_map(|(index, range)| Some((index, parameters_of(item, range)?)));
             if let Some((index, parameters)) = known {
-                let mut parameters = parameters.split(|&byte| byte == b';').map(<[u8]>::trim_ascii);
+                let mut parameters = parameters
+                    .split(|&byte| byte == b';')
+                    .map(<[u8]>::trim_ascii);
                 let is_zero = |parameter: &[u8]| matches!(parameter, [b'q' | b'Q', b'=', b'0', rest @ ..] if rest.iter().all(|byte| b".0".contains(byte)));
                 verdicts[index] = Some(!parameters.any(is_zero));
             }

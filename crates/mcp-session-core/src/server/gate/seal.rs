@@ -24,7 +24,10 @@ type Request = Envelope<std::sync::Arc<str>>;
 
 impl Sealer {
     pub(super) fn new(key: [u8; 32], nonce_key: [u8; 32]) -> Self {
-        Self { key: key.into(), nonce_key }
+        Self {
+            key: key.into(),
+            nonce_key,
+        }
     }
 
     pub(in crate::server) fn seal(
@@ -35,8 +38,14 @@ impl Sealer {
         request: &Request,
     ) -> String {
         let binding = binding(principal, request);
-        let plain = [&((expiry - Time::EPOCH).as_millis() as u64).to_le_bytes(), state.as_bytes()].concat();
-        let nonce = self.nonce(&binding, &plain).expect("the sizes are within BLAKE2b's limits");
+        let plain = [
+            &((expiry - Time::EPOCH).as_millis() as u64).to_le_bytes(),
+            state.as_bytes(),
+        ]
+        .concat();
+        let nonce = self
+            .nonce(&binding, &plain)
+            .expect("the sizes are within BLAKE2b's limits");
         let mut sealed = nonce.to_vec();
         sealed.resize(NONCE_LEN + plain.len() + TAG_LEN, 0);
         XChaCha20Poly1305::seal(
@@ -75,12 +84,19 @@ impl Sealer {
 
     /// A keyed hash of what is sealed: it repeats only where the whole output does, and needs no state.
     fn nonce(&self, binding: &[u8], plain: &[u8]) -> Option<[u8; NONCE_LEN]> {
-        let mut hash =
-            Blake2b::new(&blake2b::SecretKey::try_from(&self.nonce_key[..]).ok()?, NONCE_LEN).ok()?;
+        let mut hash = Blake2b::new(
+            &blake2b::SecretKey::try_from(&self.nonce_key[..]).ok()?,
+            NONCE_LEN,
+        )
+        .ok()?;
         for part in [&(binding.len() as u64).to_le_bytes()[..], binding, plain] {
             hash.update(part).ok()?;
         }
-        hash.finalize().ok()?.unprotected_as_ref::<[u8]>().try_into().ok()
+        hash.finalize()
+            .ok()?
+            .unprotected_as_ref::<[u8]>()
+            .try_into()
+            .ok()
     }
 }
 
@@ -90,8 +106,13 @@ fn binding(principal: Option<&str>, request: &Request) -> Vec<u8> {
         None => json!({}),
         Some(json) => json.parse().unwrap_or_else(|_| Value::from(json.text())),
     };
-    let mut bound =
-        json!([principal, request.method(), value(Field::Name), value(Field::Uri), value(Field::Arguments)]);
+    let mut bound = json!([
+        principal,
+        request.method(),
+        value(Field::Name),
+        value(Field::Uri),
+        value(Field::Arguments)
+    ]);
     bound.sort_all_objects();
     bound.to_string().into_bytes()
 }

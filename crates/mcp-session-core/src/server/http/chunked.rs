@@ -69,8 +69,10 @@ impl Chunked {
         let is_text = byte == b'\t' || !byte.is_ascii_control();
         Some(match (self.at, byte) {
             (At::SizeStart | At::Size, _) if byte.is_ascii_hexdigit() => {
-                self.size =
-                    self.size.saturating_mul(16).saturating_add(char::from(byte).to_digit(16)? as usize);
+                self.size = self
+                    .size
+                    .saturating_mul(16)
+                    .saturating_add(char::from(byte).to_digit(16)? as usize);
                 At::Size
             }
             (At::Size | At::SizeSpace, b' ' | b'\t') => At::SizeSpace,

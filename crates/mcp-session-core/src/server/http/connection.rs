@@ -19,7 +19,10 @@ const REUSED_HEAD_BYTES: usize = 2048;
 
 /// What a [`Connection`] needs next.
 #[derive(Debug)]
-#[allow(clippy::large_enum_variant, reason = "boxing the request would cost every call an allocation")]
+#[allow(
+    clippy::large_enum_variant,
+    reason = "boxing the request would cost every call an allocation"
+)]
 pub enum Step {
     /// Send the output, then [`Connection::receive`] more. Step again at [`Connection::deadline`] even if
     /// nothing came.
@@ -128,7 +131,10 @@ impl Connection {
     /// The bytes held for requests that are still being read.
     pub fn buffered(&self) -> usize {
         match &self.state {
-            State::Body { chunks: Some(chunks), .. } => self.unread().len() + chunks.body.len(),
+            State::Body {
+                chunks: Some(chunks),
+                ..
+            } => self.unread().len() + chunks.body.len(),
             _ => self.unread().len(),
         }
     }
@@ -168,16 +174,24 @@ impl Connection {
     /// Advances as far as the input allows. `buffered` is the whole server's
     /// [`Usage::buffered_bytes`](crate::server::Usage::buffered_bytes).
     pub fn step(&mut self, now: Time, gate: &Gate, buffered: usize, out: &mut Vec<u8>) -> Step {
-        self.advance(now, gate, buffered, out).unwrap_or_else(|refusal| {
-            self.refuse(now, gate, &refusal, out);
-            Step::Refused(refusal)
-        })
+        self.advance(now, gate, buffered, out)
+            .unwrap_or_else(|refusal| {
+                self.refuse(now, gate, &refusal, out);
+                Step::Refused(refusal)
+            })
     }
 
     /// Answers [`Step::Authenticate`]: the request is `caller`'s, and its body is wanted.
     pub fn identify(&mut self, now: Time, caller: Caller, out: &mut Vec<u8>) {
         if matches!(self.state, State::Authenticating) {
-            self.want_body(now, Some(Caller { peer: caller.peer.or(self.peer), ..caller }), out);
+            self.want_body(
+                now,
+                Some(Caller {
+                    peer: caller.peer.or(self.peer),
+                    ..caller
+                }),
+                out,
+            );
         }
     }
 
@@ -201,7 +215,8 @@ impl Connection {
         }
         // Whether an unread body has arrived depends on timing, and the output must not.
         self.framing.keep_alive &= !self.body_unread && !self.last_request;
-        self.framing.write_head(&response.head, now, &mut self.date, out);
+        self.framing
+            .write_head(&response.head, now, &mut self.date, out);
         if !self.framing.head_only {
             out.extend_from_slice(&response.body);
         }
@@ -220,14 +235,20 @@ impl Connection {
     ) -> bool {
         while let State::Responding { chunked } = self.state {
             let mut poll = |out: &mut Vec<u8>| endpoint.poll_output(now, exchange, out);
-            match if chunked { framing::chunk(out, poll) } else { poll(out) } {
+            match if chunked {
+                framing::chunk(out, poll)
+            } else {
+                poll(out)
+            } {
                 Output::Head(head) => {
                     self.framing.keep_alive &= !self.last_request;
                     self.framing.write_head(&head, now, &mut self.date, out);
                     if head.content_length().is_none() {
                         // A stream can last for days.
                         self.head = None;
-                        self.state = State::Responding { chunked: !self.framing.http_1_0 };
+                        self.state = State::Responding {
+                            chunked: !self.framing.http_1_0,
+                        };
                     }
                 }
                 Output::More | Output::Pending => return false,
@@ -252,13 +273,18 @@ impl Connection {
         let limits = &gate.config().limits;
         loop {
             let step = match self.state {
-                State::Head { .. } if self.last_request && self.reused && self.is_idle() => Some(Step::Close),
+                State::Head { .. } if self.last_request && self.reused && self.is_idle() => {
+                    Some(Step::Close)
+                }
                 State::Head { searched } => self.read_head(now, gate, searched, out)?,
                 State::Body { .. } => Some(self.read_body(now, gate)?),
                 State::Authenticating | State::Responding { .. } => Some(Step::Wait),
                 State::Closed => Some(Step::Close),
             };
-            let late = || self.deadline(limits).is_some_and(|deadline| deadline <= now);
+            let late = || {
+                self.deadline(limits)
+                    .is_some_and(|deadline| deadline <= now)
+            };
             return match step {
                 None => continue,
                 Some(Step::Read) if late() && self.is_idle() => {
@@ -266,7 +292,9 @@ impl Connection {
                     Ok(Step::Close)
                 }
                 Some(Step::Read) if late() => Err(Refusal::timed_out()),
-                Some(Step::Read) => gate.check_buffered(self.buffered(), buffered).map(|()| Step::Read),
+                Some(Step::Read) => gate
+                    .check_buffered(self.buffered(), buffered)
+                    .map(|()| Step::Read),
                 Some(step) => Ok(step),
             };
         }
@@ -281,11 +309,19 @@ impl Connection {
     ) -> Result<Option<Step>, Refusal> {
         let limits = &gate.config().limits;
         // Some clients follow a body with a line break.
-        self.consumed += self.unread().iter().take_while(|byte| matches!(byte, b'\r' | b'\n')).count();
+        self.consumed += self
+            .unread()
+            .iter()
+            .take_while(|byte| matches!(byte, b'\r' | b'\n'))
+            .count();
         let input = &self.input[self.consumed..];
-        if input.first().is_some_and(|&byte| !is_token(char::from(byte).encode_utf8(&mut [0; 2]))) {
-            return Err(Reason::Framing
-                .because("the request is not HTTP/1.1: is the URL https, where this port is http?"));
+        if input
+            .first()
+            .is_some_and(|&byte| !is_token(char::from(byte).encode_utf8(&mut [0; 2])))
+        {
+            return Err(Reason::Framing.because(
+                "the request is not HTTP/1.1: is the URL https, where this port is http?",
+            ));
         }
         let input = &input[..input.len().min(limits.head_bytes)];
         if input.is_empty() && limits.head_bytes > 0 {
@@ -294,16 +330,23 @@ impl Connection {
         let head = self.head.get_or_insert_default();
         // A head nearly always arrives whole. One that does not is searched for its end, which can pick up
         // where it stopped, and is judged only then: the verdict must not depend on how it was split.
-        let whole = (searched == 0).then(|| framing::parse_head(input, head).ok()).flatten();
+        let whole = (searched == 0)
+            .then(|| framing::parse_head(input, head).ok())
+            .flatten();
         let len;
         (self.framing, len) = match whole.ok_or_else(|| framing::head_len(input, searched)) {
             Ok(parsed) => parsed,
             Err(Some(len)) => framing::parse_head(&input[..len], head)?,
             Err(None) if input.len() == limits.head_bytes => {
-                return Err(Refusal::head_too_large(limits.head_bytes, !input.contains(&b'\n')));
+                return Err(Refusal::head_too_large(
+                    limits.head_bytes,
+                    !input.contains(&b'\n'),
+                ));
             }
             Err(None) => {
-                self.state = State::Head { searched: input.len() };
+                self.state = State::Head {
+                    searched: input.len(),
+                };
                 return Ok(Some(Step::Read));
             }
         };
@@ -323,7 +366,10 @@ impl Connection {
             out.text("HTTP/1.1 100 Continue\r\n\r\n");
         }
         self.since = now;
-        self.state = State::Body { caller, chunks: self.framing.body_len.is_none().then(Box::default) };
+        self.state = State::Body {
+            caller,
+            chunks: self.framing.body_len.is_none().then(Box::default),
+        };
     }
 
     fn read_body(&mut self, now: Time, gate: &Gate) -> Result<Step, Refusal> {
@@ -333,18 +379,27 @@ impl Connection {
         let input = &self.input[self.consumed..];
         let body = match chunks {
             Some(chunks) => {
-                let check_len =
-                    |len| if caller.is_some() { gate.check_body(len, 0) } else { gate.check_other_body(len) };
+                let check_len = |len| {
+                    if caller.is_some() {
+                        gate.check_body(len, 0)
+                    } else {
+                        gate.check_other_body(len)
+                    }
+                };
                 self.consumed += chunks.decode(input, &gate.config().limits, check_len)?;
                 chunks.is_done().then_some(&chunks.body[..])
             }
-            None => {
-                input.get(..self.framing.body_len.unwrap_or(0)).inspect(|body| self.consumed += body.len())
-            }
+            None => input
+                .get(..self.framing.body_len.unwrap_or(0))
+                .inspect(|body| self.consumed += body.len()),
         };
-        let Some(body) = body else { return Ok(Step::Read) };
+        let Some(body) = body else {
+            return Ok(Step::Read);
+        };
         let step = match caller.take() {
-            Some(caller) => gate.admit(now, head.clone(), body, caller).map(Step::Admitted),
+            Some(caller) => gate
+                .admit(now, head.clone(), body, caller)
+                .map(Step::Admitted),
             None => Ok(Step::OtherPath(head.clone(), body.to_vec())),
         };
         self.body_unread = false;
@@ -370,6 +425,8 @@ impl Connection {
 
 impl std::fmt::Debug for Connection {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Connection").field("peer", &self.peer).finish_non_exhaustive()
+        f.debug_struct("Connection")
+            .field("peer", &self.peer)
+            .finish_non_exhaustive()
     }
 }

@@ -31,36 +31,57 @@ pub(super) fn head_len(input: &[u8], searched: usize) -> Option<usize> {
 }
 
 /// Reads the head at the front of `bytes` into `head`, and gives its length too.
-pub(super) fn parse_head(bytes: &[u8], head: &mut RequestHead) -> Result<(Framing, usize), Refusal> {
+pub(super) fn parse_head(
+    bytes: &[u8],
+    head: &mut RequestHead,
+) -> Result<(Framing, usize), Refusal> {
     let (mut few, mut many) = ([const { MaybeUninit::uninit() }; 48], Vec::new());
     let mut request = httparse::Request::new(&mut []);
     let mut parsed = request.parse_with_uninit_headers(bytes, &mut few);
     if parsed == Err(httparse::Error::TooManyHeaders) {
-        many.resize_with(memchr::memchr_iter(b'\n', bytes).count(), MaybeUninit::uninit);
+        many.resize_with(
+            memchr::memchr_iter(b'\n', bytes).count(),
+            MaybeUninit::uninit,
+        );
         parsed = request.parse_with_uninit_headers(bytes, &mut many);
     }
-    let parsed =
-        parsed.map_err(|error| Reason::Framing.because(format!("the request is not HTTP/1.1: {error}")))?;
+    let parsed = parsed.map_err(|error| {
+        Reason::Framing.because(format!("the request is not HTTP/1.1: {error}"))
+    })?;
     let (httparse::Status::Complete(len), Some(method), Some(target), Some(minor)) =
         (parsed, request.method, request.path, request.version)
     else {
         return Err(Reason::Framing.because("the head is incomplete"));
     };
-    let headers = request.headers.iter().map(|header| (header.name, header.value));
-    match (split_absolute(target), simdutf8::basic::from_utf8(&bytes[..len])) {
+    let headers = request
+        .headers
+        .iter()
+        .map(|header| (header.name, header.value));
+    match (
+        split_absolute(target),
+        simdutf8::basic::from_utf8(&bytes[..len]),
+    ) {
         (None, Ok(source)) => head.refill(source, method, target, headers),
         (None, Err(_)) => *head = RequestHead::new(method, target, headers),
         (Some(("", _)), _) => return Err(Reason::Framing.because("the URL names no host")),
         (Some((authority, target)), _) => {
             let others = headers.filter(|(name, _)| !name.eq_ignore_ascii_case("host"));
-            *head = RequestHead::new(method, target, others.chain([("host", authority.as_bytes())]));
+            *head = RequestHead::new(
+                method,
+                target,
+                others.chain([("host", authority.as_bytes())]),
+            );
         }
     }
     let http_1_0 = minor == 0;
     // HTTP/1.0 cannot switch protocols, so its offer is ignored (RFC 9110, section 7.8).
     if http_1_0 && head.wants_websocket() {
         let others = head.headers().filter(|&(name, _)| name != "upgrade");
-        *head = RequestHead::new(method, head.target(), others.map(|(name, value)| (name, value.as_bytes())));
+        *head = RequestHead::new(
+            method,
+            head.target(),
+            others.map(|(name, value)| (name, value.as_bytes())),
+        );
     }
     if !http_1_0 && head.all(Header::Host).next().is_none() {
         return Err(Reason::Framing.because("an HTTP/1.1 request must have a Host header"));
@@ -69,7 +90,16 @@ pub(super) fn parse_head(bytes: &[u8], head: &mut RequestHead) -> Result<(Framin
         && (!http_1_0 || head.lists(Header::Connection, "keep-alive"));
     let expects_continue = !http_1_0 && head.lists(Header::Expect, "100-continue");
     let body_len = body_len(head, http_1_0)?;
-    Ok((Framing { body_len, expects_continue, keep_alive, http_1_0, head_only: method == "HEAD" }, len))
+    Ok((
+        Framing {
+            body_len,
+            expects_continue,
+            keep_alive,
+            http_1_0,
+            head_only: method == "HEAD",
+        },
+        len,
+    ))
 }
 
 /// A target in absolute form carries the host, in place of the header (RFC 9112, section 3.2.2).
@@ -83,10 +113,17 @@ fn split_absolute(target: &str) -> Option<(&str, &str)> {
 
 /// Any doubt here is refused: a proxy in front of us might have settled it the other way.
 fn body_len(head: &RequestHead, http_1_0: bool) -> Result<Option<usize>, Refusal> {
-    if let Some(name) = head.repeated(&[Header::ContentLength, Header::TransferEncoding, Header::Host]) {
+    if let Some(name) = head.repeated(&[
+        Header::ContentLength,
+        Header::TransferEncoding,
+        Header::Host,
+    ]) {
         return Err(Reason::Framing.because(format!("the {name} header appears twice")));
     }
-    match (head.all(Header::ContentLength).next(), head.all(Header::TransferEncoding).next()) {
+    match (
+        head.all(Header::ContentLength).next(),
+        head.all(Header::TransferEncoding).next(),
+    ) {
         (None, None) => Ok(Some(0)),
         (Some(_), Some(_)) => {
             Err(Reason::Framing.because("send Content-Length or Transfer-Encoding, not both"))
@@ -94,15 +131,23 @@ fn body_len(head: &RequestHead, http_1_0: bool) -> Result<Option<usize>, Refusal
         (Some(len), None) if !len.is_empty() && len.bytes().all(|byte| byte.is_ascii_digit()) => {
             Ok(Some(len.parse().unwrap_or(usize::MAX)))
         }
-        (Some(_), None) => Err(Reason::Framing.because("Content-Length must be one decimal number")),
-        (None, Some(_)) if http_1_0 => Err(Reason::Framing.because("HTTP/1.0 has no Transfer-Encoding")),
+        (Some(_), None) => {
+            Err(Reason::Framing.because("Content-Length must be one decimal number"))
+        }
+        (None, Some(_)) if http_1_0 => {
+            Err(Reason::Framing.because("HTTP/1.0 has no Transfer-Encoding"))
+        }
         (None, Some(coding)) if coding.eq_ignore_ascii_case("chunked") => Ok(None),
         (None, Some(_)) => {
             let ends_chunked = head
                 .list(Header::TransferEncoding)
                 .last()
                 .is_some_and(|last| last.eq_ignore_ascii_case(b"chunked"));
-            let reason = if ends_chunked { Reason::TransferCoding } else { Reason::Framing };
+            let reason = if ends_chunked {
+                Reason::TransferCoding
+            } else {
+                Reason::Framing
+            };
             Err(reason.because("the only transfer coding served is `chunked`"))
         }
     }
@@ -128,8 +173,17 @@ impl Date {
 }
 
 impl Framing {
-    pub(super) fn write_head(&mut self, head: &ResponseHead, now: Time, date: &mut Date, out: &mut Vec<u8>) {
-        out.text("HTTP/1.1 ").integer(head.status()).text(" ").text(reason_phrase(head.status()));
+    pub(super) fn write_head(
+        &mut self,
+        head: &ResponseHead,
+        now: Time,
+        date: &mut Date,
+        out: &mut Vec<u8>,
+    ) {
+        out.text("HTTP/1.1 ")
+            .integer(head.status())
+            .text(" ")
+            .text(reason_phrase(head.status()));
         out.text("\r\ndate: ").extend_from_slice(date.at(now));
         for (name, value) in head.headers() {
             out.text("\r\n").text(name).text(": ").text(value);
@@ -157,7 +211,8 @@ pub(super) fn chunk<T>(out: &mut Vec<u8>, fill: impl FnOnce(&mut Vec<u8>) -> T) 
     if len == 0 {
         out.truncate(start);
     } else {
-        write!(&mut out[start..start + 6], "{len:06x}").expect("one poll gives far less than 16 MiB");
+        write!(&mut out[start..start + 6], "{len:06x}")
+            .expect("one poll gives far less than 16 MiB");
         out.text("\r\n");
     }
     filled

@@ -97,9 +97,14 @@ impl RequestHead {
         };
         let (method, target) = (add(method.as_bytes()), add(target.as_bytes()));
         let mut lines = SmallVec::<[_; 24]>::new();
-        headers.into_iter().for_each(|(name, value)| lines.push((add(name.as_bytes()), add(value))));
+        headers
+            .into_iter()
+            .for_each(|(name, value)| lines.push((add(name.as_bytes()), add(value))));
         let source = simdutf8::basic::from_utf8(&source).expect("each part was made text");
-        let headers = lines.iter().cloned().map(|(name, value)| (&source[name], &source.as_bytes()[value]));
+        let headers = lines
+            .iter()
+            .cloned()
+            .map(|(name, value)| (&source[name], &source.as_bytes()[value]));
         let mut head = Self::default();
         head.refill(source, &source[method], &source[target], headers);
         head
@@ -117,9 +122,15 @@ impl RequestHead {
         if Arc::strong_count(&self.0) > 1 {
             *self = Self::default();
         }
-        let Some(parts) = Arc::get_mut(&mut self.0) else { return };
+        let Some(parts) = Arc::get_mut(&mut self.0) else {
+            return;
+        };
         let span = |part: &[u8]| {
-            if part.is_empty() { Span::default() } else { Span::within(source.as_bytes(), part) }
+            if part.is_empty() {
+                Span::default()
+            } else {
+                Span::within(source.as_bytes(), part)
+            }
         };
         parts.text.clear();
         parts.text.reserve_exact(2 * source.len());
@@ -138,7 +149,11 @@ impl RequestHead {
             }
             parts.repeated |= parts.present & header.bit();
             parts.present |= header.bit();
-            parts.lines.push(Line { header, name, value: span(value.trim_ascii()) });
+            parts.lines.push(Line {
+                header,
+                name,
+                value: span(value.trim_ascii()),
+            });
         }
     }
 
@@ -174,24 +189,34 @@ impl RequestHead {
 
     /// Every header in order, with its name in lower case.
     pub fn headers(&self) -> impl Iterator<Item = (&str, &str)> {
-        self.0.lines.iter().map(|line| (self.name(line), self.value(line)))
+        self.0
+            .lines
+            .iter()
+            .map(|line| (self.name(line), self.value(line)))
     }
 
     /// The first header called `name`, in any case.
     pub fn header(&self, name: &str) -> Option<&str> {
-        self.headers().find(|(other, _)| other.eq_ignore_ascii_case(name)).map(|(_, value)| value)
+        self.headers()
+            .find(|(other, _)| other.eq_ignore_ascii_case(name))
+            .map(|(_, value)| value)
     }
 
     /// The token of an `Authorization: Bearer` header.
     pub fn bearer_token(&self) -> Option<&str> {
         let (scheme, token) = self.header("authorization")?.split_once(' ')?;
-        scheme.eq_ignore_ascii_case("bearer").then(|| token.trim_ascii())
+        scheme
+            .eq_ignore_ascii_case("bearer")
+            .then(|| token.trim_ascii())
     }
 
     /// Whether this is a `GET` that asks to switch to WebSocket.
     #[inline]
     pub fn wants_websocket(&self) -> bool {
-        self.method() == "GET" && self.items("upgrade").any(|to| to.eq_ignore_ascii_case("websocket"))
+        self.method() == "GET"
+            && self
+                .items("upgrade")
+                .any(|to| to.eq_ignore_ascii_case("websocket"))
     }
 
     /// The items of the comma-separated header `name`, over all its lines.
@@ -201,18 +226,26 @@ impl RequestHead {
     }
 
     pub(in crate::server) fn all_named(&self, name: &str) -> impl Iterator<Item = &str> {
-        self.headers().filter(move |(other, _)| other.eq_ignore_ascii_case(name)).map(|(_, value)| value)
+        self.headers()
+            .filter(move |(other, _)| other.eq_ignore_ascii_case(name))
+            .map(|(_, value)| value)
     }
 
     #[inline]
     pub(in crate::server) fn all(&self, header: Header) -> impl Iterator<Item = &str> {
         let first = self.0.first[header as usize] as usize;
-        let lines = match (self.0.present & header.bit(), self.0.repeated & header.bit()) {
+        let lines = match (
+            self.0.present & header.bit(),
+            self.0.repeated & header.bit(),
+        ) {
             (0, _) => &[][..],
             (_, 0) => &self.0.lines[first..=first],
             _ => &self.0.lines[first..],
         };
-        lines.iter().filter(move |line| line.header == header).map(|line| self.value(line))
+        lines
+            .iter()
+            .filter(move |line| line.header == header)
+            .map(|line| self.value(line))
     }
 
     /// Clients send an empty header where they have no value yet, so that counts as none.
@@ -224,22 +257,34 @@ impl RequestHead {
     /// The items of a comma-separated header, over all its lines.
     #[inline]
     pub(in crate::server) fn list(&self, header: Header) -> impl Iterator<Item = &[u8]> {
-        let items = self.all(header).flat_map(|value| value.as_bytes().split(|&byte| byte == b','));
-        items.map(<[u8]>::trim_ascii).filter(|item| !item.is_empty())
+        let items = self
+            .all(header)
+            .flat_map(|value| value.as_bytes().split(|&byte| byte == b','));
+        items
+            .map(<[u8]>::trim_ascii)
+            .filter(|item| !item.is_empty())
     }
 
     /// Whether a comma-separated header has `token`, in any case.
     #[inline]
     pub(in crate::server) fn lists(&self, header: Header, token: &str) -> bool {
         self.0.present & header.bit() != 0
-            && self.list(header).any(|item| item.eq_ignore_ascii_case(token.as_bytes()))
+            && self
+                .list(header)
+                .any(|item| item.eq_ignore_ascii_case(token.as_bytes()))
     }
 
     /// The name of the first of `headers` that appears more than once.
     #[inline]
     pub(in crate::server) fn repeated(&self, headers: &[Header]) -> Option<&str> {
-        let header = *headers.iter().find(|header| self.0.repeated & header.bit() != 0)?;
-        self.0.lines.iter().find(|line| line.header == header).map(|line| self.name(line))
+        let header = *headers
+            .iter()
+            .find(|header| self.0.repeated & header.bit() != 0)?;
+        self.0
+            .lines
+            .iter()
+            .find(|line| line.header == header)
+            .map(|line| self.name(line))
     }
 
     pub(in crate::server) fn text_len(&self) -> usize {

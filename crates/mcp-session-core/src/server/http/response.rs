@@ -23,7 +23,11 @@ pub(in crate::server) enum Content {
 
 impl ResponseHead {
     pub(in crate::server) fn new(status: u16) -> Self {
-        Self { status, content: Content::Other(0), extra: Vec::new() }
+        Self {
+            status,
+            content: Content::Other(0),
+            extra: Vec::new(),
+        }
     }
 
     /// The HTTP status.
@@ -53,11 +57,21 @@ impl ResponseHead {
         let given = self.extra.iter().map(|(name, value)| (*name, &**value));
         // A 401 must carry a challenge (RFC 9110, section 15.5.2), and MCP's scheme is Bearer.
         let lacks_challenge = self.status == 401
-            && !given.clone().any(|(name, _)| name.eq_ignore_ascii_case("www-authenticate"));
-        implied.iter().copied().chain(given).chain(lacks_challenge.then_some(("www-authenticate", "Bearer")))
+            && !given
+                .clone()
+                .any(|(name, _)| name.eq_ignore_ascii_case("www-authenticate"));
+        implied
+            .iter()
+            .copied()
+            .chain(given)
+            .chain(lacks_challenge.then_some(("www-authenticate", "Bearer")))
     }
 
-    pub(in crate::server) fn add(&mut self, name: &'static str, value: impl Into<Cow<'static, str>>) {
+    pub(in crate::server) fn add(
+        &mut self,
+        name: &'static str,
+        value: impl Into<Cow<'static, str>>,
+    ) {
         let mut value = value.into();
         if value.bytes().any(|byte| byte.is_ascii_control()) {
             value = value.replace(|c: char| c.is_ascii_control(), " ").into();
@@ -99,7 +113,11 @@ impl Response {
     /// gets `WWW-Authenticate: Bearer`.
     pub fn new(status: u16) -> Self {
         Self {
-            head: ResponseHead::new(if (200..600).contains(&status) { status } else { 500 }),
+            head: ResponseHead::new(if (200..600).contains(&status) {
+                status
+            } else {
+                500
+            }),
             body: Vec::new(),
         }
     }
@@ -109,7 +127,11 @@ impl Response {
     #[must_use]
     pub fn header(mut self, name: &'static str, value: impl Into<Cow<'static, str>>) -> Self {
         let frames = ["connection", "content-length", "transfer-encoding"];
-        if is_token(name) && !frames.iter().any(|framing| framing.eq_ignore_ascii_case(name)) {
+        if is_token(name)
+            && !frames
+                .iter()
+                .any(|framing| framing.eq_ignore_ascii_case(name))
+        {
             self.head.add(name, value);
         }
         self

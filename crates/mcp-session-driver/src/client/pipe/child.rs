@@ -31,13 +31,24 @@ pub(super) struct Ending {
 
 impl Child {
     pub(super) fn spawn(command: &mut Command) -> Result<(Self, Blocking), Error> {
-        let started = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().and_then(|mut process| {
-            let (output, input) = process.stdout.take().zip(process.stdin.take()).expect("both are piped");
-            let child = Self(Some(process), Exit::default());
-            Ok((child, Blocking::new(output, input)?))
-        });
+        let started = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .and_then(|mut process| {
+                let (output, input) = process
+                    .stdout
+                    .take()
+                    .zip(process.stdin.take())
+                    .expect("both are piped");
+                let child = Self(Some(process), Exit::default());
+                Ok((child, Blocking::new(output, input)?))
+            });
         started.map_err(|error| {
-            Error::Unreachable(format!("cannot start {}: {error}", command.get_program().display()))
+            Error::Unreachable(format!(
+                "cannot start {}: {error}",
+                command.get_program().display()
+            ))
         })
     }
 
@@ -49,8 +60,12 @@ impl Child {
 
 impl Drop for Child {
     fn drop(&mut self) {
-        let (Some(process), exit) = (self.0.take(), self.1.clone()) else { return };
-        let ending = thread::Builder::new().name("mcp-child".into()).spawn(move || exit.tell(end(process)));
+        let (Some(process), exit) = (self.0.take(), self.1.clone()) else {
+            return;
+        };
+        let ending = thread::Builder::new()
+            .name("mcp-child".into())
+            .spawn(move || exit.tell(end(process)));
         if let Err(error) = ending {
             self.1.tell(Err(error));
         }
@@ -61,7 +76,10 @@ impl Exit {
     fn tell(&self, status: io::Result<ExitStatus>) {
         let is_crash = status.as_ref().is_ok_and(|status| !status.success());
         let status = status.map_or_else(|error| error.to_string(), |status| status.to_string());
-        let ending = Ending { cause: format!("the server's process ended ({status})"), is_crash };
+        let ending = Ending {
+            cause: format!("the server's process ended ({status})"),
+            is_crash,
+        };
         let (_, waker) = std::mem::replace(
             &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner),
             (Some(ending), None),

@@ -41,13 +41,23 @@ impl<R: Runtime + Default> Client<R> {
 
 impl<R: Runtime> Client<R> {
     /// Like [`Self::spawn`], on the given runtime.
-    pub async fn spawn_on(runtime: R, mut command: Command, options: Options) -> Result<Self, Error> {
+    pub async fn spawn_on(
+        runtime: R,
+        mut command: Command,
+        options: Options,
+    ) -> Result<Self, Error> {
         let first = Child::spawn(&mut command)?;
-        Self::start_pipe(runtime, options, |shared| supervise(shared, command, first))?.connected().await
+        Self::start_pipe(runtime, options, |shared| supervise(shared, command, first))?
+            .connected()
+            .await
     }
 
     /// Speaks over any byte stream, one message to a line. This is what an adapter's `connect_pipe` calls.
-    pub async fn connect_pipe_on(runtime: R, socket: impl Socket, options: Options) -> Result<Self, Error> {
+    pub async fn connect_pipe_on(
+        runtime: R,
+        socket: impl Socket,
+        options: Options,
+    ) -> Result<Self, Error> {
         Self::over(runtime, lines(socket, &options), options).await
     }
 
@@ -56,9 +66,11 @@ impl<R: Runtime> Client<R> {
         link: Link<impl Socket, impl Framing>,
         options: Options,
     ) -> Result<Self, Error> {
-        Self::start_pipe(runtime, options, async |shared| carry(&shared, link, None).await.cause)?
-            .connected()
-            .await
+        Self::start_pipe(runtime, options, async |shared| {
+            carry(&shared, link, None).await.cause
+        })?
+        .connected()
+        .await
     }
 
     /// `run` carries the messages, and gives the cause of its end.
@@ -73,14 +85,23 @@ impl<R: Runtime> Client<R> {
         let (client, running) = (Self::new(shared.clone()), run(shared.clone()));
         client.shared().runtime.spawn(async move {
             let cause = running.await;
-            shared.with(|state, now| state.core.pipe().map(|core| core.handle_closed(&cause, now)));
+            shared.with(|state, now| {
+                state
+                    .core
+                    .pipe()
+                    .map(|core| core.handle_closed(&cause, now))
+            });
         });
         Ok(client)
     }
 }
 
 fn lines<S: Socket>(socket: S, options: &Options) -> Link<S, Lines> {
-    Link::new(socket, Lines::new(options.config.max_message_bytes), Vec::new())
+    Link::new(
+        socket,
+        Lines::new(options.config.max_message_bytes),
+        Vec::new(),
+    )
 }
 
 /// Carries messages to one process after another, for as long as the core wants a new one.
@@ -90,9 +111,14 @@ async fn supervise<R: Runtime>(
     mut next: (Child, Blocking),
 ) -> String {
     loop {
-        let Ending { cause, is_crash } = carry(&shared, lines(next.1, &shared.options), Some(next.0)).await;
-        let restarts = shared
-            .with(|state, now| state.core.pipe().is_some_and(|core| core.handle_exit(&cause, is_crash, now)));
+        let Ending { cause, is_crash } =
+            carry(&shared, lines(next.1, &shared.options), Some(next.0)).await;
+        let restarts = shared.with(|state, now| {
+            state
+                .core
+                .pipe()
+                .is_some_and(|core| core.handle_exit(&cause, is_crash, now))
+        });
         if !restarts || !poll_fn(|cx| poll_restart(&shared, cx)).await {
             return cause;
         }
@@ -107,7 +133,12 @@ async fn supervise<R: Runtime>(
 /// Waits out the core's back-off. `false` if the client closes first.
 fn poll_restart<R: Runtime>(shared: &Shared<R>, cx: &Context<'_>) -> Poll<bool> {
     let state = &mut *shared.lock();
-    match state.core.pipe().filter(|core| !core.is_closing()).zip(state.links.get_mut(pipe_id())) {
+    match state
+        .core
+        .pipe()
+        .filter(|core| !core.is_closing())
+        .zip(state.links.get_mut(pipe_id()))
+    {
         Some((core, link)) if !core.wants_to_send() => {
             link.is_full = false;
             register(&mut link.waker, cx);
@@ -124,11 +155,21 @@ async fn carry<R: Runtime>(
     child: Option<Child>,
 ) -> Ending {
     let ended = poll_fn(|cx| pump(shared, &mut link, cx)).await;
-    let cause = ended.map_or_else(|error| error.to_string(), |()| "the server closed the pipe".into());
+    let cause = ended.map_or_else(
+        |error| error.to_string(),
+        |()| "the server closed the pipe".into(),
+    );
 
-    let (mut alarm, deadline) = (Alarm::new(shared.runtime.clone()), clock::now() + CLOSE_TIMEOUT);
+    let (mut alarm, deadline) = (
+        Alarm::new(shared.runtime.clone()),
+        clock::now() + CLOSE_TIMEOUT,
+    );
     let mut in_time = |cx: &mut Context<'_>, is_done: bool| {
-        if is_done || alarm.is_late(cx, deadline) { Poll::Ready(()) } else { Poll::Pending }
+        if is_done || alarm.is_late(cx, deadline) {
+            Poll::Ready(())
+        } else {
+            Poll::Pending
+        }
     };
     link.say_goodbye();
     poll_fn(|cx| {
@@ -142,7 +183,10 @@ async fn carry<R: Runtime>(
         let is_done = link.poll_linger(cx).is_ready();
         match &exit {
             Some(exit) => exit.poll(cx),
-            None => in_time(cx, is_done).map(|()| Ending { cause: cause.clone(), is_crash: false }),
+            None => in_time(cx, is_done).map(|()| Ending {
+                cause: cause.clone(),
+                is_crash: false,
+            }),
         }
     })
     .await
@@ -158,19 +202,28 @@ fn pump<R: Runtime>(
         // After a failed write, the server's last output may still be on its way. Reading will tell.
         let can_send = matches!(link.poll_write(cx), Poll::Ready(Ok(())));
         let (is_closing, is_paused) = shared.with(|state, now| {
-            let Some(core) = state.core.pipe() else { return Ok((true, false)) };
+            let Some(core) = state.core.pipe() else {
+                return Ok((true, false));
+            };
             while let Some(taken) = link.pop(|incoming| core.handle_message(incoming, now))? {
-                taken.unwrap_or_else(|error| tracing::warn!(%error, "skipped a message from an MCP server"));
+                taken.unwrap_or_else(
+                    |error| tracing::warn!(%error, "skipped a message from an MCP server"),
+                );
             }
             let is_closing = core.is_closing();
             if can_send || is_closing {
                 link.send(|out| core.poll_send(out, now));
             }
-            let Some(it) = state.links.get_mut(pipe_id()) else { return Ok((true, false)) };
+            let Some(it) = state.links.get_mut(pipe_id()) else {
+                return Ok((true, false));
+            };
             it.is_full = !can_send;
             register(&mut it.waker, cx);
             state.drain(Some(pipe_id()), now);
-            io::Result::Ok((is_closing, state.links.get(pipe_id()).is_some_and(|it| it.is_paused)))
+            io::Result::Ok((
+                is_closing,
+                state.links.get(pipe_id()).is_some_and(|it| it.is_paused),
+            ))
         })?;
         if is_closing || link.input_ended() {
             return Poll::Ready(Ok(()));

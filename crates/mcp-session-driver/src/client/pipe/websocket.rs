@@ -32,8 +32,10 @@ pub(in crate::client) async fn connect<R: Runtime>(
     let mut challenge = None;
     loop {
         let is_last = options.token_provider.is_none() || challenge.is_some();
-        let token =
-            application::<R, _>(async { options.token_provider.as_ref()?(challenge.flatten()).await }).await;
+        let token = application::<R, _>(async {
+            options.token_provider.as_ref()?(challenge.flatten()).await
+        })
+        .await;
         match attempt(&runtime, url, token.flatten(), &options).await {
             Err(Error::Http(refusal)) if refusal.status == 401 && !is_last => {
                 challenge = Some(refusal.challenge)
@@ -50,29 +52,55 @@ async fn attempt<R: Runtime>(
     options: &Options,
 ) -> Result<Client<R>, Error> {
     let origin = Origin::of(&format!("http{}", url[2..].to_ascii_lowercase()))?;
-    let request = request(url, token, options)
-        .map_err(|fault| Error::Invalid(format!("the WebSocket's URL or headers are unusable: {fault}")))?;
+    let request = request(url, token, options).map_err(|fault| {
+        Error::Invalid(format!(
+            "the WebSocket's URL or headers are unusable: {fault}"
+        ))
+    })?;
     if origin.tls && !cfg!(feature = "tls") {
-        return Err(Error::Invalid("a wss URL needs the cargo feature `tls`".into()));
+        return Err(Error::Invalid(
+            "a wss URL needs the cargo feature `tls`".into(),
+        ));
     }
     let socket = in_time(runtime, options, runtime.connect(&origin.host, origin.port)).await?;
     #[cfg(feature = "tls")]
     if origin.tls {
         let handshake = crate::client::tls::connect(socket, &origin.host, options.tls.clone());
-        return upgrade(runtime, in_time(runtime, options, handshake).await?, request, options).await;
+        return upgrade(
+            runtime,
+            in_time(runtime, options, handshake).await?,
+            request,
+            options,
+        )
+        .await;
     }
     upgrade(runtime, socket, request, options).await
 }
 
 /// The request's bytes, and its key.
-fn request(url: &str, token: Option<String>, options: &Options) -> tungstenite::Result<(Vec<u8>, String)> {
-    let mut request = ClientRequestBuilder::new(url.parse::<http::Uri>()?).with_sub_protocol(SUBPROTOCOL);
+fn request(
+    url: &str,
+    token: Option<String>,
+    options: &Options,
+) -> tungstenite::Result<(Vec<u8>, String)> {
+    let mut request =
+        ClientRequestBuilder::new(url.parse::<http::Uri>()?).with_sub_protocol(SUBPROTOCOL);
     let replaced = |name: &str| token.is_some() && name.eq_ignore_ascii_case("authorization");
-    for (name, value) in options.config.headers.iter().filter(|(name, _)| !replaced(name)) {
+    for (name, value) in options
+        .config
+        .headers
+        .iter()
+        .filter(|(name, _)| !replaced(name))
+    {
         request = request.with_header(name, value.trim());
     }
     // Common firewall rules refuse a request that has none.
-    if !options.config.headers.iter().any(|(name, _)| name.eq_ignore_ascii_case("user-agent")) {
+    if !options
+        .config
+        .headers
+        .iter()
+        .any(|(name, _)| name.eq_ignore_ascii_case("user-agent"))
+    {
         request = request.with_header("user-agent", mcp_session_core::client::USER_AGENT);
     }
     if let Some(token) = token {
@@ -88,9 +116,17 @@ async fn upgrade<R: Runtime>(
     options: &Options,
 ) -> Result<Client<R>, Error> {
     let (response, rest) = in_time(runtime, options, exchange(&mut socket, &request)).await?;
-    let header = |name| response.headers().get(name).and_then(|value| value.to_str().ok());
+    let header = |name| {
+        response
+            .headers()
+            .get(name)
+            .and_then(|value| value.to_str().ok())
+    };
     let lists = |name, token: &str| {
-        header(name).is_some_and(|list| list.split(',').any(|it| it.trim().eq_ignore_ascii_case(token)))
+        header(name).is_some_and(|list| {
+            list.split(',')
+                .any(|it| it.trim().eq_ignore_ascii_case(token))
+        })
     };
     match response.status().as_u16() {
         101 if lists("upgrade", "websocket")
@@ -98,8 +134,16 @@ async fn upgrade<R: Runtime>(
             && header("sec-websocket-accept") == Some(&derive_accept_key(key.as_bytes()))
             && header("sec-websocket-protocol").is_none_or(|name| name == SUBPROTOCOL)
             && header("sec-websocket-extensions").is_none() => {}
-        101 => return Err(Error::BadReply("its WebSocket handshake does not match the request".into())),
-        200..300 => return Err(Error::BadReply("it does not serve WebSocket here: try an http URL".into())),
+        101 => {
+            return Err(Error::BadReply(
+                "its WebSocket handshake does not match the request".into(),
+            ));
+        }
+        200..300 => {
+            return Err(Error::BadReply(
+                "it does not serve WebSocket here: try an http URL".into(),
+            ));
+        }
         status => {
             let challenge = header("www-authenticate").map(str::to_owned);
             return Err(Error::Http(Box::new(HttpError::new(
@@ -110,7 +154,12 @@ async fn upgrade<R: Runtime>(
         }
     }
     let frames = Frames::new(Role::Client, options.config.max_message_bytes, rest);
-    Client::over(runtime.clone(), Link::new(socket, frames, Vec::new()), options.clone()).await
+    Client::over(
+        runtime.clone(),
+        Link::new(socket, frames, Vec::new()),
+        options.clone(),
+    )
+    .await
 }
 
 /// Gives the response's head, and what arrived behind it.
@@ -127,11 +176,15 @@ async fn exchange(socket: &mut impl Socket, mut request: &[u8]) -> io::Result<(R
             0 => return Err(io::Error::other("the server closed the connection")),
             read => len += read,
         }
-        if let Some((head_len, response)) = Response::try_parse(&input[..len]).map_err(io::Error::other)? {
+        if let Some((head_len, response)) =
+            Response::try_parse(&input[..len]).map_err(io::Error::other)?
+        {
             return Ok((response, input[head_len..len].to_vec()));
         }
     }
-    Err(io::Error::other("the response's head is larger than 64 KiB"))
+    Err(io::Error::other(
+        "the response's head is larger than 64 KiB",
+    ))
 }
 
 async fn in_time<T>(
@@ -142,8 +195,13 @@ async fn in_time<T>(
     let deadline = clock::instant(clock::now() + options.config.connect_timeout);
     let (mut step, mut late) = (pin!(step), pin!(runtime.sleep_until(deadline)));
     let outcome = poll_fn(|cx| match step.as_mut().poll(cx) {
-        Poll::Pending => late.as_mut().poll(cx).map(|_| Err(io::ErrorKind::TimedOut.into())),
+        Poll::Pending => late
+            .as_mut()
+            .poll(cx)
+            .map(|_| Err(io::ErrorKind::TimedOut.into())),
         ready => ready,
     });
-    outcome.await.map_err(|error| Error::Unreachable(error.to_string()))
+    outcome
+        .await
+        .map_err(|error| Error::Unreachable(error.to_string()))
 }

@@ -28,11 +28,18 @@ impl Server {
     /// Sees a deferred exchange through, in the background.
     #[cold]
     pub(in crate::server) fn start_detour(&self, shard: usize, id: ExchangeId, request: &Admitted) {
-        let mut detour = Detour { server: self.clone(), shard, id, request: request.clone() };
+        let mut detour = Detour {
+            server: self.clone(),
+            shard,
+            id,
+            request: request.clone(),
+        };
         self.executor().spawn(Box::pin(async move {
             if let Err(refusal) = detour.serve_anywhere().await {
                 detour.server.note_refusal(&refusal);
-                detour.server.with_shard(shard, |shard| shard.endpoint.refuse(clock::now(), id, &refusal));
+                detour.server.with_shard(shard, |shard| {
+                    shard.endpoint.refuse(clock::now(), id, &refusal)
+                });
             }
         }));
     }
@@ -48,7 +55,9 @@ impl Detour {
         let deadline = self.deadline();
         while let Some(owner) = self.serve_here(deadline).await? {
             if self.relay_to(owner).await
-                || until(self.client_leaves(), self.server.sleep(RETRY)).await.is_none()
+                || until(self.client_leaves(), self.server.sleep(RETRY))
+                    .await
+                    .is_none()
             {
                 break;
             }
@@ -58,19 +67,30 @@ impl Detour {
 
     /// Serves the request on this node, or gives the node that has its session.
     pub(super) async fn serve_here(&mut self, deadline: Time) -> Result<Option<NodeId>, Refusal> {
-        let Self { server, shard, id, request } = self;
+        let Self {
+            server,
+            shard,
+            id,
+            request,
+        } = self;
         let mut is_absent = false;
         loop {
             let now = clock::now();
             let served = server.with_room(*shard, |shard| {
                 let can_serve = is_absent || shard.can_serve(now, request);
-                can_serve.then(|| shard.endpoint.serve_deferred(now, *id, request)).transpose()
+                can_serve
+                    .then(|| shard.endpoint.serve_deferred(now, *id, request))
+                    .transpose()
             })?;
             if served.is_some() {
                 return Ok(None);
             }
             let found = server.stored().find(request.resolution().session());
-            let place = if now < deadline { until(server.sleep(deadline - now), found).await } else { None };
+            let place = if now < deadline {
+                until(server.sleep(deadline - now), found).await
+            } else {
+                None
+            };
             let refusal = match place.unwrap_or(Place::Unreachable) {
                 Place::Elsewhere(owner) => return Ok(Some(owner)),
                 Place::Here => continue,
@@ -89,15 +109,16 @@ impl Detour {
     /// whether it is still there.
     pub(super) async fn wait_for_client(&self, until_sent: bool) -> bool {
         poll_fn(|cx| {
-            self.server.with_shard(self.shard, |shard| match shard.endpoint.relay_backlog(self.id) {
-                None => Poll::Ready(false),
-                Some(0) if until_sent => Poll::Ready(true),
-                Some(_) => {
-                    shard
-                        .stored
-                        .iter_mut()
-                        .for_each(|stored| _ = stored.feeders.insert(self.id, cx.waker().clone()));
-                    Poll::Pending
+            self.server.with_shard(self.shard, |shard| {
+                match shard.endpoint.relay_backlog(self.id) {
+                    None => Poll::Ready(false),
+                    Some(0) if until_sent => Poll::Ready(true),
+                    Some(_) => {
+                        shard.stored.iter_mut().for_each(|stored| {
+                            _ = stored.feeders.insert(self.id, cx.waker().clone())
+                        });
+                        Poll::Pending
+                    }
                 }
             })
         })
@@ -112,7 +133,10 @@ impl Detour {
 impl Drop for Detour {
     fn drop(&mut self) {
         self.server.with_shard(self.shard, |shard| {
-            shard.stored.as_mut().map(|stored| stored.feeders.remove(self.id))
+            shard
+                .stored
+                .as_mut()
+                .map(|stored| stored.feeders.remove(self.id))
         });
     }
 }

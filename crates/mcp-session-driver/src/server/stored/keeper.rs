@@ -69,14 +69,28 @@ pub(super) async fn run(shared: Weak<Shared>) {
             // A claim may have been on its way when the server closed.
             server.each_shard(|shard| shard.endpoint.close(clock::now()));
         }
-        let pause = server.sleep(if round.is_ok() { keeper.renew_at - clock::now() } else { RETRY });
+        let pause = server.sleep(if round.is_ok() {
+            keeper.renew_at - clock::now()
+        } else {
+            RETRY
+        });
         drop(server);
         if round.is_err() {
             pause.await;
         } else if keeper.commit.writes.is_empty() {
             let has_work =
                 |cx: &Context<'_>| upgrade().is_none_or(|server| has_work(&server, cx, is_leaving));
-            until(pause, poll_fn(|cx| if has_work(cx) { Poll::Ready(()) } else { Poll::Pending })).await;
+            until(
+                pause,
+                poll_fn(|cx| {
+                    if has_work(cx) {
+                        Poll::Ready(())
+                    } else {
+                        Poll::Pending
+                    }
+                }),
+            )
+            .await;
         }
     }
 }
@@ -133,8 +147,17 @@ impl Keeper {
 
     /// Tells the shards for how long their sessions are surely theirs.
     fn vouch(&self, server: &Server) {
-        let until = if self.in_doubt { Time::EPOCH } else { self.lease_until };
-        server.each_shard(|shard| shard.stored.iter_mut().for_each(|stored| stored.owned_until = until));
+        let until = if self.in_doubt {
+            Time::EPOCH
+        } else {
+            self.lease_until
+        };
+        server.each_shard(|shard| {
+            shard
+                .stored
+                .iter_mut()
+                .for_each(|stored| stored.owned_until = until)
+        });
     }
 
     fn suspend(&mut self, server: &Server) {
@@ -149,40 +172,76 @@ impl Keeper {
 
     fn gather(&mut self, server: &Server) {
         for index in 0..server.0.shards.len() {
-            let Some(batch) = server.with_shard(index, |shard| shard.endpoint.poll_journal(clock::now()))
+            let Some(batch) =
+                server.with_shard(index, |shard| shard.endpoint.poll_journal(clock::now()))
             else {
                 continue;
             };
             self.commit.batches.push((index, batch.id));
             for write in batch.writes {
-                self.write(write.session, write.edit, Some(write.keep_for), write.release);
+                self.write(
+                    write.session,
+                    write.edit,
+                    Some(write.keep_for),
+                    write.release,
+                );
             }
         }
     }
 
     fn write(&mut self, session: SessionId, edit: Edit, keep_for: Option<Duration>, release: bool) {
-        let opened = || Owned { key: Key(session.digest()), token: 0, sequence: 0 };
+        let opened = || Owned {
+            key: Key(session.digest()),
+            token: 0,
+            sequence: 0,
+        };
         let owned = self.owned.entry(session).or_insert_with(opened);
         owned.sequence += 1;
-        let Owned { key, token, sequence } = *owned;
+        let Owned {
+            key,
+            token,
+            sequence,
+        } = *owned;
         self.commit.sessions.push(session);
-        self.commit.writes.push(Write { key, token, sequence, edit, keep_for, release });
+        self.commit.writes.push(Write {
+            key,
+            token,
+            sequence,
+            edit,
+            keep_for,
+            release,
+        });
     }
 
     async fn flush(&mut self, server: &Server) -> io::Result<()> {
-        let Commit { writes, offered, sessions, .. } = &mut self.commit;
+        let Commit {
+            writes,
+            offered,
+            sessions,
+            ..
+        } = &mut self.commit;
         if sessions.is_empty() {
             return Ok(());
         }
-        let writes = offered.get_or_insert_with(|| std::mem::take(writes).into()).clone();
-        let verdicts = one_each(server.stored().store.commit(writes.clone()).await?, writes.len())?;
-        let Commit { sessions, batches, .. } = std::mem::take(&mut self.commit);
+        let writes = offered
+            .get_or_insert_with(|| std::mem::take(writes).into())
+            .clone();
+        let verdicts = one_each(
+            server.stored().store.commit(writes.clone()).await?,
+            writes.len(),
+        )?;
+        let Commit {
+            sessions, batches, ..
+        } = std::mem::take(&mut self.commit);
         for ((session, write), verdict) in sessions.into_iter().zip(&*writes).zip(verdicts) {
             if write.release || verdict == Verdict::Fenced {
                 self.owned.remove(&session);
             }
             if verdict == Verdict::Fenced {
-                tracing::warn!(?session, "the store says that a session is no longer this node's");
+                tracing::warn!(
+                    ?session,
+                    "the store says that a session is no longer this node's"
+                );
                 server.with_shard(server.shard_of(session), |shard| {
                     shard.endpoint.abandon(clock::now(), session)
                 });
@@ -195,28 +254,53 @@ impl Keeper {
     }
 
     async fn claim(&mut self, server: &Server) -> io::Result<()> {
-        let missing = self.inquiries.keys().flatten().filter(|session| !self.owned.contains_key(session));
+        let missing = self
+            .inquiries
+            .keys()
+            .flatten()
+            .filter(|session| !self.owned.contains_key(session));
         let missing: Vec<_> = missing.copied().collect();
         let mut places = HashMap::new();
         if server.0.lifecycle.phase() != Phase::Serving {
-            places.extend(missing.into_iter().map(|session| (session, Place::Unreachable)));
+            places.extend(
+                missing
+                    .into_iter()
+                    .map(|session| (session, Place::Unreachable)),
+            );
         } else if !missing.is_empty() {
-            let keys: Vec<_> = missing.iter().map(|session| Key(session.digest())).collect();
+            let keys: Vec<_> = missing
+                .iter()
+                .map(|session| Key(session.digest()))
+                .collect();
             let claims = one_each(server.stored().store.claim(keys.clone()).await?, keys.len())?;
             for ((session, key), claim) in missing.into_iter().zip(keys).zip(claims) {
                 let place = match claim {
                     Claim::Absent => Place::Absent,
                     Claim::HeldBy(node) => Place::Elsewhere(node),
-                    Claim::Granted { token, sequence, bytes } => {
-                        self.owned.insert(session, Owned { key, token, sequence });
+                    Claim::Granted {
+                        token,
+                        sequence,
+                        bytes,
+                    } => {
+                        self.owned.insert(
+                            session,
+                            Owned {
+                                key,
+                                token,
+                                sequence,
+                            },
+                        );
                         self.restore(server, session, &bytes)
                     }
                 };
                 places.insert(session, place);
             }
         }
-        let place =
-            |session: Option<_>| session.and_then(|session| places.remove(&session)).unwrap_or(Place::Here);
+        let place = |session: Option<_>| {
+            session
+                .and_then(|session| places.remove(&session))
+                .unwrap_or(Place::Here)
+        };
         answer(std::mem::take(&mut self.inquiries), place);
         Ok(())
     }
@@ -247,9 +331,11 @@ impl Keeper {
 
 fn one_each<T>(answers: Vec<T>, asked: usize) -> io::Result<Vec<T>> {
     let given = answers.len();
-    (given == asked)
-        .then_some(answers)
-        .ok_or_else(|| io::Error::other(format!("the store gave {given} answers for {asked} sessions")))
+    (given == asked).then_some(answers).ok_or_else(|| {
+        io::Error::other(format!(
+            "the store gave {given} answers for {asked} sessions"
+        ))
+    })
 }
 
 fn answer(inquiries: Inquiries, mut place: impl FnMut(Option<SessionId>) -> Place) {

@@ -26,19 +26,32 @@ impl Letter {
     /// A response's body holds no token, and is what the store has of it anyway. Sealing it would slow
     /// every relayed event.
     fn has_clear_bytes(&self) -> bool {
-        matches!(self, Self::Link(Signal::Part { part: Part::Response { .. }, .. }))
+        matches!(
+            self,
+            Self::Link(Signal::Part {
+                part: Part::Response { .. },
+                ..
+            })
+        )
     }
 }
 
 impl Stored {
     fn peers(&self) -> &dyn Peers {
-        self.store.peers().expect("a store that names another node has peers")
+        self.store
+            .peers()
+            .expect("a store that names another node has peers")
     }
 
     pub(super) fn post(&self, to: Option<NodeId>, letter: &Letter, bytes: &[u8]) -> Outcome<bool> {
-        let (hidden, clear) = if letter.has_clear_bytes() { (&[][..], bytes) } else { (bytes, &[][..]) };
-        let mut secret = postcard::to_extend(&(self.peers().node(), to, letter), Vec::with_capacity(256))
-            .expect("a letter always serialises");
+        let (hidden, clear) = if letter.has_clear_bytes() {
+            (&[][..], bytes)
+        } else {
+            (bytes, &[][..])
+        };
+        let mut secret =
+            postcard::to_extend(&(self.peers().node(), to, letter), Vec::with_capacity(256))
+                .expect("a letter always serialises");
         secret.extend_from_slice(hidden);
         let mut sealer = lock(&self.sealer);
         self.peers().send(to, sealer.seal(&secret, clear))
@@ -61,10 +74,15 @@ struct Listener {
 }
 
 pub(super) async fn listen(shared: Weak<Shared>, key: StateKey) {
-    let mut listener = Listener { opener: Opener::new(&key), announced: HashMap::new() };
+    let mut listener = Listener {
+        opener: Opener::new(&key),
+        announced: HashMap::new(),
+    };
     let upgrade = || shared.upgrade().map(Server);
     while let Some(next) = upgrade().map(|server| server.stored().peers().receive()) {
-        let (Some(message), Some(server)) = (next.await, upgrade()) else { return };
+        let (Some(message), Some(server)) = (next.await, upgrade()) else {
+            return;
+        };
         if let Err(cause) = listener.take(&server, &message) {
             tracing::error!("ignored a message from another node: {cause}");
         }
@@ -76,8 +94,14 @@ impl Listener {
         let (secret, clear) = self.opener.open(message)?;
         let ((from, to, letter), hidden): ((NodeId, Option<NodeId>, Letter), _) =
             postcard::take_from_bytes(&secret).map_err(|_| Unopened::Format)?;
-        let (node, bytes) =
-            (server.stored().peers().node(), if letter.has_clear_bytes() { clear } else { hidden });
+        let (node, bytes) = (
+            server.stored().peers().node(),
+            if letter.has_clear_bytes() {
+                clear
+            } else {
+                hidden
+            },
+        );
         match letter {
             Letter::Link(signal) if to == Some(node) => server.take_signal(from, signal, bytes),
             Letter::Announced(count, change) if from != node => {

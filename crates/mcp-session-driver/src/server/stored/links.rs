@@ -56,7 +56,11 @@ pub(super) struct Link {
 impl Links {
     pub(super) fn new() -> Self {
         let [a, b, c, d, e, f, g, ..] = clock::seed();
-        Self { open: HashMap::new(), next: u64::from_le_bytes([a, b, c, d, e, f, g, 0]), accepted: 0 }
+        Self {
+            open: HashMap::new(),
+            next: u64::from_le_bytes([a, b, c, d, e, f, g, 0]),
+            accepted: 0,
+        }
     }
 
     /// Whether another node waits for a response from this one.
@@ -103,7 +107,11 @@ impl Link {
         links.next += 1;
         let key = (peer, links.next);
         links.open.insert(key, State::new());
-        Self { stored: stored.clone(), key, is_accepted: false }
+        Self {
+            stored: stored.clone(),
+            key,
+            is_accepted: false,
+        }
     }
 
     fn with_state<T>(&self, work: impl FnOnce(&mut State) -> T) -> T {
@@ -120,7 +128,15 @@ impl Link {
         // Under the lock, so that no pulse counts a part that it overtakes.
         self.with_state(|state| {
             state.sent += 1;
-            self.stored.signal(self.key.0, Signal::Part { link: self.key.1, number: state.sent, part }, bytes)
+            self.stored.signal(
+                self.key.0,
+                Signal::Part {
+                    link: self.key.1,
+                    number: state.sent,
+                    part,
+                },
+                bytes,
+            )
         })
     }
 
@@ -148,8 +164,15 @@ impl Drop for Link {
     fn drop(&mut self) {
         let mut links = lock(&self.stored.links);
         links.accepted -= usize::from(self.is_accepted);
-        if links.open.remove(&self.key).is_some_and(|state| !state.is_finished) {
-            drop(self.stored.signal(self.key.0, Signal::Close(self.key.1), &[]));
+        if links
+            .open
+            .remove(&self.key)
+            .is_some_and(|state| !state.is_finished)
+        {
+            drop(
+                self.stored
+                    .signal(self.key.0, Signal::Close(self.key.1), &[]),
+            );
         }
     }
 }
@@ -165,16 +188,24 @@ impl Server {
                 if matches!(part, Part::Request(_)) && !links.open.contains_key(&key) {
                     links.open.insert(key, State::new());
                     links.accepted += 1;
-                    accepted = Some(Link { stored: stored.clone(), key, is_accepted: true });
+                    accepted = Some(Link {
+                        stored: stored.clone(),
+                        key,
+                        is_accepted: true,
+                    });
                 }
                 if let Some(state) = links.open.get_mut(&key) {
                     state.received += 1;
                     state.hear(number);
-                    state.inbox.extend((!state.is_broken).then(|| (part, bytes.to_vec())));
+                    state
+                        .inbox
+                        .extend((!state.is_broken).then(|| (part, bytes.to_vec())));
                     wakers.push(state.waker.clone());
                 }
             }
-            Signal::Close(link) => wakers.extend(links.open.get_mut(&(from, link)).map(State::break_off)),
+            Signal::Close(link) => {
+                wakers.extend(links.open.get_mut(&(from, link)).map(State::break_off))
+            }
             Signal::Pulse(counts) => {
                 let heard = |(link, count)| links.open.get_mut(&(from, link))?.hear(count);
                 wakers.extend(counts.into_iter().filter_map(heard));
@@ -183,7 +214,8 @@ impl Server {
         drop(links);
         wakers.into_iter().for_each(Waker::wake);
         if let Some(link) = accepted {
-            self.executor().spawn(Box::pin(self.clone().serve_relayed(link)));
+            self.executor()
+                .spawn(Box::pin(self.clone().serve_relayed(link)));
         }
     }
 }
@@ -193,7 +225,9 @@ pub(super) async fn keep_pulse(shared: Weak<Shared>) {
     let upgrade = || shared.upgrade().map(Server);
     while let Some(beat) = upgrade().map(|server| server.sleep(server.stored().beat())) {
         beat.await;
-        let Some(stored) = upgrade().map(|server| server.stored().clone()) else { return };
+        let Some(stored) = upgrade().map(|server| server.stored().clone()) else {
+            return;
+        };
         stored.broadcast(None);
         let (now, term) = (clock::now(), stored.term());
         let pulses: Vec<_> = {
@@ -213,8 +247,12 @@ pub(super) async fn keep_pulse(shared: Weak<Shared>) {
         let is_lost = |((peer, _), state): &(&(NodeId, u64), &mut State)| {
             gone.contains(peer) || state.heard + term <= now
         };
-        let wakers: Vec<_> =
-            lock(&stored.links).open.iter_mut().filter(is_lost).map(|(_, state)| state.break_off()).collect();
+        let wakers: Vec<_> = lock(&stored.links)
+            .open
+            .iter_mut()
+            .filter(is_lost)
+            .map(|(_, state)| state.break_off())
+            .collect();
         wakers.into_iter().for_each(Waker::wake);
     }
 }

@@ -16,7 +16,9 @@ use std::task::{Poll, Waker};
 use std::time::Duration;
 
 use mcp_session_core::Time;
-use mcp_session_core::server::{Admitted, Config, Endpoint, ExchangeId, RestoreError, SessionId, StateKey};
+use mcp_session_core::server::{
+    Admitted, Config, Endpoint, ExchangeId, RestoreError, SessionId, StateKey,
+};
 use slotmap::SecondaryMap;
 
 use super::{Server, lock};
@@ -97,12 +99,17 @@ impl Stored {
             desk: Mutex::default(),
             links: Mutex::new(links::Links::new()),
             announced: Mutex::default(),
-            sealer: Mutex::new(seal::Sealer::new(state_key(config), std::array::from_fn(|at| seed[at]))),
+            sealer: Mutex::new(seal::Sealer::new(
+                state_key(config),
+                std::array::from_fn(|at| seed[at]),
+            )),
         }
     }
 
     fn term(&self) -> Duration {
-        lock(&self.desk).term.map_or(LEAVE_TIMEOUT, |term| term.min(LONGEST_TERM))
+        lock(&self.desk)
+            .term
+            .map_or(LEAVE_TIMEOUT, |term| term.min(LONGEST_TERM))
     }
 
     /// How often the lease is renewed, and peers are told that this node lives.
@@ -116,7 +123,10 @@ impl Stored {
         let keeper = match &mut *lock(&self.desk) {
             desk if desk.is_down || desk.is_leaving => return Place::Unreachable,
             desk => {
-                desk.inquiries.entry(session).or_default().push(inquiry.clone());
+                desk.inquiries
+                    .entry(session)
+                    .or_default()
+                    .push(inquiry.clone());
                 desk.keeper.take()
             }
         };
@@ -134,7 +144,10 @@ impl Stored {
 
 impl Server {
     fn stored(&self) -> &Arc<Stored> {
-        self.0.stored.as_ref().expect("only a server with a store comes here")
+        self.0
+            .stored
+            .as_ref()
+            .expect("only a server with a store comes here")
     }
 
     /// Starts the tasks that a store needs, if there is one. They do not keep the server alive.
@@ -143,7 +156,10 @@ impl Server {
         let server = || Arc::downgrade(&self.0);
         self.executor().spawn(Box::pin(keeper::run(server())));
         if stored.store.peers().is_some() {
-            self.executor().spawn(Box::pin(letters::listen(server(), state_key(self.config()).clone())));
+            self.executor().spawn(Box::pin(letters::listen(
+                server(),
+                state_key(self.config()).clone(),
+            )));
             self.executor().spawn(Box::pin(links::keep_pulse(server())));
         }
     }
@@ -177,7 +193,10 @@ impl Server {
 }
 
 fn state_key(config: &Config) -> &StateKey {
-    config.state_key.as_ref().expect("`Builder::store` has set it")
+    config
+        .state_key
+        .as_ref()
+        .expect("`Builder::store` has set it")
 }
 
 /// `work`'s output, or `None` if `stop` finishes first.

@@ -55,7 +55,9 @@ pub(super) struct Head {
 }
 
 fn owned<'n, 'v>(headers: impl Iterator<Item = (&'n str, &'v str)>) -> Vec<(String, String)> {
-    headers.map(|(name, value)| (name.into(), value.into())).collect()
+    headers
+        .map(|(name, value)| (name.into(), value.into()))
+        .collect()
 }
 
 /// How far a relayed request came.
@@ -75,7 +77,9 @@ impl Detour {
             Ending::Unanswered if self.request.parts().0.method() == "GET" => return false,
             Ending::Unanswered | Ending::BrokenOff => {
                 tracing::warn!(session = ?self.request.resolution().session(), "lost the node that served a relayed request");
-                self.server.with_shard(self.shard, |shard| shard.endpoint.interrupt(clock::now(), self.id));
+                self.server.with_shard(self.shard, |shard| {
+                    shard.endpoint.interrupt(clock::now(), self.id)
+                });
             }
             Ending::Over => {}
         }
@@ -94,7 +98,13 @@ impl Detour {
             has_extension: caller.extension.is_some(),
         };
         let mut pieces = body.chunks(PIECE_BYTES);
-        match link.send(Part::Request(request.into()), pieces.next().unwrap_or_default()).await {
+        match link
+            .send(
+                Part::Request(request.into()),
+                pieces.next().unwrap_or_default(),
+            )
+            .await
+        {
             Ok(true) => {}
             Ok(false) => return Ending::NotTaken,
             Err(_) => return Ending::Unanswered,
@@ -102,7 +112,9 @@ impl Detour {
         // A body of known length is gathered whole: cut short, it would leave its client waiting.
         let (mut whole, mut is_streaming) = (None::<(Head, Vec<u8>)>, false);
         loop {
-            let Some(part) = until(self.client_leaves(), link.receive()).await else { return Ending::Over };
+            let Some(part) = until(self.client_leaves(), link.receive()).await else {
+                return Ending::Over;
+            };
             match part {
                 Some((Part::More, _)) => {
                     drop(link.send(Part::RequestBody, pieces.next().unwrap_or_default()))
@@ -136,15 +148,24 @@ impl Detour {
                     drop(link.send(Part::More, &[]));
                 }
                 _ if pieces.len() > 0 => return Ending::NotTaken,
-                _ => return if is_streaming { Ending::BrokenOff } else { Ending::Unanswered },
+                _ => {
+                    return if is_streaming {
+                        Ending::BrokenOff
+                    } else {
+                        Ending::Unanswered
+                    };
+                }
             }
         }
     }
 
     fn give_head(&self, head: &Head, body: Option<Vec<u8>>) {
         let headers = head.headers.iter().map(|(name, value)| (&**name, &**value));
-        self.server
-            .with_shard(self.shard, |shard| shard.endpoint.relay_head(self.id, head.status, headers, body));
+        self.server.with_shard(self.shard, |shard| {
+            shard
+                .endpoint
+                .relay_head(self.id, head.status, headers, body)
+        });
     }
 }
 
@@ -156,30 +177,53 @@ impl Server {
 
     /// `None` if the other node has gone, or its client has.
     async fn answer_relayed(&self, link: &Link) -> Option<()> {
-        let (Part::Request(request), mut body) = link.receive().await? else { return None };
-        while body.len() < request.body_len.min(self.config().limits.message_bytes.saturating_add(1)) {
+        let (Part::Request(request), mut body) = link.receive().await? else {
+            return None;
+        };
+        while body.len()
+            < request
+                .body_len
+                .min(self.config().limits.message_bytes.saturating_add(1))
+        {
             drop(link.send(Part::More, &[]));
             body.extend(link.receive().await?.1);
         }
-        let headers = request.headers.iter().map(|(name, value)| (&**name, value.as_bytes()));
+        let headers = request
+            .headers
+            .iter()
+            .map(|(name, value)| (&**name, value.as_bytes()));
         let request_head = RequestHead::new(&request.method, &request.target, headers);
         let (head, mut body) = match self.open_relayed(*request, &request_head, body).await {
-            Ok(Some(exchange)) => until(link.receive(), ResponseBody::after_head(exchange)).await??,
-            Err(refusal) if !matches!(refusal.reason(), Reason::ShuttingDown | Reason::StoreUnavailable) => {
+            Ok(Some(exchange)) => {
+                until(link.receive(), ResponseBody::after_head(exchange)).await??
+            }
+            Err(refusal)
+                if !matches!(
+                    refusal.reason(),
+                    Reason::ShuttingDown | Reason::StoreUnavailable
+                ) =>
+            {
                 self.note_refusal(&refusal);
                 ResponseBody::whole(self.0.gate.refuse(&request_head, &refusal))
             }
             Ok(None) | Err(_) => return last(link, Part::Declined, &[]).await,
         };
         let is_stream = head.content_length().is_none();
-        let mut head = Some(Head { status: head.status(), headers: owned(head.headers()), is_stream });
+        let mut head = Some(Head {
+            status: head.status(),
+            headers: owned(head.headers()),
+            is_stream,
+        });
         loop {
             let next = poll_fn(|cx| match body.poll_chunk(cx) {
                 Poll::Pending if head.is_some() => Poll::Ready(None),
                 polled => polled,
             });
             let bytes = until(link.receive(), next).await?.unwrap_or_default();
-            let part = Part::Response { head: head.take(), is_last: body.is_finished() };
+            let part = Part::Response {
+                head: head.take(),
+                is_last: body.is_finished(),
+            };
             if body.is_finished() {
                 return last(link, part, &bytes).await;
             }
@@ -197,20 +241,37 @@ impl Server {
     ) -> Result<Option<Exchange>, Refusal> {
         let mut caller = Caller::default();
         if request.has_extension {
-            let turned_down =
-                |_| Reason::Unauthenticated.because("the session's node turned the credentials down");
+            let turned_down = |_| {
+                Reason::Unauthenticated.because("the session's node turned the credentials down")
+            };
             caller = self.authenticate(head.clone()).await.map_err(turned_down)?;
         }
         (caller.principal, caller.peer) = (request.principal.map(Into::into), request.peer);
-        let request = self.0.gate.admit(clock::now(), head.clone(), &body, caller)?;
+        let request = self
+            .0
+            .gate
+            .admit(clock::now(), head.clone(), &body, caller)?;
         drop(body);
-        let Some(shard) = request.resolution().session().map(|session| self.shard_of(session)) else {
+        let Some(shard) = request
+            .resolution()
+            .session()
+            .map(|session| self.shard_of(session))
+        else {
             return Ok(None);
         };
         let id = self.with_shard(shard, |shard| shard.endpoint.defer(clock::now(), &request));
         let exchange = Exchange::new(self, shard, id);
-        let mut detour = Detour { server: self.clone(), shard, id, request };
-        Ok(detour.serve_here(detour.deadline()).await?.is_none().then_some(exchange))
+        let mut detour = Detour {
+            server: self.clone(),
+            shard,
+            id,
+            request,
+        };
+        Ok(detour
+            .serve_here(detour.deadline())
+            .await?
+            .is_none()
+            .then_some(exchange))
     }
 }
 

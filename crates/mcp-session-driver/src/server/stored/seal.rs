@@ -46,7 +46,11 @@ fn nonce(run: Run, number: u64) -> [u8; 24] {
 
 impl Sealer {
     pub(super) fn new(key: &StateKey, run: Run) -> Self {
-        Self { key: key.0.into(), run, sealed: 0 }
+        Self {
+            key: key.0.into(),
+            run,
+            sealed: 0,
+        }
     }
 
     /// Messages must be sent in the order in which they are sealed.
@@ -57,8 +61,14 @@ impl Sealer {
         let start = message.len();
         message.reserve_exact(len + clear.len());
         message.resize(start + len, 0);
-        XChaCha20Poly1305::seal(&self.key, &Nonce::from(nonce), secret, PURPOSE, &mut message[start..])
-            .expect("the output has room for the text and the tag");
+        XChaCha20Poly1305::seal(
+            &self.key,
+            &Nonce::from(nonce),
+            secret,
+            PURPOSE,
+            &mut message[start..],
+        )
+        .expect("the output has room for the text and the tag");
         message.extend_from_slice(clear);
         message
     }
@@ -66,7 +76,10 @@ impl Sealer {
 
 impl Opener {
     pub(super) fn new(key: &StateKey) -> Self {
-        Self { key: key.0.into(), last_opened: HashMap::new() }
+        Self {
+            key: key.0.into(),
+            last_opened: HashMap::new(),
+        }
     }
 
     /// Gives what [`Sealer::seal`] was given.
@@ -75,12 +88,22 @@ impl Opener {
             let (&run, rest) = message.strip_prefix(&[FORMAT])?.split_first_chunk()?;
             let (&number, rest) = rest.split_first_chunk()?;
             let (&len, rest) = rest.split_first_chunk()?;
-            Some((run, u64::from_le_bytes(number), rest.split_at_checked(u32::from_le_bytes(len) as usize)?))
+            Some((
+                run,
+                u64::from_le_bytes(number),
+                rest.split_at_checked(u32::from_le_bytes(len) as usize)?,
+            ))
         };
         let (run, number, (sealed, clear)) = split().ok_or(Unopened::Format)?;
         let mut secret = vec![0; sealed.len().saturating_sub(TAG_LEN)];
-        XChaCha20Poly1305::open(&self.key, &Nonce::from(nonce(run, number)), sealed, PURPOSE, &mut secret)
-            .map_err(|_| Unopened::Key)?;
+        XChaCha20Poly1305::open(
+            &self.key,
+            &Nonce::from(nonce(run, number)),
+            sealed,
+            PURPOSE,
+            &mut secret,
+        )
+        .map_err(|_| Unopened::Key)?;
         let last = self.last_opened.entry(run).or_default();
         if number <= *last {
             return Err(Unopened::Stale);
@@ -101,18 +124,34 @@ mod tests {
         let (mut sealer, mut opener) = (Sealer::new(&KEY, [2; 16]), Opener::new(&KEY));
         let [first, second] = [(); 2].map(|()| sealer.seal(b"token", b"events"));
         assert_eq!(opener.open(&second), Ok((b"token".into(), &b"events"[..])));
-        assert_eq!([opener.open(&second), opener.open(&first)], [Err(Unopened::Stale), Err(Unopened::Stale)]);
-        assert!(opener.open(&Sealer::new(&KEY, [3; 16]).seal(b"token", b"")).is_ok());
+        assert_eq!(
+            [opener.open(&second), opener.open(&first)],
+            [Err(Unopened::Stale), Err(Unopened::Stale)]
+        );
+        assert!(
+            opener
+                .open(&Sealer::new(&KEY, [3; 16]).seal(b"token", b""))
+                .is_ok()
+        );
     }
 
     #[test]
     fn a_message_that_is_cut_changed_or_under_another_key_does_not_open() {
-        let (message, mut opener) = (Sealer::new(&KEY, [2; 16]).seal(b"token", b""), Opener::new(&KEY));
-        assert_eq!(Opener::new(&StateKey([9; 32])).open(&message), Err(Unopened::Key));
+        let (message, mut opener) = (
+            Sealer::new(&KEY, [2; 16]).seal(b"token", b""),
+            Opener::new(&KEY),
+        );
+        assert_eq!(
+            Opener::new(&StateKey([9; 32])).open(&message),
+            Err(Unopened::Key)
+        );
         for at in 0..message.len() {
             let mut changed = message.clone();
             changed[at] ^= 1;
-            assert!(opener.open(&changed).is_err() && opener.open(&message[..at]).is_err(), "{at}");
+            assert!(
+                opener.open(&changed).is_err() && opener.open(&message[..at]).is_err(),
+                "{at}"
+            );
         }
         assert!(opener.open(&message).is_ok());
     }
