@@ -117,7 +117,9 @@ proptest! {
         let text = format!("\"{contents}\"{after}");
         prop_assert_eq!(is_json_to_us(&text), Json::new(&text).is_ok());
         if let Ok(json) = Json::new(&text) {
-            prop_assert_eq!(json.string().map(String::from), serde_json::from_str::<String>(&text).ok());
+            let expected = serde_json::from_str::<String>(&json.normalised()).unwrap();
+            prop_assert_eq!(json.string().unwrap(), &*expected);
+            prop_assert_eq!(serde_json::from_str(&text).unwrap_or(expected.clone()), expected);
         }
     }
 
@@ -132,10 +134,74 @@ proptest! {
     #[test]
     fn typed_decoding_has_the_same_outcome(text in typed_text()) {
         if let Ok(json) = Json::new(&text) {
-            let said = |outcome: serde_json::Result<Typed>| outcome.map_err(|error| error.to_string());
-            prop_assert_eq!(said(json.parse()), said(serde_json::from_str(&text)));
-            prop_assert_eq!(json.parse::<Value>().ok(), serde_json::from_str(&text).ok());
-            prop_assert_eq!(json.parse::<Guessed<'_>>().ok(), serde_json::from_str(&text).ok());
+            let normal = json.normalised();
+            prop_assert_eq!(json.parse::<Typed>().ok(), serde_json::from_str(&normal).ok());
+            prop_assert_eq!(json.parse::<Value>().ok(), serde_json::from_str(&normal).ok());
+            prop_assert_eq!(json.parse::<Guessed<'_>>().ok(), serde_json::from_str(&normal).ok());
         }
     }
+
+    #[test]
+    fn escapes_decode_as_lossy_utf_16(units in prop::collection::vec(select(&[0x41_u16, 0xd83d, 0xdbff, 0xdc00, 0xde80, 0xe000][..]), 0..30)) {
+        let escapes: String = units.iter().map(|unit| format!(r"\u{unit:04x}")).collect();
+        let text = format!("\"{escapes}\"");
+        prop_assert_eq!(Json::new(&text).unwrap().string().unwrap(), String::from_utf16_lossy(&units));
+    }
+}
+
+fn json(text: &str) -> Json<'_> {
+    Json::new(text).unwrap()
+}
+
+#[test]
+fn half_a_surrogate_pair_is_replaced_in_every_kind_of_type_but_raw_json() {
+    #[derive(Debug, Deserialize, PartialEq)]
+    struct Name(String);
+
+    #[derive(Debug, Deserialize, PartialEq)]
+    enum Shape {
+        Pair(Name, char),
+    }
+
+    let shape = json(r#"{"Pair": ["report \ud83d", "\udc00"]}"#).parse();
+    let name = Name("report \u{fffd}".into());
+    assert_eq!(shape.ok(), Some(Shape::Pair(name, '\u{fffd}')));
+
+    let object = json(r#"{"\ud83d": ["\ud83d"]}"#);
+    assert_eq!(object.get("\u{fffd}").unwrap().text(), r#"["\ud83d"]"#);
+    let raw: BTreeMap<String, &serde_json::value::RawValue> = object.parse().unwrap();
+    assert_eq!(raw["\u{fffd}"].get(), r#"["\ud83d"]"#);
+    assert_eq!(serde_json::to_string(&object).unwrap(), object.text());
+}
+
+#[test]
+fn a_whole_number_is_an_integer_however_it_is_written() {
+    for (text, expected) in [
+        ("3.0", Some(3)),
+        ("-3.000", Some(-3)),
+        ("-0.0", Some(0)),
+        ("1e2", Some(100)),
+        ("0.0120E+4", Some(120)),
+        ("1500e-2", Some(15)),
+        ("9007199254740993.0", Some(9_007_199_254_740_993)),
+        ("3.5", None),
+        ("1.0000000000000000001", None),
+        ("1e-1", None),
+        ("1e19", None),
+        ("1e2000000000", None),
+        ("1e99999999999999999999", None),
+        (r#""3.0""#, None),
+    ] {
+        assert_eq!(json(text).parse::<i64>().ok(), expected, "{text}");
+    }
+    assert!(json("3.0").parse::<Value>().unwrap().is_f64());
+}
+
+#[test]
+fn an_error_names_its_field() {
+    let text = r#"{"number": 1.0, "list": [{}, {"number": 300}]}"#;
+    assert_eq!(
+        json(text).parse::<Typed>().unwrap_err().to_string(),
+        "`list[1].number`: invalid value: integer `300`, expected u8"
+    );
 }

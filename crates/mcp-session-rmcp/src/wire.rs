@@ -43,10 +43,11 @@ pub(crate) fn typed<T: DeserializeOwned>(
     params: Option<Json<'_>>,
 ) -> serde_json::Result<T> {
     let method = serde_json::to_string(method)?;
-    serde_json::from_str(&match params {
+    let message = match params {
         Some(params) => format!(r#"{{"method":{method},"params":{params}}}"#),
         None => format!(r#"{{"method":{method}}}"#),
-    })
+    };
+    Json::new(&message)?.parse()
 }
 
 pub(crate) fn our_error(

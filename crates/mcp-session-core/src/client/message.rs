@@ -360,7 +360,10 @@ mod tests {
             ),
             (r#"{"content":[{"text":"no"}],"content":null}"#, ""),
             (r#"{"other":[{"text":"no"}],"content":{"text":"no"}}"#, ""),
-            (r#"{"content":[{"text":"\ud800"},{"text": "b"}]}"#, "b"),
+            (
+                r#"{"content":[{"text":"\ud800"},{"text": "b"}]}"#,
+                "\u{fffd}\nb",
+            ),
             ("null", ""),
         ] {
             assert_eq!(Reply(part(result)).text(), text, "{result}");

@@ -1,15 +1,52 @@
-//! Decodes valid JSON as serde_json does, but takes the strings in objects and lists through our faster
-//! path. Every other kind of value is handed to serde_json.
+//! Decodes valid JSON into the application's types.
+//!
+//! Large messages are mostly strings in objects and lists, so [`Decoder`] reads those itself. It hands every
+//! other kind of value to serde_json, which also has the last word whenever [`Decoder`] fails.
 
 use std::borrow::Cow;
 
 use serde::de::value::BorrowedStrDeserializer;
 use serde::de::{
-    self, DeserializeSeed, Deserializer, IntoDeserializer, MapAccess, SeqAccess, Visitor,
+    self, Deserialize, DeserializeSeed, Deserializer, IntoDeserializer, MapAccess, SeqAccess,
+    Visitor,
 };
 use serde_json::{Error, Result};
 
+use super::Json;
 use super::scan::{Fault, Scanner};
+
+/// How deep serde_json decodes.
+const MAX_DEPTH: usize = 127;
+
+/// See [`Json::parse`].
+pub(super) fn decode<'a, T: Deserialize<'a>>(json: Json<'a>) -> Result<T> {
+    if let Ok(value) = T::deserialize(Decoder(&mut Scanner::new(json.text(), MAX_DEPTH))) {
+        return Ok(value);
+    }
+    let mut as_written = serde_json::Deserializer::from_str(json.text());
+    let error = match serde_path_to_error::deserialize(&mut as_written) {
+        Ok(value) => return Ok(value),
+        Err(error) => error,
+    };
+    let Cow::Owned(text) = json.normalised() else {
+        return Err(name_field(error));
+    };
+    // Nothing can borrow from a reader, so `text` need not live as long as the value.
+    let mut normalised = serde_json::Deserializer::from_reader(text.as_bytes());
+    serde_path_to_error::deserialize(&mut normalised).map_err(name_field)
+}
+
+/// Puts the field in place of the line and column, which mean nothing to whoever sent the message.
+fn name_field(error: serde_path_to_error::Error<Error>) -> Error {
+    let (path, cause) = (error.path(), error.inner());
+    let message = cause.to_string();
+    let position = format!(" at line {} column {}", cause.line(), cause.column());
+    let message = message.strip_suffix(&position).unwrap_or(&message);
+    if path.iter().len() == 0 {
+        return de::Error::custom(message);
+    }
+    de::Error::custom(format_args!("`{path}`: {message}"))
+}
 
 impl From<Fault> for Error {
     fn from(fault: Fault) -> Self {
@@ -17,7 +54,7 @@ impl From<Fault> for Error {
     }
 }
 
-pub(super) struct Decoder<'s, 'a>(pub(super) &'s mut Scanner<'a>);
+struct Decoder<'s, 'a>(&'s mut Scanner<'a>);
 
 impl<'a> Decoder<'_, 'a> {
     fn serde_json(self) -> Result<serde_json::Deserializer<serde_json::de::StrRead<'a>>> {
@@ -135,9 +172,10 @@ impl<'a> SeqAccess<'a> for Items<'_, 'a> {
     type Error = Error;
 
     fn next_element_seed<S: DeserializeSeed<'a>>(&mut self, seed: S) -> Result<Option<S::Value>> {
-        self.has_next()?
-            .then(|| seed.deserialize(Decoder(self.scanner)))
-            .transpose()
+        if !self.has_next()? {
+            return Ok(None);
+        }
+        seed.deserialize(Decoder(self.scanner)).map(Some)
     }
 }
 
@@ -145,12 +183,14 @@ impl<'a> MapAccess<'a> for Items<'_, 'a> {
     type Error = Error;
 
     fn next_key_seed<S: DeserializeSeed<'a>>(&mut self, seed: S) -> Result<Option<S::Value>> {
-        self.has_next()?
-            .then(|| match self.scanner.key()?.ok_or(Fault::Syntax)? {
-                Cow::Borrowed(key) => seed.deserialize(BorrowedStrDeserializer::new(key)),
-                Cow::Owned(key) => seed.deserialize(key.into_deserializer()),
-            })
-            .transpose()
+        if !self.has_next()? {
+            return Ok(None);
+        }
+        let key = match self.scanner.key()? {
+            Cow::Borrowed(key) => seed.deserialize(BorrowedStrDeserializer::new(key)),
+            Cow::Owned(key) => seed.deserialize(key.into_deserializer()),
+        };
+        key.map(Some)
     }
 
     fn next_value_seed<S: DeserializeSeed<'a>>(&mut self, seed: S) -> Result<S::Value> {

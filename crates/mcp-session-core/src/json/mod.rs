@@ -1,7 +1,7 @@
 //! JSON that stays text until someone asks for a part of it.
 
 mod decode;
-mod encode;
+mod normalise;
 mod scan;
 mod strings;
 mod write;
@@ -13,10 +13,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 pub(crate) use scan::{Fault, Scanner};
-pub(crate) use write::JsonWriter;
-
-/// How deep serde_json decodes.
-const SERDE_JSON_DEPTH: usize = 127;
+pub(crate) use write::{JsonWriter, one_line};
 
 /// One valid JSON value, borrowed from the message that holds it.
 ///
@@ -50,23 +47,37 @@ impl<'a> Json<'a> {
         self.0
     }
 
-    /// Decodes the value, with the same outcome as `serde_json::from_str`.
+    /// Decodes the value as serde_json does, and also takes what [`Self::normalised`] mends. An error
+    /// names the field that caused it.
+    ///
+    /// ```
+    /// use std::collections::BTreeMap;
+    ///
+    /// use mcp_session_core::Json;
+    ///
+    /// let sizes: BTreeMap<String, u32> = Json::new(r#"{"cut \ud83d": 3.0}"#)?.parse()?;
+    /// assert_eq!(sizes["cut \u{fffd}"], 3);
+    ///
+    /// let error = Json::new(r#"{"size": -1}"#)?.parse::<BTreeMap<String, u32>>().unwrap_err();
+    /// assert_eq!(error.to_string(), "`size`: invalid value: integer `-1`, expected u32");
+    /// # Ok::<(), serde_json::Error>(())
+    /// ```
     pub fn parse<T: Deserialize<'a>>(self) -> serde_json::Result<T> {
-        // serde_json has the last word on whatever does not go plainly, and words the error.
-        T::deserialize(decode::Decoder(&mut Scanner::new(self.0, SERDE_JSON_DEPTH)))
-            .or_else(|_| serde_json::from_str(self.0))
+        decode::decode(self)
     }
 
-    /// The value's contents, if it is a string.
+    /// The text with U+FFFD for each half of a surrogate pair that stands alone, and with each whole
+    /// number written as an integer. It is for a decoder other than [`Self::parse`].
+    pub fn normalised(self) -> Cow<'a, str> {
+        normalise::normalise(self)
+    }
+
+    /// The value's contents, if it is a string. Half of a surrogate pair becomes U+FFFD.
     #[inline]
     pub fn string(self) -> Option<Cow<'a, str>> {
         let rest = self.0.strip_prefix('"')?;
         // Names, IDs and versions are too short to gain from the block scan.
-        if rest.len() < 32
-            && !rest
-                .bytes()
-                .fold(false, |escaped, byte| escaped | (byte == b'\\'))
-        {
+        if rest.len() < 32 && !rest.bytes().any(|byte| byte == b'\\') {
             return rest.strip_suffix('"').map(Cow::Borrowed);
         }
         strings::decode(rest).map(|(text, _)| text)
@@ -122,10 +133,14 @@ impl<'a> Json<'a> {
 
     /// Whether two request IDs or progress tokens are the same, however their strings were escaped.
     pub(crate) fn same_id(self, other: Json<'_>) -> bool {
-        self.0 == other.0
-            || self
-                .string()
-                .is_some_and(|text| other.string() == Some(text))
+        if self.0 == other.0 {
+            return true;
+        }
+        let Some(text) = self.string() else {
+            return false;
+        };
+        // Different halves of surrogate pairs all decode to U+FFFD.
+        !text.contains(char::REPLACEMENT_CHARACTER) && other.string() == Some(text)
     }
 }
 
@@ -137,7 +152,7 @@ impl<'a> From<&'a RawValue> for Json<'a> {
 
 impl Serialize for Json<'_> {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        self.parse::<&RawValue>()
+        serde_json::from_str::<&RawValue>(self.0)
             .map_err(serde::ser::Error::custom)?
             .serialize(serializer)
     }

@@ -56,7 +56,7 @@ impl<'a> Scanner<'a> {
     ) -> Result<Json<'a>, Fault> {
         self.container(b'{', |scanner| {
             let key = scanner.key()?;
-            member(scanner, &key.unwrap_or_default())
+            member(scanner, &key)
         })
     }
 
@@ -78,16 +78,17 @@ impl<'a> Scanner<'a> {
     /// Passes over any value.
     #[inline]
     pub(crate) fn value(&mut self) -> Result<Json<'a>, Fault> {
-        let (first, start) = (self.peek().ok_or(Fault::Syntax)?, self.at);
+        let first = self.peek().ok_or(Fault::Syntax)?;
+        let start = self.at;
         if matches!(first, b'{' | b'[') {
-            self.nested()
+            self.nested()?;
         } else {
-            self.scalar(first)
-        }?;
+            self.scalar(first)?;
+        }
         Ok(Json::trusted(&self.text[start..self.at]))
     }
 
-    /// Without recursion, so that no setting for the depth can overflow the stack.
+    /// Passes over an array or object. It does not recurse, so that no setting for the depth can overflow the stack.
     fn nested(&mut self) -> Result<(), Fault> {
         let mut open = SmallVec::<[u8; 128]>::new();
         loop {
@@ -117,7 +118,7 @@ impl<'a> Scanner<'a> {
         }
     }
 
-    /// Gives where the container starts.
+    /// Passes over `opener`, and returns its position.
     #[inline]
     pub(super) fn enter(&mut self, opener: u8) -> Result<usize, Fault> {
         self.expect(opener)?;
@@ -129,29 +130,29 @@ impl<'a> Scanner<'a> {
     #[inline]
     pub(super) fn has_item(&mut self, opener: u8, first: &mut bool) -> Result<bool, Fault> {
         let first = std::mem::take(first);
-        if self
-            .expect(if opener == b'{' { b'}' } else { b']' })
-            .is_ok()
-        {
+        let closer = if opener == b'{' { b'}' } else { b']' };
+        if self.expect(closer).is_ok() {
             self.depth_left += 1;
             return Ok(false);
         }
-        if first {
-            Ok(true)
-        } else {
-            self.expect(b',').map(|()| true)
+        if !first {
+            self.expect(b',')?;
         }
+        Ok(true)
     }
 
-    /// Passes over a key and its colon. `None` is a key that no Rust string can hold.
+    /// Passes over a key and its colon.
     #[inline(always)]
-    pub(super) fn key(&mut self) -> Result<Option<Cow<'a, str>>, Fault> {
+    pub(super) fn key(&mut self) -> Result<Cow<'a, str>, Fault> {
         let (start, is_plain) = self.string()?;
-        let key = match is_plain {
-            true => Some(Cow::Borrowed(&self.text[start..self.at - 1])),
-            false => strings::decode(&self.text[start..self.at]).map(|(key, _)| key),
+        let key = if is_plain {
+            Cow::Borrowed(&self.text[start..self.at - 1])
+        } else {
+            let (key, _) = strings::decode(&self.text[start..self.at]).ok_or(Fault::Syntax)?;
+            key
         };
-        self.expect(b':').map(|()| key)
+        self.expect(b':')?;
+        Ok(key)
     }
 
     /// Decodes the next value, which must be a string that has been validated.
@@ -162,20 +163,17 @@ impl<'a> Scanner<'a> {
         Ok(text)
     }
 
-    /// Gives where its contents start, and whether they are free of escapes.
+    /// Passes over a string. Returns where its contents start, and whether they are free of escapes.
     #[inline(always)]
     fn string(&mut self) -> Result<(usize, bool), Fault> {
         self.expect(b'"')?;
         let (start, contents) = (self.at, &self.text.as_bytes()[self.at..]);
         let plain = strings::plain_len(contents);
         let is_plain = contents.get(plain) == Some(&b'"');
-        self.at += plain
-            + 1
-            + if is_plain {
-                0
-            } else {
-                strings::validate(&contents[plain..]).ok_or(Fault::Syntax)?
-            };
+        self.at += plain + 1;
+        if !is_plain {
+            self.at += strings::validate(&contents[plain..]).ok_or(Fault::Syntax)?;
+        }
         Ok((start, is_plain))
     }
 
@@ -195,10 +193,11 @@ impl<'a> Scanner<'a> {
 
     #[inline(always)]
     fn expect(&mut self, token: u8) -> Result<(), Fault> {
-        self.peek()
-            .filter(|&next| next == token)
-            .map(|_| self.at += 1)
-            .ok_or(Fault::Syntax)
+        if self.peek() != Some(token) {
+            return Err(Fault::Syntax);
+        }
+        self.at += 1;
+        Ok(())
     }
 }
 

@@ -1,5 +1,5 @@
-//! The insides of JSON strings, many bytes at a time. Large messages are mostly strings, and serde_json
-//! takes five times as long over them.
+//! Checks and decodes the contents of JSON strings, many bytes at a time. Large messages are mostly
+//! strings. The benchmark `json` compares this with serde_json.
 
 use std::borrow::Cow;
 
@@ -102,8 +102,8 @@ fn code_unit(digits: &[u8]) -> Option<u32> {
         })
 }
 
-/// Decodes the valid string whose contents start `rest`, and says where its closing quote is. `None` if
-/// it holds half of a surrogate pair, which no Rust string can.
+/// Decodes the valid string whose contents start `rest`, and finds its closing quote. Half of a surrogate
+/// pair, which no Rust string can hold, becomes U+FFFD.
 #[inline]
 pub(super) fn decode(rest: &str) -> Option<(Cow<'_, str>, usize)> {
     match plain_len(rest.as_bytes()) {
@@ -113,7 +113,7 @@ pub(super) fn decode(rest: &str) -> Option<(Cow<'_, str>, usize)> {
 }
 
 fn unescape(rest: &str, plain: usize) -> Option<(String, usize)> {
-    /// What follows a backslash, to what it stands for. A table, since a match would be mispredicted.
+    /// Maps the byte after a backslash to the byte that it stands for. It is a table because a match would be mispredicted.
     const MEANING: [u8; 128] = {
         let mut table = [0; 128];
         let (written, meant, mut index) = (b"\"\\/bfnrt", b"\"\\/\x08\x0c\n\r\t", 0);
@@ -124,7 +124,9 @@ fn unescape(rest: &str, plain: usize) -> Option<(String, usize)> {
         table
     };
     const LONG: usize = 4096;
-    let (bytes, mut text, mut copied) = (rest.as_bytes(), String::new(), 0);
+    let bytes = rest.as_bytes();
+    let mut text = String::new();
+    let mut copied = 0;
     for start in (plain..bytes.len()).step_by(64) {
         if text.capacity() < start + 64 {
             // The end is not known yet. Two large steps save copies, and the surplus is given back.
@@ -137,6 +139,7 @@ fn unescape(rest: &str, plain: usize) -> Option<(String, usize)> {
         while special != 0 {
             let at = start + special.trailing_zeros() as usize;
             special &= special - 1;
+            // A quote or backslash before `copied` was part of the previous escape.
             let Some(run) = rest.get(copied..at) else {
                 continue;
             };
@@ -159,14 +162,15 @@ fn unescape(rest: &str, plain: usize) -> Option<(String, usize)> {
 
 /// The character after `\u`, and the length of its whole escape.
 fn unicode_escape(digits: &[u8]) -> Option<(char, usize)> {
-    match code_unit(digits)? {
-        high @ 0xd800..0xdc00 => {
-            let low = code_unit(digits[4..].strip_prefix(b"\\u")?)?;
-            Some((
-                char::decode_utf16([high as u16, low as u16]).next()?.ok()?,
-                12,
-            ))
-        }
-        unit => Some((char::from_u32(unit)?, 6)),
+    let unit = code_unit(digits)?;
+    if (0xd800..0xdc00).contains(&unit)
+        && let Some(low @ 0xdc00..0xe000) = digits[4..].strip_prefix(b"\\u").and_then(code_unit)
+    {
+        let pair = char::decode_utf16([unit as u16, low as u16]).next()?.ok()?;
+        return Some((pair, 12));
     }
+    Some((
+        char::from_u32(unit).unwrap_or(char::REPLACEMENT_CHARACTER),
+        6,
+    ))
 }

@@ -1,13 +1,31 @@
-//! Appends JSON to a buffer, always on one line: a line break would end an SSE field or a stdio message.
+//! Appends JSON to a buffer, always on one line, since a line break would end an SSE field or a stdio
+//! message.
+//!
+//! JSON allows U+0085, U+2028 and U+2029 in a string, but some deployed peers split lines at them. So they
+//! are written as escapes too.
 
 use serde::Serialize;
 
 use super::Json;
 
+/// The escaper reserves six times its input, so a longer string goes through it in pieces.
+const PIECE_BYTES: usize = 4096;
+
+/// Each character that some reader takes for the end of a line, and what is written in its place. In valid
+/// JSON the first two can only be white space, and the others can only be in a string.
+const LINE_BREAKS: [(&str, &str); 5] = [
+    ("\n", " "),
+    ("\r", " "),
+    ("\u{85}", r"\u0085"),
+    ("\u{2028}", r"\u2028"),
+    ("\u{2029}", r"\u2029"),
+];
+
 pub(crate) trait JsonWriter {
     /// Appends text of our own, as it is.
     fn text(&mut self, text: &str) -> &mut Self;
 
+    /// Appends `contents` as a JSON string.
     fn string(&mut self, contents: &str) -> &mut Self;
 
     fn integer(&mut self, number: impl itoa::Integer) -> &mut Self;
@@ -26,17 +44,10 @@ impl JsonWriter for Vec<u8> {
 
     #[inline]
     fn string(&mut self, contents: &str) -> &mut Self {
-        let (first, mut rest) = split_piece(contents);
-        json_escape_simd::escape_into(first, self);
-        while !rest.is_empty() {
-            // Each piece comes quoted. Its opening quote lands on the last byte so far, which is put back.
-            let last = self.len() - 2;
-            let covered = self[last];
-            self.truncate(last);
-            let piece;
-            (piece, rest) = split_piece(rest);
-            json_escape_simd::escape_into(piece, self);
-            self[last] = covered;
+        if contents.len() <= PIECE_BYTES {
+            short_string(self, contents);
+        } else {
+            long_string(self, contents);
         }
         self
     }
@@ -50,31 +61,117 @@ impl JsonWriter for Vec<u8> {
     fn json(&mut self, json: Json<'_>) -> &mut Self {
         let start = self.len();
         self.text(json.text());
-        if json.text().starts_with(['{', '[']) {
-            unfold(&mut self[start..]);
+        if !json.is_number() {
+            keep_on_one_line(self, start);
         }
         self
     }
 
     fn value(&mut self, value: &(impl Serialize + ?Sized)) -> serde_json::Result<&mut Self> {
         let start = self.len();
-        super::encode::encode(self, value)?;
-        // A `RawValue` inside `value` keeps the layout that it arrived in.
-        unfold(&mut self[start..]);
+        serde_json::to_writer(&mut *self, value)?;
+        keep_on_one_line(self, start);
         Ok(self)
     }
 }
 
-/// The escaper reserves six times its input, so a long string goes through it in pieces.
-fn split_piece(text: &str) -> (&str, &str) {
-    let end = (0..=text.len().min(4096)).rfind(|&end| text.is_char_boundary(end));
-    text.split_at(end.unwrap_or(0))
+/// A value of ours as text that [`JsonWriter::text`] may append.
+pub(crate) fn one_line(value: &serde_json::Value) -> String {
+    let mut out = Vec::new();
+    out.value(value).expect("a `Value` always serialises");
+    String::from_utf8(out).expect("only text was written")
 }
 
-/// In valid JSON a line break can only be white space between tokens.
-fn unfold(mut json: &mut [u8]) {
-    while let Some(at) = memchr::memchr2(b'\n', b'\r', json) {
-        json[at] = b' ';
-        json = &mut json[at + 1..];
+#[inline]
+fn short_string(out: &mut Vec<u8>, contents: &str) {
+    let start = out.len();
+    json_escape_simd::escape_into(contents, out);
+    if !contents.is_ascii() {
+        keep_on_one_line(out, start);
+    }
+}
+
+fn long_string(out: &mut Vec<u8>, mut contents: &str) {
+    out.reserve(contents.len() + contents.len() / 8);
+    out.push(b'"');
+    let mut quoted = Vec::new();
+    while !contents.is_empty() {
+        let mut end = contents.len().min(PIECE_BYTES);
+        while !contents.is_char_boundary(end) {
+            end -= 1;
+        }
+        quoted.clear();
+        short_string(&mut quoted, &contents[..end]);
+        out.extend_from_slice(&quoted[1..quoted.len() - 1]);
+        contents = &contents[end..];
+    }
+    out.push(b'"');
+}
+
+/// Replaces each of [`LINE_BREAKS`] in the JSON value that `out` holds from `start` on.
+#[inline]
+fn keep_on_one_line(out: &mut Vec<u8>, start: usize) {
+    if may_break_line(&out[start..]) {
+        replace_line_breaks(out, start);
+    }
+}
+
+/// Looks for the last two bytes of each line break, which a value cannot begin with. The loop has no
+/// branch, so that the compiler vectorises it.
+#[inline]
+fn may_break_line(json: &[u8]) -> bool {
+    let mut found = false;
+    for (&previous, &byte) in json.iter().zip(json.get(1..).unwrap_or_default()) {
+        found |= (byte == b'\n') | (byte == b'\r');
+        found |= (previous == 0xc2) & (byte == 0x85);
+        found |= (previous == 0x80) & ((byte == 0xa8) | (byte == 0xa9));
+    }
+    found
+}
+
+#[cold]
+fn replace_line_breaks(out: &mut Vec<u8>, start: usize) {
+    let mut json = String::from_utf8(out.split_off(start)).expect("only text was written");
+    for (line_break, replacement) in LINE_BREAKS {
+        if json.contains(line_break) {
+            json = json.replace(line_break, replacement);
+        }
+    }
+    out.text(&json);
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::value::RawValue;
+
+    use super::*;
+
+    #[test]
+    fn a_string_means_the_same_and_holds_no_line_break_wherever_its_pieces_end() {
+        for padding in [0, 1, 2]
+            .into_iter()
+            .chain(PIECE_BYTES - 24..PIECE_BYTES + 2)
+        {
+            let text = "x".repeat(padding) + "\u{2028}\"\\\n\u{85}é〨🚀\u{2029}";
+            let expected = serde_json::to_string(&text)
+                .unwrap()
+                .replace('\u{85}', r"\u0085")
+                .replace('\u{2028}', r"\u2028")
+                .replace('\u{2029}', r"\u2029");
+            assert_eq!(*Vec::new().string(&text), expected.as_bytes());
+            assert_eq!(*Vec::new().value(&text).unwrap(), expected.as_bytes());
+        }
+    }
+
+    #[test]
+    fn raw_json_changes_only_where_it_would_break_the_line() {
+        for (raw, expected) in [
+            ("{\"a\u{2028}\":\r\n[1.0]}", r#"{"a\u2028":  [1.0]}"#),
+            ("\"\\\\\u{85}\\ud83d\"", r#""\\\u0085\ud83d""#),
+        ] {
+            let raw = RawValue::from_string(raw.into()).unwrap();
+            assert_eq!(*Vec::new().json((&*raw).into()), expected.as_bytes());
+            assert_eq!(*Vec::new().value(&raw).unwrap(), expected.as_bytes());
+        }
     }
 }

@@ -97,6 +97,7 @@ impl Reply {
         object_text(result).map(Self::object)
     }
 
+    /// `json` must be an object that a [`JsonWriter`] wrote.
     pub(super) fn object(json: String) -> Self {
         let mut object = Object {
             is_empty: true,
@@ -235,7 +236,7 @@ impl Gate {
                 out.text("}");
             }
             Body::Object(object) if stateless => self.write_stateless(call, &object, out),
-            Body::Object(object) => _ = out.json(Json::trusted(&object.json)),
+            Body::Object(object) => _ = out.text(&object.json),
             Body::Input(input) => {
                 check_input(call, &input)?;
                 if !stateless {
@@ -250,7 +251,7 @@ impl Gate {
 
     fn write_stateless(&self, call: &Call, object: &Object, out: &mut Vec<u8>) {
         let start = out.len();
-        out.json(Json::trusted(&object.json));
+        out.text(&object.json);
         if let Some(meta) = object.meta.filter(|_| !object.has_server_info) {
             let is_empty = object.json[meta.range()][1..].trim_ascii_start() == "}";
             let inside = start + meta.range().start + 1;

@@ -127,3 +127,23 @@ fn after_a_crash_the_next_process_gets_the_subscription_and_only_the_unsent_call
         "a server that no longer comes up is given up"
     );
 }
+
+#[test]
+fn a_client_writes_no_unicode_line_break_raw() {
+    const SEPARATORS: [char; 3] = ['\u{85}', '\u{2028}', '\u{2029}'];
+    let text = String::from_iter(SEPARATORS);
+    let mut config = Config::default();
+    config.client_info["title"] = text.as_str().into();
+    let client = &mut PipeClient::new(config, [1; 32], NOW);
+    let probe = exchange(client, None).remove(0);
+    let versions = json!({ "supportedVersions": [rpc::STATELESS] });
+    exchange(client, Some(rpc::result(&probe["id"], versions)));
+
+    client.call(Request::tool(&text, json!({ "text": text })), NOW);
+    client.call(Request::new("x/y", json!({ "text": text })), NOW);
+    let mut out = Vec::new();
+    client.poll_send(&mut out, NOW);
+    let out = String::from_utf8(out).unwrap();
+    assert!(!out.contains(SEPARATORS), "{out}");
+    assert_eq!(out.matches(r"\u0085\u2028\u2029").count(), 5, "{out}");
+}

@@ -15,4 +15,5 @@ mod sessions;
 mod stateless;
 mod stored;
 mod stored_format;
+mod text;
 mod world;

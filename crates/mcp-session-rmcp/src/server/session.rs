@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use mcp_session_driver::{
-    AskError, Call, Message, RawValue, Reply, RpcError, SendError, Server, Session,
+    AskError, Call, Json, Message, RawValue, Reply, RpcError, SendError, Server, Session,
 };
 use rmcp::model::{
     ClientJsonRpcMessage, ClientNotification, ClientRequest, GetExtensions, InitializeRequest,
@@ -251,7 +251,7 @@ impl Link {
         };
         lock(&self.asks).retain(|(other, _)| *other != id);
         self.deliver(match answer {
-            Ok(result) => JsonRpcMessage::response(serde_json::from_str(result.get())?, id),
+            Ok(result) => JsonRpcMessage::response(Json::from(&*result).parse()?, id),
             Err(AskError::Refused(error)) => {
                 JsonRpcMessage::error(wire::their_error(error), Some(id))
             }

@@ -110,7 +110,7 @@ impl Protocol {
             identity[part]
                 .string(key)
                 .text(":")
-                .text(&value.to_string())
+                .text(&crate::json::one_line(&value))
                 .text(",");
         };
         describe(

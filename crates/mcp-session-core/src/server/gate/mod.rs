@@ -18,6 +18,7 @@ use serde_json::{Value, json};
 
 use super::{Config, Reply};
 use crate::entropy::Entropy;
+use crate::json::one_line;
 use crate::jsonrpc::meta;
 use crate::{Seed, Version};
 
@@ -43,7 +44,11 @@ impl Gate {
             .map_or_else(|| entropy.draw(), |key| key.0);
         Self {
             sealer: seal::Sealer::new(key, entropy.draw()),
-            server_info_member: format!(r#""{}":{}"#, meta::SERVER_INFO, config.server_info),
+            server_info_member: format!(
+                r#""{}":{}"#,
+                meta::SERVER_INFO,
+                one_line(&config.server_info)
+            ),
             declares_logging: config.capabilities.contains_key("logging"),
             introductions: Version::ALL.map(|version| introduction(&config, version)),
             config,
@@ -75,5 +80,5 @@ fn introduction(config: &Config, version: Version) -> Reply {
     if let Some(instructions) = &config.instructions {
         result["instructions"] = instructions.as_str().into();
     }
-    Reply::object(result.to_string())
+    Reply::object(one_line(&result))
 }
