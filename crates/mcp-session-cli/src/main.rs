@@ -1,0 +1,76 @@
+//! The `mcp-session` program. Each command has a module, with its `Arguments` and its `run`.
+
+#![forbid(unsafe_code)]
+
+mod call;
+mod elicitation;
+mod list;
+mod logging;
+mod signals;
+mod target;
+mod terminal;
+mod variables;
+
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser, Subcommand};
+
+/// Puts any Model Context Protocol server on a URL or on stdio, for clients of every revision.
+#[derive(Parser)]
+#[command(name = "mcp-session", version)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    logging: logging::Logging,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Show a server's name, revision, tools, prompts and resources
+    List(list::Arguments),
+    /// Call a tool
+    Call(call::Arguments),
+    /// Print the script that completes this program's arguments in a shell
+    Completions { shell: clap_complete::Shell },
+}
+
+impl Command {
+    async fn run(self) -> anyhow::Result<ExitCode> {
+        match self {
+            Self::List(arguments) => list::run(arguments).await,
+            Self::Call(arguments) => call::run(arguments).await,
+            Self::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(
+                    shell,
+                    &mut Arguments::command(),
+                    "mcp-session",
+                    &mut script,
+                );
+                terminal::print(String::from_utf8_lossy(&script));
+                Ok(ExitCode::SUCCESS)
+            }
+        }
+    }
+}
+
+fn main() -> ExitCode {
+    let Arguments { command, logging } = Arguments::parse();
+    logging.start();
+    run(command).unwrap_or_else(|error| {
+        eprintln!("error: {}", terminal::printable(&format!("{error:#}")));
+        ExitCode::FAILURE
+    })
+}
+
+/// One thread is enough: a relayed call costs far less here than in the server behind it.
+fn run(command: Command) -> anyhow::Result<ExitCode> {
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
+    let outcome = runtime.block_on(command.run());
+    // A thread may still be waiting for the user to type.
+    runtime.shutdown_background();
+    outcome
+}
