@@ -23,6 +23,7 @@ pub mod client;
 mod dialect;
 mod entropy;
 mod excerpt;
+pub mod handshake;
 mod json;
 pub mod jsonrpc;
 mod log_level;

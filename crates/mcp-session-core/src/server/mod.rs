@@ -26,6 +26,7 @@ mod reply;
 mod routes;
 mod sans_io;
 mod session_id;
+mod shares;
 mod sse;
 
 pub use config::{Config, StateKey};
@@ -48,3 +49,4 @@ pub use reply::{Outcome, Reply};
 pub use routes::{Routed, Routes, Tool};
 pub use sans_io::{Action, ConnectionId, Server};
 pub use session_id::SessionId;
+pub use shares::{AccountId, Charge, Holder, SharedLimit, Shares};
