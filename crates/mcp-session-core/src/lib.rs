@@ -14,6 +14,7 @@
 //! | [`server`] | a server for every revision, from bytes or from parsed HTTP |
 //! | `client` | a client that finds the dialect and resumes streams (cargo feature `client`, on by default) |
 //! | [`pipe`] | the framing of stdio |
+//! | [`mask`] | URLs and headers without their credentials, for logs |
 //! | [`jsonrpc`], [`mirror`] | the message envelope, and the `Mcp-*` headers that repeat parts of it |
 
 #![forbid(unsafe_code)]
@@ -27,6 +28,7 @@ pub mod handshake;
 mod json;
 pub mod jsonrpc;
 mod log_level;
+pub mod mask;
 pub mod mirror;
 pub mod pipe;
 pub mod server;
