@@ -1,5 +1,6 @@
 """`python.py streamable|sse`: a server on the installed Python SDK with the demo's `echo` and `count`."""
 
+import asyncio
 import socket
 import sys
 from importlib.metadata import version
@@ -20,8 +21,9 @@ def echo(text: str) -> str:
 
 
 @server.tool()
-async def count(n: int, context: Context) -> str:
+async def count(n: int, context: Context, interval_ms: int = 0) -> str:
     for step in range(1, n + 1):
+        await asyncio.sleep(interval_ms / 1000)
         await context.report_progress(step, n)
     return f"counted {n}"
 

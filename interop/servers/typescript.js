@@ -15,8 +15,9 @@ const [kind, key, certificate] = process.argv.slice(2);
 const about = [{ name: "typescript", version: "1" }, { capabilities: { tools: {} } }];
 const sessions = new Map();
 
-async function callTool({ name, arguments: { text, n } }, progressToken, notify, hangUp) {
+async function callTool({ name, arguments: { text, n, interval_ms } }, progressToken, notify, hangUp) {
   for (let progress = 1; name === "count" && progress <= n; progress++) {
+    if (interval_ms) await sleep(interval_ms);
     await notify({ method: "notifications/progress", params: { progressToken, progress, total: n } });
     if (hangUp && progress % 20 === 0) await sleep(20, hangUp());
   }
