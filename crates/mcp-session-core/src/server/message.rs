@@ -23,6 +23,8 @@ pub struct Caller {
     pub peer: Option<SocketAddr>,
     /// Anything else that handlers should see, such as a token's claims.
     pub extension: Option<Arc<dyn Any + Send + Sync>>,
+    /// When the caller's credentials expire.
+    pub expires_at: Option<crate::Time>,
 }
 
 impl Caller {
@@ -53,6 +55,7 @@ impl Caller {
         Self {
             principal: self.principal.or(other.principal),
             peer: self.peer.or(other.peer),
+            expires_at: self.expires_at.into_iter().chain(other.expires_at).min(),
             extension,
         }
     }
