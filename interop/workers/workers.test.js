@@ -79,6 +79,11 @@ describe("Workers", { concurrency: true }, () => {
       assert.equal(workerd.objects, 0);
     });
 
+    test("enforces a tool's schema, and takes text as JavaScript cuts it", async () => {
+      assert.match(await textOf(await post(url, {}, toolCall("count", { n: 2e6 }))), /`n`.*maximum/);
+      assert.equal(await textOf(await post(url, {}, toolCall("echo", { text: "🚀".slice(0, 1) + "\u2028" }))), "\ufffd\u2028");
+    });
+
     test("promises no announcement where none can reach, and sends none from there", async (t) => {
       const stateless = (method, params) =>
         post(url, { "mcp-protocol-version": "2026-07-28", "mcp-method": method }, { method, params: { ...params, _meta: STATELESS } });

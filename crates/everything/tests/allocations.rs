@@ -35,12 +35,18 @@ static ALLOCATOR: Counting = Counting;
 
 #[test]
 fn a_small_call_allocates_twice_and_an_event_next_to_never() {
-    // This tool allocates nothing of its own.
-    let tool = Tool::new("constant", "", json!({ "type": "object" }));
-    let server = Server::new(
-        everything::config(),
-        everything::router().tool(tool, async |_, _: IgnoredAny| Ok(Reply::text("ok"))),
+    // These tools allocate nothing of their own.
+    let open = Tool::new("constant", "", json!({ "type": "object" }));
+    let checked = Tool::new(
+        "checked",
+        "",
+        json!({ "properties": { "a": { "type": "array" } } }),
     );
+    let constant = async |_, _: IgnoredAny| Ok(Reply::text("ok"));
+    let router = everything::router()
+        .tool(open, constant)
+        .tool(checked, constant);
+    let server = Server::new(everything::config(), router);
     let listener = bind("127.0.0.1:0").unwrap();
     let site = Site(listener.local_addr().unwrap());
     std::thread::spawn(move || {
@@ -65,6 +71,10 @@ fn a_small_call_allocates_twice_and_an_event_next_to_never() {
     // The message's text, and the handler's future.
     assert_eq!(median(Request::stateless(&small), 51), 2);
     assert_eq!(median(Request::post(&small).session(&session), 51), 2);
+    // The validator adds an index of the arguments, which grows once, and three lists to build it.
+    let checked = rpc::call(1, "checked", json!({ "a": [1] }));
+    let count = median(Request::stateless(&checked), 51);
+    assert!(count <= 7, "{count}");
     for request in [
         Request::stateless(&events),
         Request::post(&events).session(&session),

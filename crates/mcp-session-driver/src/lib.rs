@@ -23,6 +23,7 @@
 //! | `client`, on by default | the module `client` |
 //! | `tls` | HTTPS for the client, by rustls |
 //! | `websocket` | WebSocket, for servers and clients |
+//! | `validation`, on by default | the enforcement of each tool's input and output schema |
 //! | `schemars` | `Tool::of`, which derives a tool's schema from the type of its arguments |
 
 #![forbid(unsafe_code)]
@@ -44,16 +45,17 @@ pub use server::hosted;
 pub mod prelude {
     pub use mcp_session_core::mirror::ParamHeaders;
     pub use mcp_session_core::server::{
-        AskError, Caller, CancelReason, Carrier, Change, Config, EndReason, Fallback, Gap, Input,
-        Limits, Message, Progress, Reason, Reply, RequestHead, Response, SendError, SessionId,
-        SessionInfo, StateKey,
+        AskError, Caller, CancelReason, Carrier, Change, Config, Content, EndReason, Fallback, Gap,
+        Input, Limits, Message, Progress, Reason, Reply, RequestHead, Response, SendError,
+        SessionId, SessionInfo, StateKey,
     };
     pub use mcp_session_core::{Dialect, Json, LogLevel, RpcError, Version};
+    pub use mcp_session_handler::{InvalidTool, Tool};
     pub use serde_json::value::RawValue;
     pub use serde_json::{Map, Value, json};
 
     pub use crate::runtime::BoxFuture;
     pub use crate::server::{
-        Builder, Call, Handler, Router, Server, Session, SessionEvent, Stats, Tool, bind,
+        Builder, Call, Handler, Router, Server, Session, SessionEvent, Stats, Tools, bind,
     };
 }

@@ -17,6 +17,7 @@
 //! | `client`, on by default | the module `client` |
 //! | `tls` | HTTPS for the client, by rustls |
 //! | `websocket` | WebSocket, for servers and clients |
+//! | `validation`, on by default | the enforcement of each tool's input and output schema |
 //! | `schemars` | `Tool::of`, which derives a tool's schema from the type of its arguments |
 
 #![forbid(unsafe_code)]

@@ -36,6 +36,19 @@ impl Router {
         })
     }
 
+    /// Gives each caller only some tools: see [`driver::Router::filter_tools`].
+    pub fn filter_tools(
+        self,
+        allows: impl Fn(&Call, &Tool) -> bool + Send + Sync + 'static,
+    ) -> Self {
+        self.map(|router| router.filter_tools(move |call, tool| allows(&Call(call.clone()), tool)))
+    }
+
+    /// A handle that changes the tools while the router is being served.
+    pub fn tools(&self) -> Tools {
+        Tools(self.0.tools())
+    }
+
     /// Serves any other method: see [`driver::Router::method`].
     pub fn method(
         self,
@@ -73,6 +86,30 @@ impl Handler for Router {
 
     fn notified(&self, server: &Server, message: Message) {
         self.0.notified(server, message);
+    }
+}
+
+/// A [`driver::Tools`] whose tools are blocking functions.
+#[derive(Clone, Debug)]
+pub struct Tools(driver::Tools);
+
+impl Tools {
+    /// Adds a tool, or replaces the one that has its name.
+    pub fn insert<Args: DeserializeOwned>(
+        &self,
+        server: &Server,
+        tool: Tool,
+        run: impl Fn(Call, Args) -> Result<Reply, RpcError> + Send + Sync + 'static,
+    ) -> Result<(), InvalidTool> {
+        let run = Arc::new(run);
+        self.0.insert(server, tool, move |call, arguments| {
+            ready(run(Call(call), arguments))
+        })
+    }
+
+    /// Removes a tool, and returns it if there was one.
+    pub fn remove(&self, server: &Server, name: &str) -> Option<Tool> {
+        self.0.remove(server, name)
     }
 }
 

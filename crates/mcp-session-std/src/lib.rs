@@ -17,6 +17,7 @@
 //! | `client`, on by default | the module `client` |
 //! | `tls` | HTTPS for the client, by rustls |
 //! | `websocket` | WebSocket, for servers and clients |
+//! | `validation`, on by default | the enforcement of each tool's input and output schema |
 //! | `schemars` | `Tool::of`, which derives a tool's schema from the type of its arguments |
 
 #![forbid(unsafe_code)]
@@ -32,7 +33,7 @@ mod threads;
 use std::io;
 use std::net::TcpListener;
 
-pub use blocking::{Call, Router, Session};
+pub use blocking::{Call, Router, Session, Tools};
 /// The async [`Call`] and [`Session`] that this crate's wrap, for a [`Handler`] of your own.
 pub use mcp_session_driver as driver;
 #[doc(inline)]

@@ -12,6 +12,7 @@
 //! |---|---|
 //! | `axum`, on by default | the path that a nested router strips, and the peer's address, from axum's extensions |
 //! | `websocket` | WebSocket, on HTTP/1.1 connections that hyper hands over |
+//! | `validation`, on by default | the enforcement of each tool's input and output schema |
 //! | `schemars` | `Tool::of`, which derives a tool's schema from the type of its arguments |
 
 #![forbid(unsafe_code)]

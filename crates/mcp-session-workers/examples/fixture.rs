@@ -103,11 +103,12 @@ fn tools() -> Router {
         });
         async move { Ok(Reply::text(info.to_string())) }
     };
+    let counted = json!({ "properties": { "n": { "type": "integer", "maximum": 1_000_000 } } });
     Router::new()
         .tool(tool("echo"), async |_, Args { text, .. }| {
             Ok(Reply::text(text))
         })
-        .tool(tool("count"), count)
+        .tool(Tool::new("count", "Counts", counted), count)
         .tool(tool("notify"), notify)
         .tool(tool("swap"), swap)
         .tool(tool("hang"), hang)

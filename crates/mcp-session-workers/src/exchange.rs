@@ -10,7 +10,7 @@ use worker::wasm_bindgen::JsCast;
 use worker::wasm_bindgen::closure::Closure;
 use worker::{Request, Response, Result, web_sys};
 
-use crate::host::{Host, Wait};
+use crate::host::Host;
 use crate::platform;
 
 /// Dropping it before its end counts as a disconnect, and so does the request's abort signal.
@@ -44,7 +44,7 @@ impl Host {
 
     fn disconnect(self: &Rc<Self>, id: ExchangeId) {
         self.with(|endpoint, now| endpoint.handle_disconnect(now, id));
-        self.wake(Wait::Output(id));
+        self.wake_reader(id);
     }
 }
 
@@ -64,8 +64,8 @@ impl Exchange {
     }
 
     fn poll(&self, cx: &Context<'_>, out: &mut Vec<u8>) -> Output {
-        // First, because a poll can signal its own exchange.
-        self.host.wait(Wait::Output(self.id), cx.waker());
+        // The waker is stored first, because a poll can cause more output for its own exchange.
+        self.host.wait_for_output(self.id, cx.waker());
         self.host
             .with(|endpoint, now| endpoint.poll_output(now, self.id, out))
     }

@@ -1,11 +1,13 @@
 //! The application's side of a server. Nothing here needs to be `Send`.
 
+use std::collections::BTreeMap;
 use std::future::ready;
 use std::pin::Pin;
 use std::rc::Rc;
 
 use mcp_session_core::RpcError;
-use mcp_session_core::server::{Message, Reply, Routed, Routes, Tool};
+use mcp_session_core::server::{Message, Reply};
+use mcp_session_handler::{CompiledTool, Routed, Routes, Tool};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 use worker::Env;
@@ -16,11 +18,13 @@ use crate::Call;
 pub type LocalFuture<T> = Pin<Box<dyn Future<Output = T>>>;
 
 type Route = Box<dyn Fn(Call) -> LocalFuture<Result<Reply, RpcError>>>;
+type Filter = Box<dyn Fn(&Call, &Tool) -> bool>;
+type Listener = Box<dyn Fn(&Env, Message)>;
 
 /// Serves calls in every dialect. [`Router`] is one, and so is any async function of a [`Call`].
 ///
 /// Its memory lasts only as long as a request, or an object's time awake. Keep state in
-/// [`Session::set_value`](crate::Session::set_value) or behind a binding.
+/// the [`Session`](crate::Session)'s value or behind a binding.
 pub trait Handler: 'static {
     /// Gives a call its outcome. The future runs to its end even if the call is cancelled.
     fn call(self: Rc<Self>, call: Call) -> LocalFuture<Result<Reply, RpcError>>;
@@ -46,9 +50,13 @@ where
 
 /// A [`Handler`] that answers `tools/list` and `tools/call`, and declares the capabilities that its
 /// routes imply. A route is cloned for each call, so state that calls share goes behind an [`Rc`].
-#[derive(Debug, Default)]
+#[derive(Default)]
 #[must_use]
-pub struct Router(Routes<Route>);
+pub struct Router {
+    routes: Routes<Route>,
+    filter: Option<Filter>,
+    notifications: BTreeMap<String, Listener>,
+}
 
 impl Router {
     /// A router with no routes.
@@ -56,11 +64,11 @@ impl Router {
         Self::default()
     }
 
-    /// Adds a tool. Arguments that do not decode as `Args` give a tool error that says why.
+    /// Adds a tool. Arguments or a result that break its schemas give a tool error that says why.
     ///
     /// # Panics
     ///
-    /// If the name is taken, or the schema has an invalid `x-mcp-header`.
+    /// If the name is taken, or the tool is [invalid](mcp_session_handler::InvalidTool).
     pub fn tool<Args, F>(
         mut self,
         tool: Tool,
@@ -70,11 +78,25 @@ impl Router {
         Args: DeserializeOwned,
         F: Future<Output = Result<Reply, RpcError>> + 'static,
     {
-        let route: Route = Box::new(move |call| match Tool::arguments(&call) {
-            Ok(arguments) => Box::pin(run.clone()(call, arguments)),
+        let tool = CompiledTool::new(tool).unwrap_or_else(|error| panic!("{error}"));
+        let checks = tool.clone();
+        let route: Route = Box::new(move |call| match checks.arguments(&call) {
+            Ok(arguments) => Box::pin(checks.check_output(run.clone()(call, arguments))),
             Err(reply) => Box::pin(ready(Ok(reply))),
         });
-        self.0.add_tool(tool, route);
+        self.routes.add_tool(tool, route);
+        self
+    }
+
+    /// Gives each caller only the tools that `allows` lets through. The others are not listed, and are
+    /// unknown when called.
+    pub fn filter_tools(mut self, allows: impl Fn(&Call, &Tool) -> bool + 'static) -> Self {
+        self.filter = Some(match self.filter.take() {
+            None => Box::new(allows),
+            Some(earlier) => {
+                Box::new(move |call: &Call, tool: &Tool| earlier(call, tool) && allows(call, tool))
+            }
+        });
         self
     }
 
@@ -83,22 +105,45 @@ impl Router {
     where
         F: Future<Output = Result<Reply, RpcError>> + 'static,
     {
-        self.0
-            .add_method(method, Box::new(move |call| Box::pin(run.clone()(call))));
+        let route: Route = Box::new(move |call| Box::pin(run.clone()(call)));
+        self.routes.add_method(method, route);
+        self
+    }
+
+    /// Hears a notification, such as `notifications/roots/list_changed`.
+    pub fn notification(mut self, method: &str, hear: impl Fn(&Env, Message) + 'static) -> Self {
+        self.notifications.insert(method.into(), Box::new(hear));
         self
     }
 }
 
 impl Handler for Router {
     fn call(self: Rc<Self>, call: Call) -> LocalFuture<Result<Reply, RpcError>> {
-        match self.0.find(&call) {
-            Ok(Routed::To(route)) => route(call),
-            Ok(Routed::Listing) => Box::pin(ready(self.0.listing())),
-            Err(error) => Box::pin(ready(Err(error))),
+        let filter = self
+            .filter
+            .as_ref()
+            .map(|allows| |tool: &Tool| allows(&call, tool));
+        match self.routes.find(&call, filter) {
+            Routed::To(route) => route(call),
+            Routed::Answered(outcome) => Box::pin(ready(outcome)),
         }
     }
 
     fn capabilities(&self) -> Map<String, Value> {
-        self.0.capabilities()
+        self.routes.capabilities()
+    }
+
+    fn notified(&self, env: &Env, message: Message) {
+        if let Some(hear) = self.notifications.get(message.method()) {
+            hear(env, message);
+        }
+    }
+}
+
+impl std::fmt::Debug for Router {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Router")
+            .field("routes", &self.routes)
+            .finish_non_exhaustive()
     }
 }

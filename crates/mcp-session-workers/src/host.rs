@@ -8,10 +8,8 @@ use std::sync::Arc;
 use std::task::Waker;
 
 use mcp_session_core::Time;
-use mcp_session_core::server::{
-    self as core, AskError, AskId, Endpoint, Event, ExchangeId, Gate, Sender,
-};
-use serde_json::value::RawValue;
+use mcp_session_core::server::{self as core, Endpoint, Event, ExchangeId, Gap, Gate, Sender};
+use mcp_session_handler::Waiters;
 use worker::{Context, console_warn};
 
 use crate::object::Durable;
@@ -24,28 +22,18 @@ pub(crate) enum Place {
     Object(Durable),
 }
 
-/// What a task waits for.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Wait {
-    Output(ExchangeId),
-    /// Room to send, or the end of the call or session.
-    Sender(Sender),
-    Answer(AskId),
-}
-
-pub(crate) type Answer = Result<Box<RawValue>, AskError>;
-
 pub(crate) struct Host {
     pub(crate) server: Server,
     pub(crate) gate: Arc<Gate>,
     place: Place,
     /// Anything that changes it goes through [`Self::with`].
     pub(crate) endpoint: RefCell<Endpoint>,
-    pub(crate) answers: RefCell<BTreeMap<AskId, Answer>>,
+    pub(crate) waiters: RefCell<Waiters>,
     pub(crate) upkeep: Upkeep,
-    /// Handlers, and what they have spawned.
+    /// How many handlers, and tasks that they spawned, are running.
     pub(crate) tasks: Cell<usize>,
-    waiting: RefCell<BTreeMap<Wait, Vec<Waker>>>,
+    /// The task that reads each response.
+    readers: RefCell<BTreeMap<ExchangeId, Waker>>,
 }
 
 impl Host {
@@ -59,10 +47,10 @@ impl Host {
             gate,
             place,
             endpoint: RefCell::new(endpoint),
-            answers: RefCell::default(),
+            waiters: RefCell::default(),
             upkeep: Upkeep::default(),
             tasks: Cell::default(),
-            waiting: RefCell::default(),
+            readers: RefCell::default(),
         })
     }
 
@@ -73,7 +61,7 @@ impl Host {
         }
     }
 
-    /// Works on the endpoint, and sees to all that follows from it.
+    /// Runs `work` on the endpoint, acts on the events that it causes, and schedules the upkeep.
     pub(crate) fn with<T>(self: &Rc<Self>, work: impl FnOnce(&mut Endpoint, Time) -> T) -> T {
         let result = self.without_upkeep(work);
         self.request_upkeep();
@@ -85,54 +73,52 @@ impl Host {
         work: impl FnOnce(&mut Endpoint, Time) -> T,
     ) -> T {
         let result = work(&mut self.endpoint.borrow_mut(), now());
-        let next = || self.endpoint.borrow_mut().poll_event();
-        std::iter::from_fn(next).for_each(|event| self.act_on(event));
+        while let Some(event) = self.next_event() {
+            self.act_on(event);
+        }
         result
+    }
+
+    /// Wakes the handlers that the endpoint's events concern, up to the next event for the host.
+    fn next_event(&self) -> Option<Event> {
+        loop {
+            let event = self.endpoint.borrow_mut().poll_event()?;
+            let mut wakers = Vec::new();
+            let event = self.waiters.borrow_mut().handle_event(event, &mut wakers);
+            wakers.into_iter().for_each(Waker::wake);
+            if event.is_some() {
+                return event;
+            }
+        }
     }
 
     fn act_on(self: &Rc<Self>, event: Event) {
         match event {
             Event::Call(call) => self.start_call(call),
             Event::Notification(message) => self.server.handler.notified(&self.server.env, message),
-            Event::Output(exchange) => self.wake(Wait::Output(exchange)),
-            Event::Writable(sender) => self.wake(Wait::Sender(sender)),
-            Event::Cancelled(call, _) => self.wake(Wait::Sender(Sender::Call(call))),
-            Event::SessionEnded(session, _) => self.wake(Wait::Sender(session.id().into())),
-            Event::Answered(ask, answer) => {
-                self.answers.borrow_mut().insert(ask, answer);
-                self.wake(Wait::Answer(ask));
-            }
-            Event::Gap(core::Gap {
-                session,
-                missed: Some(missed),
-                ..
-            }) => {
-                console_warn!("session {session:?} missed {missed} messages");
-            }
-            Event::Gap(core::Gap {
-                session,
-                missed: None,
-                ..
-            }) => {
-                console_warn!(
+            Event::Output(exchange) => self.wake_reader(exchange),
+            Event::Gap(Gap {
+                session, missed, ..
+            }) => match missed {
+                Some(missed) => console_warn!("session {session:?} missed {missed} messages"),
+                None => console_warn!(
                     "session {session:?} came back without a cursor, and may have missed messages"
-                );
-            }
+                ),
+            },
             _ => {}
         }
     }
 
-    pub(crate) fn wait(&self, wait: Wait, waker: &Waker) {
-        let mut waiting = self.waiting.borrow_mut();
-        let wakers = waiting.entry(wait).or_default();
-        if !wakers.iter().any(|known| known.will_wake(waker)) {
-            wakers.push(waker.clone());
-        }
+    /// Has `waker` woken when `exchange` has output.
+    pub(crate) fn wait_for_output(&self, exchange: ExchangeId, waker: &Waker) {
+        self.readers.borrow_mut().insert(exchange, waker.clone());
     }
 
-    pub(crate) fn wake(&self, wait: Wait) {
-        let wakers = self.waiting.borrow_mut().remove(&wait);
-        wakers.into_iter().flatten().for_each(Waker::wake);
+    pub(crate) fn wake_reader(&self, exchange: ExchangeId) {
+        let reader = self.readers.borrow_mut().remove(&exchange);
+        if let Some(reader) = reader {
+            reader.wake();
+        }
     }
 
     /// Runs `task` on, whether or not a client is connected.
@@ -163,7 +149,8 @@ impl Host {
             let outcome = host.gate.encode(now(), &call, returned, &mut buffer);
             // An error means that the call was cancelled, and that has been dealt with.
             let _ = host.with(|endpoint, now| endpoint.respond(now, call.id(), outcome));
-            host.wake(Wait::Sender(Sender::Call(call.id())));
+            let wakers = host.waiters.borrow_mut().take(Sender::Call(call.id()));
+            wakers.into_iter().for_each(Waker::wake);
         });
     }
 }

@@ -48,10 +48,11 @@ mod upkeep;
 pub use call::{Call, Session};
 pub use handler::{Handler, LocalFuture, Router};
 pub use mcp_session_core::server::{
-    AskError, CancelReason, Carrier, Change, Config, Fallback, Input, Limits, Message, Progress,
-    Reply, RequestHead, Response, SendError, SessionId, SessionInfo, StateKey, Tool,
+    AskError, CancelReason, Carrier, Change, Config, Content, Fallback, Input, Limits, Message,
+    Progress, Reply, RequestHead, Response, SendError, SessionId, SessionInfo, StateKey,
 };
 pub use mcp_session_core::{Dialect, Json, LogLevel, RpcError, Version};
+pub use mcp_session_handler::Tool;
 pub use object::SessionObject;
 pub use serde_json::value::RawValue;
 pub use serde_json::{Value, json};

@@ -128,9 +128,7 @@ impl Server {
             let advice = || format!("set the secret {STATE_KEY_SECRET} to 64 random hex digits");
             config.state_key = Some(key.ok_or_else(advice)?);
         }
-        for (name, capability) in handler.capabilities() {
-            config.capabilities.entry(name).or_insert(capability);
-        }
+        config.merge_capabilities(handler.capabilities());
         config.max_connection_age.get_or_insert(MAX_CONNECTION_AGE);
         fit_isolate(&mut config.limits);
         Ok(Self {

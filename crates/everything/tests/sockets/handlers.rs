@@ -273,7 +273,10 @@ fn the_router_explains_bad_calls(host: Host) {
     );
     assert_eq!(call("echo", json!(["positional"]))["error"]["code"], -32602);
     let wrong = call("echo", json!({ "txt": "x" }));
-    assert!(wrong["result"]["isError"] == true && text_of(&wrong).contains("missing field `text`"));
+    assert!(
+        wrong["result"]["isError"] == true
+            && text_of(&wrong).contains(r#""text" is a required property"#)
+    );
     assert!(text_of(&call("request_info", json!(null))).contains("headers"));
 }
 

@@ -4,6 +4,7 @@ mod connections;
 mod handlers;
 mod host;
 mod resume;
+mod router;
 mod stress;
 #[cfg(feature = "websocket")]
 mod websocket;

@@ -85,7 +85,7 @@ pub(crate) fn one_line(value: &serde_json::Value) -> String {
 #[inline]
 fn short_string(out: &mut Vec<u8>, contents: &str) {
     let start = out.len();
-    json_escape_simd::escape_into(contents, out);
+    escape_simd::json::escape_into(contents, out);
     if !contents.is_ascii() {
         keep_on_one_line(out, start);
     }

@@ -23,7 +23,8 @@ pub struct Config {
     pub server_info: Value,
     /// Guidance for the model on how to use the server.
     pub instructions: Option<String>,
-    /// The server's capabilities. Logs and announcements are sent only where these declare them.
+    /// The server's capabilities, to which its handler's are added. Logs and announcements are sent only
+    /// where these declare them.
     pub capabilities: Map<String, Value>,
     /// The paths that are the endpoint, each with or without a trailing slash. `*` is any path.
     pub paths: Vec<String>,
@@ -87,11 +88,27 @@ impl Config {
         }
     }
 
+    /// Adds a handler's capabilities to [`Self::capabilities`]. Objects are merged, and where both sides
+    /// set one flag, the configuration's stands.
+    pub fn merge_capabilities(&mut self, capabilities: Map<String, Value>) {
+        merge(&mut self.capabilities, capabilities);
+    }
+
     /// Whether the capability `name` is declared with `flag` set, as `tools` may be with `listChanged`.
     pub(super) fn declares(&self, name: &str, flag: &str) -> bool {
         self.capabilities
             .get(name)
             .is_some_and(|capability| capability[flag] == true)
+    }
+}
+
+fn merge(target: &mut Map<String, Value>, source: Map<String, Value>) {
+    for (key, value) in source {
+        match (target.get_mut(&key), value) {
+            (Some(Value::Object(target)), Value::Object(source)) => merge(target, source),
+            (Some(_), _) => {}
+            (None, value) => _ = target.insert(key, value),
+        }
     }
 }
 

@@ -202,6 +202,17 @@ impl Message {
             .unwrap_or(Json::EMPTY_OBJECT)
     }
 
+    /// The cursor of a request for a list, or `None` for its first page. Some clients ask for that with
+    /// `null` or an empty string.
+    pub fn cursor(&self) -> Result<Option<Cow<'_, str>>, RpcError> {
+        match self.params().get("cursor") {
+            None => Ok(None),
+            Some(cursor) if cursor.is_null() || cursor.text() == r#""""# => Ok(None),
+            Some(cursor) if cursor.is_string() => Ok(cursor.string()),
+            Some(_) => Err(RpcError::invalid_params("`cursor` must be a string")),
+        }
+    }
+
     /// The method, target and headers of the HTTP request that carried this message.
     pub fn head(&self) -> &RequestHead {
         &self.head

@@ -159,9 +159,7 @@ impl Builder {
             store,
         } = self;
         config.host_answers_everything |= handler.answers_everything();
-        for (name, capability) in handler.capabilities() {
-            config.capabilities.entry(name).or_insert(capability);
-        }
+        config.merge_capabilities(handler.capabilities());
         let count = match std::thread::available_parallelism().map_or(1, usize::from) {
             _ if config
                 .fallbacks

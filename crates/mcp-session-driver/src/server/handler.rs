@@ -69,7 +69,7 @@ struct Owed(Option<Call>);
 impl Drop for Owed {
     fn drop(&mut self) {
         if let Some(call) = self.0.take() {
-            call.server().respond(call.channel.shard, &call, None);
+            call.server().respond(call.shard(), &call, None);
         }
     }
 }
@@ -114,7 +114,7 @@ impl Server {
             self.with_shard(shard, |shard| {
                 // An error means that the call was cancelled, and that has been dealt with.
                 let _ = shard.endpoint.respond(now, call.id(), outcome);
-                shard.take_waiting(Sender::Call(call.id()))
+                shard.waiters.take(Sender::Call(call.id()))
             })
         });
         waiting.into_iter().for_each(Waker::wake);

@@ -4,7 +4,6 @@ mod accept;
 pub(crate) mod buffers;
 mod builder;
 mod call;
-mod channel;
 mod connection;
 mod exchange;
 mod executor;
@@ -13,7 +12,6 @@ pub mod hosted;
 mod lifecycle;
 mod pipe;
 mod router;
-mod session;
 mod shards;
 mod stored;
 mod turns;
@@ -26,11 +24,10 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 pub use accept::bind;
 pub use builder::{Builder, SessionEvent};
-pub use call::Call;
+pub use call::{Call, Session};
 pub use handler::Handler;
 use mcp_session_core::server::{self as core, Change, Config, Gate, Reason, Refusal, SessionId};
-pub use router::{Router, Tool};
-pub use session::Session;
+pub use router::{Router, Tools};
 
 use crate::clock;
 
@@ -110,10 +107,8 @@ impl Server {
 
     /// A session that is live on this node.
     pub fn session(&self, id: SessionId) -> Option<Session> {
-        self.with_shard(self.shard_of(id), |shard| {
-            shard.endpoint.session(id).is_some()
-        })
-        .then(|| Session::new(self.clone(), id))
+        let session = Session::new(call::ShardHandle::new(self.clone(), self.shard_of(id)), id);
+        session.info().is_some().then_some(session)
     }
 
     /// Gauges and counters. The cost does not grow with the load.

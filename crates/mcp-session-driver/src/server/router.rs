@@ -2,18 +2,19 @@
 
 use std::collections::BTreeMap;
 use std::future::ready;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, PoisonError, RwLock};
 
 use mcp_session_core::RpcError;
-pub use mcp_session_core::server::Tool;
-use mcp_session_core::server::{Message, Reply, Routed, Routes};
+use mcp_session_core::server::{Change, Message, Reply};
+use mcp_session_handler::{CompiledTool, InvalidTool, Routed, Routes, Tool};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use super::{Call, Handler, Server};
 use crate::runtime::BoxFuture;
 
-type Route = Box<dyn Fn(Call) -> BoxFuture<Result<Reply, RpcError>> + Send + Sync>;
+type Route = Arc<dyn Fn(Call) -> BoxFuture<Result<Reply, RpcError>> + Send + Sync>;
+type Filter = Box<dyn Fn(&Call, &Tool) -> bool + Send + Sync>;
 type Listener = Box<dyn Fn(&Server, Message) + Send + Sync>;
 
 /// A [`Handler`] that answers `tools/list` and `tools/call`, and declares the capabilities that its
@@ -56,8 +57,8 @@ type Listener = Box<dyn Fn(&Server, Message) + Send + Sync>;
 #[derive(Default)]
 #[must_use]
 pub struct Router {
-    routes: Routes<Route>,
-    listing: OnceLock<Result<Reply, RpcError>>,
+    routes: SharedRoutes,
+    filter: Option<Filter>,
     notifications: BTreeMap<String, Listener>,
 }
 
@@ -67,14 +68,15 @@ impl Router {
         Self::default()
     }
 
-    /// Adds a tool. Arguments that do not decode as `Args` give a tool error that says why, which lets the
-    /// model correct them. The schema is not enforced beyond that.
+    /// Adds a tool. Arguments that break its input schema, or do not decode as `Args`, give a tool error
+    /// that names the field and the rule, so that the model can correct them. A result that breaks its
+    /// output schema becomes a tool error too. Schemas are enforced by the cargo feature `validation`.
     ///
     /// # Panics
     ///
-    /// If the name is taken, or the schema has an invalid `x-mcp-header`.
+    /// If the name is taken, or the tool is [invalid](InvalidTool).
     pub fn tool<Args, F>(
-        mut self,
+        self,
         tool: Tool,
         run: impl FnOnce(Call, Args) -> F + Clone + Send + Sync + 'static,
     ) -> Self
@@ -82,26 +84,54 @@ impl Router {
         Args: DeserializeOwned,
         F: Future<Output = Result<Reply, RpcError>> + Send + 'static,
     {
-        let route: Route = Box::new(move |call| match Tool::arguments(&call) {
-            Ok(arguments) => Box::pin(run.clone()(call, arguments)),
-            Err(reply) => Box::pin(ready(Ok(reply))),
-        });
-        self.routes.add_tool(tool, route);
+        let tool = CompiledTool::new(tool).unwrap_or_else(|error| panic!("{error}"));
+        let route = tool_route(tool.clone(), run);
+        self.routes.change(|routes| routes.add_tool(tool, route));
         self
+    }
+
+    /// Gives each caller only the tools that `allows` lets through. The others are not listed, and are
+    /// unknown when called.
+    ///
+    /// ```
+    /// use mcp_session_driver::Router;
+    ///
+    /// let router = Router::new()
+    ///     .filter_tools(|call, tool| !tool.name().starts_with("admin_") || call.principal() == Some("root"));
+    /// ```
+    pub fn filter_tools(
+        mut self,
+        allows: impl Fn(&Call, &Tool) -> bool + Send + Sync + 'static,
+    ) -> Self {
+        self.filter = Some(match self.filter.take() {
+            None => Box::new(allows),
+            Some(earlier) => {
+                Box::new(move |call: &Call, tool: &Tool| earlier(call, tool) && allows(call, tool))
+            }
+        });
+        self
+    }
+
+    /// A handle that changes the tools while the router is being served. The router then declares tools
+    /// even if it starts with none.
+    pub fn tools(&self) -> Tools {
+        self.routes.change(Routes::declare_tools);
+        Tools(self.routes.clone())
     }
 
     /// Serves any other method, such as `resources/read`. One for `tools/list` takes the router's place,
     /// and one for `tools/call` gets the tools that the router does not have.
     pub fn method<F>(
-        mut self,
+        self,
         method: &str,
         run: impl FnOnce(Call) -> F + Clone + Send + Sync + 'static,
     ) -> Self
     where
         F: Future<Output = Result<Reply, RpcError>> + Send + 'static,
     {
+        let route: Route = Arc::new(move |call| Box::pin(run.clone()(call)));
         self.routes
-            .add_method(method, Box::new(move |call| Box::pin(run.clone()(call))));
+            .change(|routes| routes.add_method(method, route));
         self
     }
 
@@ -118,17 +148,18 @@ impl Router {
 
 impl Handler for Router {
     fn call(self: Arc<Self>, call: Call) -> BoxFuture<Result<Reply, RpcError>> {
-        match self.routes.find(&call) {
-            Ok(Routed::To(route)) => route(call),
-            Ok(Routed::Listing) => Box::pin(ready(
-                self.listing.get_or_init(|| self.routes.listing()).clone(),
-            )),
-            Err(error) => Box::pin(ready(Err(error))),
+        let filter = self
+            .filter
+            .as_ref()
+            .map(|allows| |tool: &Tool| allows(&call, tool));
+        match self.routes.current().find(&call, filter) {
+            Routed::To(route) => route(call),
+            Routed::Answered(outcome) => Box::pin(ready(outcome)),
         }
     }
 
     fn capabilities(&self) -> Map<String, Value> {
-        self.routes.capabilities()
+        self.routes.current().capabilities()
     }
 
     fn notified(&self, server: &Server, message: Message) {
@@ -144,4 +175,84 @@ impl std::fmt::Debug for Router {
             .field("routes", &self.routes)
             .finish_non_exhaustive()
     }
+}
+
+/// Changes the tools of a [`Router`] that is being served. Cloning it is cheap.
+///
+/// Each change is announced to the clients of `server`. A call that is running keeps the tool that it
+/// started with. With several nodes, make the change on each.
+///
+/// ```
+/// use mcp_session_driver::{Config, Reply, Router, Server, Tool, json};
+///
+/// let router = Router::new();
+/// let tools = router.tools();
+/// let server = Server::new(Config::new("plugins", "1.0.0"), router);
+///
+/// let hello = Tool::new("hello", "Greets", json!({}));
+/// tools.insert(&server, hello, async |_call, (): ()| Ok(Reply::text("hello")))?;
+/// assert!(tools.remove(&server, "hello").is_some());
+/// # Ok::<(), mcp_session_driver::InvalidTool>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Tools(SharedRoutes);
+
+impl Tools {
+    /// Adds a tool as [`Router::tool`] does, or replaces the one that has its name.
+    pub fn insert<Args, F>(
+        &self,
+        server: &Server,
+        tool: Tool,
+        run: impl FnOnce(Call, Args) -> F + Clone + Send + Sync + 'static,
+    ) -> Result<(), InvalidTool>
+    where
+        Args: DeserializeOwned,
+        F: Future<Output = Result<Reply, RpcError>> + Send + 'static,
+    {
+        let tool = CompiledTool::new(tool)?;
+        let route = tool_route(tool.clone(), run);
+        // The route that is replaced holds the application's values, so it is dropped outside the lock.
+        let _replaced = self.0.change(|routes| routes.set_tool(tool, route));
+        server.announce(&Change::Tools);
+        Ok(())
+    }
+
+    /// Removes a tool, and returns it if there was one.
+    pub fn remove(&self, server: &Server, name: &str) -> Option<Tool> {
+        let (removed, _route) = self.0.change(|routes| routes.remove_tool(name))?;
+        server.announce(&Change::Tools);
+        Some(removed.tool().clone())
+    }
+}
+
+/// A table that can change. A call takes the current version, so no route or filter runs under the lock.
+#[derive(Clone, Debug, Default)]
+struct SharedRoutes(Arc<RwLock<Arc<Routes<Route>>>>);
+
+impl SharedRoutes {
+    fn current(&self) -> Arc<Routes<Route>> {
+        self.0
+            .read()
+            .unwrap_or_else(PoisonError::into_inner)
+            .clone()
+    }
+
+    fn change<T>(&self, edit: impl FnOnce(&mut Routes<Route>) -> T) -> T {
+        let mut routes = self.0.write().unwrap_or_else(PoisonError::into_inner);
+        edit(Arc::make_mut(&mut routes))
+    }
+}
+
+fn tool_route<Args, F>(
+    tool: CompiledTool,
+    run: impl FnOnce(Call, Args) -> F + Clone + Send + Sync + 'static,
+) -> Route
+where
+    Args: DeserializeOwned,
+    F: Future<Output = Result<Reply, RpcError>> + Send + 'static,
+{
+    Arc::new(move |call| match tool.arguments(&call) {
+        Ok(arguments) => Box::pin(tool.check_output(run.clone()(call, arguments))),
+        Err(reply) => Box::pin(ready(Ok(reply))),
+    })
 }

@@ -3,16 +3,13 @@
 //! Sessions are spread by bits of their ID, so there is no lock that all requests take. Nothing is
 //! woken, and no application code runs, until a lock has been released.
 
-use std::collections::HashMap;
 use std::future::poll_fn;
 use std::sync::{Arc, Mutex};
 use std::task::{Poll, Waker};
 
 use mcp_session_core::Time;
-use mcp_session_core::server::{
-    Admitted, AskError, AskId, CallId, Endpoint, Event, ExchangeId, Sender, SessionId, Usage,
-};
-use serde_json::value::RawValue;
+use mcp_session_core::server::{Admitted, Endpoint, Event, ExchangeId, SessionId, Usage};
+use mcp_session_handler::Waiters;
 use slotmap::SecondaryMap;
 use smallvec::SmallVec;
 
@@ -28,20 +25,12 @@ pub(super) struct PaddedShard(Mutex<Shard>);
 pub(super) struct Shard {
     pub(super) endpoint: Endpoint,
     pub(super) readers: SecondaryMap<ExchangeId, Waker>,
-    /// Tasks that wait for a call to be writable, cancelled or over.
-    calls: SecondaryMap<CallId, Vec<Waker>>,
-    sessions: HashMap<SessionId, Vec<Waker>>,
-    pub(super) answers: HashMap<AskId, Answer>,
+    pub(super) waiters: Waiters,
     pub(super) published: Usage,
     /// The task that keeps this shard's time, and when it will wake by itself.
     timekeeper: Option<Waker>,
     alarm: Time,
     pub(super) stored: Option<StoredShard>,
-}
-
-pub(super) enum Answer {
-    Awaited(Waker),
-    Arrived(Result<Box<RawValue>, AskError>),
 }
 
 impl PaddedShard {
@@ -52,9 +41,7 @@ impl PaddedShard {
         Self(Mutex::new(Shard {
             endpoint,
             readers: SecondaryMap::new(),
-            calls: SecondaryMap::new(),
-            sessions: HashMap::new(),
-            answers: HashMap::new(),
+            waiters: Waiters::default(),
             published: Usage::default(),
             timekeeper: None,
             alarm: Time::NEVER,
@@ -79,48 +66,17 @@ impl Shard {
             .is_none_or(|stored| stored.can_serve(now, &self.endpoint, request))
     }
 
-    pub(super) fn wait_for(&mut self, sender: Sender, waker: &Waker) {
-        let wakers = match sender {
-            Sender::Call(call) => self.calls.entry(call).map(|entry| entry.or_default()),
-            Sender::Session(session) => Some(self.sessions.entry(session).or_default()),
-        };
-        if let Some(wakers) =
-            wakers.filter(|wakers| !wakers.iter().any(|other| other.will_wake(waker)))
-        {
-            wakers.push(waker.clone());
-        }
-    }
-
-    pub(super) fn take_waiting(&mut self, sender: Sender) -> Vec<Waker> {
-        match sender {
-            Sender::Call(call) => self.calls.remove(call),
-            Sender::Session(session) => self.sessions.remove(&session),
-        }
-        .unwrap_or_default()
-    }
-
     /// Turns events into wakers, and keeps those that are for the application.
     fn drain(&mut self, wakers: &mut SmallVec<[Waker; 4]>, news: &mut SmallVec<[Event; 1]>) {
         while let Some(event) = self.endpoint.poll_event() {
             match event {
                 Event::Output(exchange) => wakers.extend(self.readers.remove(exchange)),
-                Event::Writable(sender) => wakers.extend(self.take_waiting(sender)),
-                Event::Cancelled(call, _) => {
-                    wakers.extend(self.take_waiting(Sender::Call(call)));
-                    news.push(event);
-                }
-                Event::Answered(ask, answer) => {
-                    if let Some(Answer::Awaited(waker)) = self.answers.remove(&ask) {
-                        wakers.push(waker);
-                        self.answers.insert(ask, Answer::Arrived(answer));
-                    }
-                }
                 Event::Consumed(exchange) => wakers.extend(
                     self.stored
                         .as_mut()
                         .and_then(|stored| stored.feeders.remove(exchange)),
                 ),
-                _ => news.push(event),
+                _ => news.extend(self.waiters.handle_event(event, wakers)),
             }
         }
         if let Some(stored) = &mut self.stored

@@ -7,31 +7,25 @@ use mcp_session_core::server::{AskError, EndReason, SendError, Sender, SessionId
 use serde::Serialize;
 use serde_json::value::RawValue;
 
-use super::Server;
-use super::channel::Channel;
-use crate::clock;
+use crate::Host;
+use crate::channel::Channel;
 
 /// One client's session. Cloning it is cheap, and holding it does not keep the session alive.
 ///
 /// Messages go to the client's listen stream. While that is attached, sending waits for a slow reader.
-/// While it is not, they queue, and past [`Limits::queue_bytes`](crate::Limits::queue_bytes) the oldest
+/// While it is not, they queue, and past `limits.queue_bytes` the oldest
 /// become a reported gap.
 #[derive(Clone)]
-pub struct Session {
+pub struct Session<H> {
     id: SessionId,
-    channel: Channel,
+    channel: Channel<H>,
 }
 
-impl Session {
-    pub(super) fn new(server: Server, id: SessionId) -> Self {
-        Self {
-            id,
-            channel: Channel {
-                shard: server.shard_of(id),
-                server,
-                sender: Sender::Session(id),
-            },
-        }
+impl<H: Host> Session<H> {
+    /// A handle to a session of `host`'s endpoint.
+    pub fn new(host: H, id: SessionId) -> Self {
+        let channel = Channel::new(host, Sender::Session(id));
+        Self { id, channel }
     }
 
     /// The session's ID.
@@ -41,8 +35,8 @@ impl Session {
 
     /// What its handshake settled; `None` once it has ended.
     pub fn info(&self) -> Option<Arc<SessionInfo>> {
-        self.channel
-            .with_shard(|shard| shard.endpoint.session(self.id).cloned())
+        let host = self.channel.host();
+        host.inspect(|endpoint, _| endpoint.session(self.id).cloned())
     }
 
     /// Sends a log message, if the client wants this level.
@@ -66,35 +60,24 @@ impl Session {
 
     /// The value that was attached with [`Self::set_value`]; empty if there is none.
     pub fn value(&self) -> Vec<u8> {
-        self.channel.with_shard(|shard| {
-            shard
-                .endpoint
-                .session_value(self.id)
-                .unwrap_or_default()
-                .to_vec()
-        })
+        let host = self.channel.host();
+        host.inspect(|endpoint, _| endpoint.session_value(self.id).unwrap_or_default().to_vec())
     }
 
-    /// Attaches a small value, which lives and ends with the session.
+    /// Attaches a small value, which is stored with the session and ends with it.
     pub fn set_value(&self, value: &[u8]) -> Result<(), SendError> {
-        self.channel.with_shard(|shard| {
-            shard
-                .endpoint
-                .set_session_value(clock::now(), self.id, value)
-        })
+        let host = self.channel.host();
+        host.change(|endpoint, _| endpoint.set_session_value(host.now(), self.id, value))
     }
 
     /// Ends the session. Its running calls are cancelled, and its client gets 404 from now on.
     pub fn close(&self) {
-        self.channel.with_shard(|shard| {
-            shard
-                .endpoint
-                .end_session(clock::now(), self.id, EndReason::Closed)
-        });
+        let host = self.channel.host();
+        host.change(|endpoint, _| endpoint.end_session(host.now(), self.id, EndReason::Closed));
     }
 }
 
-impl std::fmt::Debug for Session {
+impl<H> std::fmt::Debug for Session<H> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_tuple("Session").field(&self.id).finish()
     }
