@@ -28,7 +28,8 @@ pub trait Runtime: Clone + Send + Sync + 'static {
     /// Finishes at `deadline`.
     fn sleep_until(&self, deadline: Instant) -> Self::Sleep;
 
-    /// Resolves `host` and connects to it, with Nagle's algorithm off and [`keep_alive`] on.
+    /// Connects to `host`, an IP address, with Nagle's algorithm off and [`keep_alive`] on. It must not block
+    /// its thread, since the client races several addresses.
     fn connect(
         &self,
         host: &str,

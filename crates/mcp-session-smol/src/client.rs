@@ -14,21 +14,24 @@
 
 #[doc(inline)]
 pub use mcp_session_driver::client::prelude::*;
+use mcp_session_driver::runtime::Socket;
 
 /// A connection to one server, on smol's global executor unless it is made with `connect_on`.
 pub type Client = mcp_session_driver::client::Client<crate::Smol>;
 /// A call in flight.
 pub type Call = mcp_session_driver::client::Call<crate::Smol>;
 
+/// Makes a stream fit for [`Connector::dial`].
+pub fn socket(
+    stream: impl smol::io::AsyncRead + smol::io::AsyncWrite + Send + 'static,
+) -> impl Socket {
+    crate::pipe::Stream(Box::pin(stream))
+}
+
 /// Speaks to a server over any byte stream, such as a Unix socket, one message to a line.
 pub async fn connect_pipe(
     stream: impl smol::io::AsyncRead + smol::io::AsyncWrite + Send + 'static,
     options: Options,
 ) -> Result<Client, Error> {
-    Client::connect_pipe_on(
-        crate::Smol::default(),
-        crate::pipe::Stream(Box::pin(stream)),
-        options,
-    )
-    .await
+    Client::connect_pipe_on(crate::Smol::default(), socket(stream), options).await
 }

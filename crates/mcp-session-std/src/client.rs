@@ -17,7 +17,7 @@ use std::process::Command;
 use mcp_session_driver::client as driver;
 #[doc(inline)]
 pub use mcp_session_driver::client::prelude::*;
-use mcp_session_driver::runtime::Blocking;
+use mcp_session_driver::runtime::{Blocking, Socket};
 use serde::Serialize;
 
 use crate::threads::block_on_and_help;
@@ -30,14 +30,22 @@ pub fn blocking<In, Out>(callback: impl Fn(In) -> Out) -> impl Fn(In) -> Ready<O
     move |input| ready(callback(input))
 }
 
+/// Makes the two halves of a stream fit for [`Connector::dial`]. Each gets a thread.
+pub fn socket<R, W>(reader: R, writer: W) -> std::io::Result<impl Socket>
+where
+    R: Read + Send + 'static,
+    W: Write + Send + 'static,
+{
+    Blocking::new(reader, writer)
+}
+
 /// Speaks to a server over any byte stream, one message to a line. Closing the client drops `writer`.
 pub fn connect_pipe(
     reader: impl Read + Send + 'static,
     writer: impl Write + Send + 'static,
     options: Options,
 ) -> Result<Client, Error> {
-    let socket =
-        Blocking::new(reader, writer).map_err(|error| Error::Unreachable(error.to_string()))?;
+    let socket = socket(reader, writer).map_err(|error| Error::Unreachable(error.to_string()))?;
     block_on(driver::Client::connect_pipe_on(Threads, socket, options)).map(Client)
 }
 

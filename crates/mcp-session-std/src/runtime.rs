@@ -1,7 +1,8 @@
 //! Threads and blocking sockets, as the driver needs them.
 
+use std::future::poll_fn;
 use std::io::{self, ErrorKind, Read, Write};
-use std::net::{Shutdown, SocketAddr, TcpStream};
+use std::net::{Shutdown, SocketAddr, TcpStream, ToSocketAddrs};
 use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
@@ -36,7 +37,8 @@ impl runtime::Runtime for Threads {
     }
 
     async fn connect(&self, host: &str, port: u16) -> io::Result<Socket> {
-        let stream = threads::may_block(|| TcpStream::connect((host, port)))?;
+        let address = threads::may_block(|| (host, port).to_socket_addrs())?.next();
+        let stream = connect(address.ok_or(ErrorKind::NotFound)?).await?;
         runtime::keep_alive(&stream)?;
         Socket::new(stream)
     }
@@ -44,6 +46,23 @@ impl runtime::Runtime for Threads {
     fn run_application<T>(poll: impl FnOnce() -> T) -> T {
         threads::may_block(poll)
     }
+}
+
+/// Connects without blocking, so that attempts can be raced and given up.
+async fn connect(address: SocketAddr) -> io::Result<TcpStream> {
+    let mut stream = Watched::new(mio::net::TcpStream::connect(address)?);
+    poll_fn(|cx| {
+        stream.watch(cx, Interest::WRITABLE)?;
+        // A socket has a peer once it is connected, and an error once that has failed.
+        match stream.source.take_error()? {
+            Some(error) => Poll::Ready(Err(error)),
+            None if stream.source.peer_addr().is_ok() => Poll::Ready(Ok(())),
+            None => Poll::Pending,
+        }
+    })
+    .await?;
+    stream.unwatch();
+    Ok(socket2::SockRef::from(&stream.source).try_clone()?.into())
 }
 
 /// A blocking TCP connection.

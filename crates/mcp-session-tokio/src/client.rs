@@ -15,6 +15,7 @@
 use mcp_session_driver::client;
 #[doc(inline)]
 pub use mcp_session_driver::client::prelude::*;
+use mcp_session_driver::runtime::Socket;
 
 use crate::Tokio;
 
@@ -30,15 +31,17 @@ impl Default for Tokio {
     }
 }
 
+/// Makes a stream fit for [`Connector::dial`].
+pub fn socket(
+    stream: impl tokio::io::AsyncRead + tokio::io::AsyncWrite + Send + 'static,
+) -> impl Socket {
+    crate::pipe::Stream(Box::pin(stream))
+}
+
 /// Speaks to a server over any byte stream, such as a Unix socket, one message to a line.
 pub async fn connect_pipe(
     stream: impl tokio::io::AsyncRead + tokio::io::AsyncWrite + Send + 'static,
     options: Options,
 ) -> Result<Client, Error> {
-    Client::connect_pipe_on(
-        Tokio::current(),
-        crate::pipe::Stream(Box::pin(stream)),
-        options,
-    )
-    .await
+    Client::connect_pipe_on(Tokio::current(), socket(stream), options).await
 }

@@ -1,6 +1,8 @@
 //! The client against the demo server, over sockets, on each runtime.
 
 mod blocking;
+mod children;
+mod connecting;
 mod cuts;
 mod pipes;
 mod proxy;

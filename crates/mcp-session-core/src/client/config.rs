@@ -38,6 +38,8 @@ pub struct Config {
     pub headers: Vec<(String, String)>,
     /// Whether the host answers [`Output::TokenNeeded`](super::Output::TokenNeeded).
     pub asks_for_tokens: bool,
+    /// How many new tokens one request may ask for, each after a refusal: 1.
+    pub token_retries: u32,
     /// Whether to open a session's stream for messages that belong to no call. On by default.
     pub listen: bool,
     /// How long a call may go without progress: 60 s.
@@ -77,6 +79,7 @@ impl Default for Config {
             log_level: None,
             headers: Vec::new(),
             asks_for_tokens: false,
+            token_retries: 1,
             listen: true,
             call_timeout: Duration::from_secs(60),
             max_call_time: Duration::from_secs(3600),

@@ -3,7 +3,10 @@
 use std::fmt;
 use std::time::Duration;
 
-use crate::{Excerpt, RpcError};
+use ureq_proto::http::Response;
+
+use super::TokenError;
+use crate::{Excerpt, RpcError, Time};
 
 /// Why a call, or connecting, failed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -36,6 +39,9 @@ pub enum Error {
     /// The server asked for input, and the application's callback failed.
     #[error("the input that the server asked for was not given: {0}")]
     Input(RpcError),
+    /// The token provider failed, so the request was not sent, or not sent again after a refusal.
+    #[error("cannot get a token: {0}")]
+    Token(TokenError),
     /// No way of opening worked.
     #[error("found no MCP server there{}", .0.iter().map(|attempt| format!("; {attempt}")).collect::<String>())]
     Handshake(Vec<Attempt>),
@@ -49,7 +55,7 @@ impl Error {
     /// safe to run twice.
     pub fn may_have_run(&self) -> bool {
         match self {
-            Self::Unreachable(_) | Self::Handshake(_) | Self::Invalid(_) => false,
+            Self::Unreachable(_) | Self::Token(_) | Self::Handshake(_) | Self::Invalid(_) => false,
             Self::Rpc(error) => !matches!(
                 error.code,
                 RpcError::PARSE_ERROR
@@ -85,7 +91,7 @@ impl Error {
 
     /// Whether the refusal is about who asks or how often, and so says nothing of the request itself.
     pub(super) fn is_about_access(&self) -> bool {
-        matches!(self.status(), Some(401 | 403 | 429))
+        matches!(self, Self::Token(_)) || matches!(self.status(), Some(401 | 403 | 407 | 429))
     }
 }
 
@@ -109,7 +115,27 @@ pub struct HttpError {
 
 impl HttpError {
     /// For a host that makes a request of its own, such as a WebSocket's upgrade.
-    pub fn new(status: u16, challenge: Option<String>, body: &str) -> Self {
+    pub fn of(response: &Response<Vec<u8>>, now: Time) -> Self {
+        super::http::fields::refusal(response, now)
+            .with_body(&String::from_utf8_lossy(response.body()))
+    }
+
+    /// Whether another token may help: after a 401, or the 403 that starts step-up authorization.
+    pub fn wants_new_token(&self) -> bool {
+        let challenge = self.challenge.as_deref().unwrap_or_default();
+        self.status == 401 || self.status == 403 && challenge.contains("insufficient_scope")
+    }
+
+    /// How long to wait, if this is a 503 that says when the server will be back.
+    pub fn unavailable_for(&self) -> Option<Duration> {
+        if self.status == 503 {
+            self.retry_after
+        } else {
+            None
+        }
+    }
+
+    pub(super) fn new(status: u16, challenge: Option<String>, body: &str) -> Self {
         Self {
             status,
             challenge,

@@ -37,15 +37,17 @@ mod pipe;
 mod protocol;
 mod request;
 mod timing;
+mod token;
 
 pub use config::{Config, Revision};
 pub use error::{Attempt, Error, HttpError};
-pub use http::{Client, ConnectionId, Io, Origin};
+pub use http::{Client, ConnectionId, Forwarding, Io, Origin};
 pub use message::{Notification, Progress, Reply, ServerInfo, ServerRequest};
 pub use output::{CallId, Event, Output, RequestId};
 pub use pipe::PipeClient;
 pub use protocol::Unread;
 pub use request::{Request, Subscription};
+pub use token::{Token, TokenError, TokenRequest};
 
 /// The `User-Agent` of every request, unless [`Config::headers`] has another.
 pub const USER_AGENT: &str = concat!("mcp-session/", env!("CARGO_PKG_VERSION"));

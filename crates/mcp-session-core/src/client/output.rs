@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Error, Notification, Progress, Reply, ServerRequest};
+use super::{Error, Notification, Progress, Reply, ServerRequest, TokenRequest};
 
 /// Names a call, also across [`save`](super::Client::save) and [`restore`](super::Client::restore).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -27,10 +27,7 @@ pub enum Output {
     RequestWithdrawn(RequestId),
     /// Requests wait for [`Client::set_token`](super::Client::set_token): at the start, after a 401, and after
     /// a 403 for `insufficient_scope`.
-    TokenNeeded {
-        /// The refusal's `WWW-Authenticate` header.
-        challenge: Option<String>,
-    },
+    TokenNeeded(TokenRequest),
     /// Something for the application to know.
     Event(Event),
     /// The last output. It holds the reason if the first handshake failed.

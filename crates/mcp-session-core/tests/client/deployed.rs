@@ -230,7 +230,8 @@ fn a_cookie_is_removed_by_any_past_date_unless_max_age_says_otherwise() {
 #[test]
 fn a_403_asks_for_a_token_only_if_it_wants_more_scope() {
     let mut wire = Wire::new(config(|it| it.asks_for_tokens = true));
-    wire.client.set_token(Some("narrow"), wire.now).unwrap();
+    wire.client
+        .set_token(Ok(Some(Token::new("narrow"))), wire.now);
     wire.refuse_next(400);
     wire.initialize("s1");
     let (call, post) = wire.call();
@@ -246,9 +247,13 @@ fn a_403_asks_for_a_token_only_if_it_wants_more_scope() {
     );
     assert!(matches!(
         wire.outputs.last(),
-        Some(Output::TokenNeeded { challenge: Some(_) })
+        Some(Output::TokenNeeded(TokenRequest {
+            challenge: Some(_),
+            ..
+        }))
     ));
-    wire.client.set_token(Some("wide"), wire.now).unwrap();
+    wire.client
+        .set_token(Ok(Some(Token::new("wide"))), wire.now);
     assert_eq!(
         wire.expect("tools/call").header("authorization"),
         Some("Bearer wide")

@@ -92,7 +92,7 @@ fn every_call_ends_once_and_is_sent_again_only_after_a_refusal() {
                 (4, _) if !calls.is_empty() => {
                     wire.client.cancel(calls[dice.roll(calls.len())], wire.now)
                 }
-                (5, _) => wire.client.set_token(Some("t"), wire.now).unwrap(),
+                (5, _) => wire.client.set_token(Ok(Some(Token::new("t"))), wire.now),
                 (6, _) => wire.refuses = dice.roll(6) == 0,
                 (7, _) => calls.push(wire.client.subscribe(
                     Subscription {

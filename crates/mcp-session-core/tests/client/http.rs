@@ -200,7 +200,7 @@ fn an_idle_connection_is_dropped_before_common_servers_drop_it() {
 fn a_401_asks_once_for_a_token_and_each_refused_request_is_sent_once_more() {
     let mut wire = Wire::new(config(|it| it.asks_for_tokens = true));
     (0..4).for_each(|_| wire.expect_silence());
-    wire.client.set_token(Some("old"), wire.now).unwrap();
+    wire.client.set_token(Ok(Some(Token::new("old"))), wire.now);
     assert_eq!(
         wire.refuse_next(400).header("authorization"),
         Some("Bearer old")
@@ -211,8 +211,8 @@ fn a_401_asks_once_for_a_token_and_each_refused_request_is_sent_once_more() {
         wire.reply(post, 401, "WWW-Authenticate: Bearer error=\"x\"\r\n", "")
     });
     let asked = wire.outputs.iter().filter_map(|it| {
-        if let Output::TokenNeeded { challenge } = it {
-            Some(challenge.as_deref())
+        if let Output::TokenNeeded(request) = it {
+            Some(request.challenge.as_deref())
         } else {
             None
         }
@@ -221,7 +221,7 @@ fn a_401_asks_once_for_a_token_and_each_refused_request_is_sent_once_more() {
         asked.collect::<Vec<_>>(),
         [None, Some("Bearer error=\"x\"")]
     );
-    wire.client.set_token(Some("new"), wire.now).unwrap();
+    wire.client.set_token(Ok(Some(Token::new("new"))), wire.now);
     let again = wire.next();
     assert_eq!(again.header("authorization"), Some("Bearer new"));
     wire.answer(&again, json!({}));
@@ -230,5 +230,28 @@ fn a_401_asks_once_for_a_token_and_each_refused_request_is_sent_once_more() {
         (wire.outcome(calls[0].0), wire.error(calls[1].0).status()),
         (Some(Ok(json!({}))), Some(401))
     );
-    assert!(wire.client.set_token(Some("a\r\nX: 1"), wire.now).is_err());
+}
+
+#[test]
+fn a_token_is_renewed_on_time_and_a_failure_ends_only_the_calls_that_wait() {
+    let mut wire = Wire::new(config(|it| it.asks_for_tokens = true));
+    let token = Token::new("brief").renew_after(ms(1000));
+    wire.client.set_token(Ok(Some(token)), wire.now);
+    wire.refuse_next(400);
+    wire.initialize("s1");
+    wire.wait(ms(2000));
+    for outcome in [
+        Err(TokenError::new("denied")),
+        Ok(Some(Token::new("a\r\nX: 1"))),
+    ] {
+        let call = wire.start();
+        wire.expect_silence();
+        assert!(matches!(wire.outputs.last(), Some(Output::TokenNeeded(_))));
+        wire.client.set_token(outcome, wire.now);
+        let error = wire.error(call);
+        assert!(matches!(error, Error::Token(_)) && !error.may_have_run());
+    }
+    wire.start();
+    wire.client.set_token(Ok(Some(Token::new("new"))), wire.now);
+    assert_eq!(wire.next().header("authorization"), Some("Bearer new"));
 }

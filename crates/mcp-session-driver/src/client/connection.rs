@@ -7,6 +7,7 @@ use std::task::{Context, Poll, ready};
 
 use mcp_session_core::client::ConnectionId;
 
+use super::net::Connection;
 use super::state::{Shared, register};
 use super::tasks::unless;
 use crate::runtime::{Runtime, Socket};
@@ -43,32 +44,25 @@ async fn connect_and_pump<R: Runtime>(shared: &Arc<Shared<R>>, id: ConnectionId)
     let Some(origin) = &shared.origin else {
         return Ok(());
     };
-    let Some(socket) = unless(
-        is_unwanted,
-        shared.runtime.connect(&origin.host, origin.port),
-    )
-    .await
-    .transpose()?
-    else {
-        return Ok(());
-    };
-    #[cfg(feature = "tls")]
-    if origin.tls {
-        let handshake = super::tls::connect(socket, &origin.host, shared.options.tls.clone());
-        let Some(socket) = unless(is_unwanted, handshake).await.transpose()? else {
-            return Ok(());
-        };
-        return pump(shared, id, socket).await;
+    let connector = shared.options.timed_connector();
+    let connecting = connector.connect(&shared.runtime, origin);
+    match unless(is_unwanted, connecting).await {
+        Some(connection) => pump(shared, id, connection.map_err(io::Error::other)?).await,
+        None => Ok(()),
     }
-    pump(shared, id, socket).await
 }
 
 async fn pump<R: Runtime>(
     shared: &Arc<Shared<R>>,
     id: ConnectionId,
-    mut socket: impl Socket,
+    mut socket: Connection,
 ) -> io::Result<()> {
-    shared.with(|state, now| state.core.http().map(|core| core.handle_connected(id, now)));
+    shared.with(|state, now| {
+        if let Some(core) = state.core.http() {
+            core.set_forwarding(socket.forwarding().cloned());
+            core.handle_connected(id, now);
+        }
+    });
     let (mut incoming, mut received) = (vec![0; READ_BYTES], 0);
     let (mut outgoing, mut written) = (Vec::new(), 0);
     poll_fn(|cx| {
@@ -109,6 +103,8 @@ async fn pump<R: Runtime>(
                 if has_more {
                     continue;
                 }
+                // A failure here shows in the read too.
+                let _ = socket.poll_flush(cx);
             }
             received = match (is_paused, expects_data && outgoing.is_empty()) {
                 (true, _) => return Poll::Pending,

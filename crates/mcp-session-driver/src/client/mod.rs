@@ -2,12 +2,12 @@
 
 mod call;
 mod connection;
+pub mod net;
 mod options;
 mod pipe;
 mod state;
 mod tasks;
-#[cfg(feature = "tls")]
-mod tls;
+mod token;
 mod transport;
 
 use std::future::poll_fn;
@@ -28,14 +28,16 @@ use crate::runtime::Runtime;
 pub mod prelude {
     pub use mcp_session_core::client::{
         Attempt, CallId, Config, Error, Event, HttpError, Notification, Progress, Reply, Request,
-        Revision, ServerInfo, ServerRequest, Subscription,
+        Revision, ServerInfo, ServerRequest, Subscription, Token, TokenError, TokenRequest,
     };
     pub use mcp_session_core::{Dialect, Json, LogLevel, RpcError, Version};
     #[cfg(feature = "tls")]
     pub use rustls;
     pub use serde_json::{Value, json};
 
+    pub use super::net::{ConnectError, Connector, Origin, Proxy};
     pub use super::options::Options;
+    pub use super::token::TokenOutcome;
 }
 
 /// A connection to one server. Clones share it, and calls may run at the same time.
@@ -80,7 +82,7 @@ impl<R: Runtime> Client<R> {
                 .any(|known| known.eq_ignore_ascii_case(scheme))
         {
             #[cfg(feature = "websocket")]
-            return Box::pin(pipe::websocket::connect(runtime, url.trim(), options)).await;
+            return Box::pin(Self::connect_websocket(runtime, url, options)).await;
             #[cfg(not(feature = "websocket"))]
             return Err(Error::Invalid(
                 "a ws or wss URL needs the cargo feature `websocket`".into(),
@@ -261,6 +263,14 @@ impl<R: Runtime> Client<R> {
         })
         .await;
     }
+}
+
+fn check_tls(origin: &Origin) -> Result<(), Error> {
+    if origin.tls && !cfg!(feature = "tls") {
+        let fault = "an https or wss URL needs the cargo feature `tls`";
+        return Err(Error::Invalid(fault.into()));
+    }
+    Ok(())
 }
 
 impl<R: Runtime> Clone for Client<R> {

@@ -6,7 +6,10 @@ use serde::Serialize;
 use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Value, json};
 
-use super::prelude::{Config, Revision, RpcError, ServerRequest};
+use super::prelude::{
+    Config, Connector, Proxy, Revision, RpcError, ServerRequest, Token, TokenError, TokenOutcome,
+    TokenRequest,
+};
 use crate::runtime::BoxFuture;
 
 type Callback<In, Out> = Arc<dyn Fn(In) -> BoxFuture<Out> + Send + Sync>;
@@ -31,9 +34,8 @@ pub struct Options {
     pub(super) config: Config,
     pub(super) event_backlog: usize,
     pub(super) on_request: Option<Callback<ServerRequest, Result<Box<RawValue>, RpcError>>>,
-    pub(super) token_provider: Option<Callback<Option<String>, Option<String>>>,
-    #[cfg(feature = "tls")]
-    pub(super) tls: Option<Arc<rustls::ClientConfig>>,
+    pub(super) token_provider: Option<Callback<TokenRequest, Result<Option<Token>, TokenError>>>,
+    pub(super) connector: Connector,
 }
 
 impl Default for Options {
@@ -43,8 +45,7 @@ impl Default for Options {
             event_backlog: 16 << 20,
             on_request: None,
             token_provider: None,
-            #[cfg(feature = "tls")]
-            tls: None,
+            connector: Connector::new(),
         }
     }
 }
@@ -105,27 +106,58 @@ impl Options {
 
     /// Gets a bearer token before the first request, and again after a 401 or a 403 for `insufficient_scope`,
     /// then with its `WWW-Authenticate` challenge. Requests wait meanwhile, and each refused one is sent once more.
+    ///
+    /// `provide` gives an `Option<String>`, or a `Result` as [`TokenOutcome`] lists them. Its error ends the
+    /// calls that wait, as `Error::Token`.
     pub fn token_provider<F>(
-        mut self,
+        self,
         provide: impl FnOnce(Option<String>) -> F + Clone + Send + Sync + 'static,
     ) -> Self
     where
-        F: Future<Output = Option<String>> + Send + 'static,
+        F: Future<Output: TokenOutcome> + Send + 'static,
+    {
+        self.on_token_request(move |request| provide(request.challenge))
+    }
+
+    /// Like [`Self::token_provider`], for a provider that tells a first refusal from a second. See also
+    /// [`Config::token_retries`].
+    pub fn on_token_request<F>(
+        mut self,
+        provide: impl FnOnce(TokenRequest) -> F + Clone + Send + Sync + 'static,
+    ) -> Self
+    where
+        F: Future<Output: TokenOutcome> + Send + 'static,
     {
         self.config.asks_for_tokens = true;
-        self.token_provider = Some(Arc::new(move |challenge| {
-            Box::pin(provide.clone()(challenge))
+        self.token_provider = Some(Arc::new(move |request| {
+            let outcome = provide.clone()(request);
+            Box::pin(async { outcome.await.into_token() })
         }));
+        self
+    }
+
+    /// Replaces the way in which connections are opened, and with it any earlier proxy and TLS settings.
+    pub fn connector(mut self, connector: Connector) -> Self {
+        self.connector = connector;
+        self
+    }
+
+    /// Chooses the proxy. By default the environment does: see [`Proxy::from_env`].
+    pub fn proxy(mut self, proxy: Proxy) -> Self {
+        self.connector = self.connector.proxy(proxy);
         self
     }
 
     /// Replaces the default TLS settings, which trust the system's certificate authorities.
     #[cfg(feature = "tls")]
-    pub fn tls(self, config: Arc<rustls::ClientConfig>) -> Self {
-        Self {
-            tls: Some(config),
-            ..self
-        }
+    pub fn tls(mut self, config: Arc<rustls::ClientConfig>) -> Self {
+        self.connector = self.connector.tls(config);
+        self
+    }
+
+    /// The connector, with the time-out that the [`Config`] sets.
+    pub(super) fn timed_connector(&self) -> Connector {
+        self.connector.clone().timeout(self.config.connect_timeout)
     }
 }
 

@@ -9,7 +9,7 @@ use mcp_session_core::client::{ConnectionId, Io, Origin, Output, RequestId, Unre
 use slotmap::SecondaryMap;
 use smallvec::SmallVec;
 
-use super::prelude::{CallId, Error, Event, Options, Progress, Reply, ServerRequest};
+use super::prelude::{CallId, Error, Event, Options, Progress, Reply, ServerRequest, TokenRequest};
 use super::transport::{Transport, pipe_id};
 use super::{connection, tasks};
 use crate::clock;
@@ -77,7 +77,7 @@ enum Effect {
     Wake(Waker),
     Connect(ConnectionId),
     Answer(RequestId, ServerRequest),
-    FetchToken(Option<String>),
+    FetchToken(TokenRequest),
 }
 
 pub(super) fn register(slot: &mut Option<Waker>, cx: &Context<'_>) {
@@ -97,10 +97,8 @@ impl<R: Runtime> Shared<R> {
         calls: &[CallId],
     ) -> Result<Arc<Self>, Error> {
         let origin = core.http().map(|core| core.origin().clone());
-        if origin.as_ref().is_some_and(|origin| origin.tls) && !cfg!(feature = "tls") {
-            return Err(Error::Invalid(
-                "an https URL needs the cargo feature `tls`".into(),
-            ));
+        if let Some(origin) = &origin {
+            super::check_tls(origin)?;
         }
         let state = Mutex::new(State {
             core,
@@ -230,7 +228,7 @@ impl State {
             Output::RequestWithdrawn(id) => self
                 .due
                 .extend(self.answering.remove(&id).flatten().map(Effect::Wake)),
-            Output::TokenNeeded { challenge } => self.due.push(Effect::FetchToken(challenge)),
+            Output::TokenNeeded(request) => self.due.push(Effect::FetchToken(request)),
             Output::Event(event) => {
                 match &event {
                     Event::Notification(_) => {}

@@ -6,9 +6,10 @@ use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
-use mcp_session_core::client::{RequestId, ServerRequest};
+use mcp_session_core::client::{RequestId, ServerRequest, Token, TokenError, TokenRequest};
 use mcp_session_core::{Json, RpcError, Time};
 
+use super::options::Options;
 use super::state::{Shared, register};
 use crate::clock;
 use crate::runtime::Runtime;
@@ -81,19 +82,27 @@ pub(super) async fn answer<R: Runtime>(
     });
 }
 
-pub(super) async fn fetch_token<R: Runtime>(shared: Arc<Shared<R>>, challenge: Option<String>) {
+pub(super) async fn fetch_token<R: Runtime>(shared: Arc<Shared<R>>, request: TokenRequest) {
     let has_ended = |cx: &Context<'_>| {
         let mut state = shared.lock();
         state.ending.is_some() || state.watch::<()>(cx).is_ready()
     };
-    let work =
-        application::<R, _>(async { shared.options.token_provider.as_ref()?(challenge).await });
-    let token = unless(has_ended, work).await.flatten().flatten();
-    if let Some(error) =
-        shared.with(|state, now| state.core.http()?.set_token(token.as_deref(), now).err())
-    {
-        tracing::warn!(%error, "the token provider's token is not used");
+    let work = provide_token::<R>(&shared.options, request);
+    if let Some(token) = unless(has_ended, work).await {
+        shared.with(|state, now| state.core.http().map(|core| core.set_token(token, now)));
     }
+}
+
+/// Asks the token provider, if there is one.
+pub(super) async fn provide_token<R: Runtime>(
+    options: &Options,
+    request: TokenRequest,
+) -> Result<Option<Token>, TokenError> {
+    let Some(provide) = &options.token_provider else {
+        return Ok(None);
+    };
+    let outcome = application::<R, _>(async { provide(request).await }).await;
+    outcome.unwrap_or_else(|| Err(TokenError::new("the token provider panicked")))
 }
 
 /// Runs application code, which may block where the runtime allows that. `None` if it panics.

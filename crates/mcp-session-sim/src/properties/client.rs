@@ -2,7 +2,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use mcp_session_core::client::{
-    CallId, Client, Config, ConnectionId, Event, Io, Output, Request, Revision, Subscription,
+    CallId, Client, Config, ConnectionId, Event, Io, Output, Request, Revision, Subscription, Token,
 };
 use mcp_session_core::jsonrpc::{Kind, Payload};
 use mcp_session_core::{Json, Time, Version};
@@ -77,7 +77,9 @@ impl Bench {
                 assert!(self.calls.contains(&call), "progress after an outcome")
             }
             Output::Request(id, _) => _ = self.client.respond(id, Ok(Json::EMPTY_OBJECT), self.now),
-            Output::TokenNeeded { .. } => self.client.set_token(Some("token"), self.now).unwrap(),
+            Output::TokenNeeded(_) => self
+                .client
+                .set_token(Ok(Some(Token::new("token"))), self.now),
             _ => {}
         }
         self.outputs.push(output);

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use ureq_proto::http::{HeaderMap, HeaderName, HeaderValue, header};
 
 use super::fields;
-use crate::client::Error;
+use crate::client::{Error, Forwarding, Token, TokenError};
 use crate::{Excerpt, Time};
 
 const MAX_COOKIES: usize = 32;
@@ -32,6 +32,9 @@ pub(super) struct Credentials {
     /// Counts tokens, so that a 401 can be matched with the one that earned it.
     pub(super) token_number: u32,
     pub(super) awaits_token: bool,
+    /// From when on a request asks for a new token first.
+    pub(super) renew_at: Option<Time>,
+    pub(super) forwarding: Option<Forwarding>,
 }
 
 impl Credentials {
@@ -62,14 +65,20 @@ impl Credentials {
             cookies: BTreeMap::new(),
             token_number: 0,
             awaits_token: false,
+            renew_at: None,
+            forwarding: None,
         })
     }
 
-    pub(super) fn set_token(&mut self, token: &str) -> Result<(), Error> {
-        let value = HeaderValue::try_from(format!("Bearer {}", token.trim())).map_err(|_| {
-            Error::Invalid("the token has characters that a header cannot hold".into())
-        })?;
+    pub(super) fn set_token(&mut self, token: Option<Token>, now: Time) -> Result<(), TokenError> {
+        let Some(token) = token else {
+            self.renew_at = None;
+            return Ok(());
+        };
+        let value = HeaderValue::try_from(token.authorization())
+            .map_err(|_| TokenError::new("it has characters that a header cannot hold"))?;
         self.headers.insert(header::AUTHORIZATION, value);
+        self.renew_at = token.lifetime().map(|lifetime| now + lifetime);
         Ok(())
     }
 
@@ -77,6 +86,11 @@ impl Credentials {
         let mut headers = HeaderMap::with_capacity(self.headers.len() + 10);
         for (name, value) in &self.headers {
             headers.append(name, value.clone());
+        }
+        if let Some(proxy) = &self.forwarding
+            && let Some(Ok(value)) = proxy.authorization.as_ref().map(HeaderValue::try_from)
+        {
+            headers.insert(header::PROXY_AUTHORIZATION, value);
         }
         if !self.cookies.is_empty() {
             let own = self

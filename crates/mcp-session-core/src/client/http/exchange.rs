@@ -63,7 +63,7 @@ pub(super) struct Exchange {
     /// Where the next request goes, and how many redirects led there.
     pub(super) redirect: Option<(Uri, u8)>,
     pub(super) token_number: u32,
-    pub(super) has_new_token: bool,
+    pub(super) token_refusals: u32,
 }
 
 impl Exchange {
@@ -87,7 +87,7 @@ impl Exchange {
             may_have_arrived: false,
             redirect: None,
             token_number: 0,
-            has_new_token: false,
+            token_refusals: 0,
         }
     }
 
@@ -150,6 +150,10 @@ impl Client {
 
     /// Starts the exchange's next request, unless it must be held.
     pub(super) fn launch(&mut self, serial: Serial) {
+        let is_due = |renew_at| renew_at < self.protocol.now;
+        if self.credentials.renew_at.is_some_and(is_due) && self.life == super::Life::Open {
+            self.ask_for_token(Default::default());
+        }
         let Some(exchange) = self.exchanges.get_mut(&serial) else {
             return;
         };
@@ -180,6 +184,16 @@ impl Client {
             .for_each(|serial| self.launch(serial));
     }
 
+    pub(super) fn fail_held(&mut self, error: &Error) {
+        let held = self
+            .exchanges
+            .iter()
+            .filter(|(_, it)| it.link == Link::Held);
+        for serial in held.map(|(serial, _)| *serial).collect::<Vec<_>>() {
+            self.recover(serial, Break::Bad(error.clone()));
+        }
+    }
+
     pub(super) fn transmit(&mut self, serial: Serial, id: ConnectionId) {
         let Some(exchange) = self.exchanges.get(&serial) else {
             return;
@@ -190,7 +204,7 @@ impl Client {
             .map_or(&[][..], |message| &message.body);
         match self
             .head(exchange)
-            .and_then(|head| framing::write(head, body).ok())
+            .and_then(|head| framing::write(head, body, self.credentials.forwarding.is_some()).ok())
         {
             Some((bytes, reader)) => {
                 self.pool.connections[id].reader = reader;

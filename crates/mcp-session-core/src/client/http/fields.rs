@@ -37,7 +37,7 @@ pub(super) fn idle_limit(headers: &HeaderMap) -> Option<Duration> {
 }
 
 /// A response that is not a success, still without its body.
-pub(super) fn refusal(head: &Response<()>, now: Time) -> HttpError {
+pub(in crate::client) fn refusal<B>(head: &Response<B>, now: Time) -> HttpError {
     let headers = head.headers();
     let challenges = headers
         .get_all(header::WWW_AUTHENTICATE)

@@ -33,6 +33,7 @@ pub(super) enum Piece {
 pub(super) fn write(
     head: Request<()>,
     body: &[u8],
+    absolute_form: bool,
 ) -> Result<(Vec<u8>, Reader), ureq_proto::Error> {
     let target = head
         .uri()
@@ -42,8 +43,8 @@ pub(super) fn write(
     let derived = head
         .uri()
         .authority()
-        .map_or(0, |authority| authority.as_str().len() * 3)
-        + 96;
+        .map_or(0, |authority| authority.as_str().len() * 4)
+        + 112;
     let headers: usize = head
         .headers()
         .iter()
@@ -51,7 +52,9 @@ pub(super) fn write(
         .sum();
     let mut bytes = Vec::with_capacity(target + derived + headers + body.len());
     bytes.resize(target + derived + headers, 0);
-    let mut call = Call::new(head)?.proceed();
+    let mut call = Call::new(head)?;
+    call.absolute_form(absolute_form);
+    let mut call = call.proceed();
     let written = call.write(&mut bytes)?;
     bytes.truncate(written);
     bytes.extend_from_slice(body);

@@ -3,7 +3,7 @@
 mod connection;
 mod credentials;
 mod exchange;
-mod fields;
+pub(super) mod fields;
 mod framing;
 mod pool;
 mod recovery;
@@ -21,10 +21,13 @@ use self::exchange::{Exchange, Link};
 use self::pool::Pool;
 pub use self::pool::{ConnectionId, Io};
 use self::session::{Life, Route};
-pub use self::url::Origin;
+pub use self::url::{Forwarding, Origin};
 use super::protocol::{Protocol, Serial};
 use super::timing::Alarm;
-use super::{CallId, Config, Error, Output, Request, RequestId, ServerInfo, Subscription};
+use super::{
+    CallId, Config, Error, Output, Request, RequestId, ServerInfo, Subscription, Token, TokenError,
+    TokenRequest,
+};
 use crate::{Json, RpcError, Seed, Time};
 
 /// A client of one server, over HTTP.
@@ -73,7 +76,7 @@ impl Client {
             scratch: Vec::new(),
         };
         if client.protocol.config.asks_for_tokens {
-            client.ask_for_token(None);
+            client.ask_for_token(TokenRequest::default());
         }
         Ok(client)
     }
@@ -132,18 +135,28 @@ impl Client {
         self.act(now, |client| client.protocol.respond(request, answer))
     }
 
-    /// Sets the bearer token, and releases the requests that wait for one. With `None`, or an unusable
-    /// token, they go on with what they had.
-    pub fn set_token(&mut self, token: Option<&str>, now: Time) -> Result<(), Error> {
-        let set = token.map_or(Ok(()), |token| self.credentials.set_token(token));
+    /// Answers [`Output::TokenNeeded`], or replaces the token unasked.
+    ///
+    /// With `Ok(None)`, the requests that wait go on with the token that they had. With an error, or a token
+    /// that no header can hold, they fail with [`Error::Token`].
+    pub fn set_token(&mut self, token: Result<Option<Token>, TokenError>, now: Time) {
+        let outcome = token.and_then(|token| self.credentials.set_token(token, now));
         self.credentials.token_number = self.credentials.token_number.wrapping_add(1);
         self.act(now, |client| {
-            if std::mem::take(&mut client.credentials.awaits_token) {
-                client.protocol.restart_handshake_clock();
-                client.release_held();
+            if !std::mem::take(&mut client.credentials.awaits_token) {
+                return;
+            }
+            client.protocol.restart_handshake_clock();
+            match outcome {
+                Ok(()) => client.release_held(),
+                Err(error) => client.fail_held(&Error::Token(error)),
             }
         });
-        set
+    }
+
+    /// Says that connections go to a proxy that forwards requests, and not to the server.
+    pub fn set_forwarding(&mut self, forwarding: Option<Forwarding>) {
+        self.credentials.forwarding = forwarding;
     }
 
     /// Says that the host has stopped reading a connection, because the application is behind, or has

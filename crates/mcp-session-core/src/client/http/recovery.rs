@@ -8,7 +8,7 @@ use super::response::Reading;
 use super::session::{Life, Route};
 use crate::client::protocol::{Class, Serial};
 use crate::client::timing::{Backoff, FIRST_DELAY, STEADY};
-use crate::client::{Error, HttpError, Output};
+use crate::client::{Error, HttpError, Output, TokenRequest};
 use crate::{Dialect, RpcError};
 
 /// How long HTTP+SSE's stream has to show that a call whose POST broke did arrive.
@@ -88,13 +88,16 @@ impl Client {
             return;
         }
         if let Break::Refused(refusal) = &cause
-            && wants_another_token(refusal)
+            && refusal.wants_new_token()
             && self.protocol.config.asks_for_tokens
-            && !std::mem::replace(&mut exchange.has_new_token, true)
+            && exchange.token_refusals < self.protocol.config.token_retries
         {
+            exchange.token_refusals += 1;
+            let request =
+                TokenRequest::after_refusal(refusal.challenge.clone(), exchange.token_refusals);
             exchange.may_have_arrived = exchange.unaccepted.is_none();
             if exchange.token_number == self.credentials.token_number {
-                self.ask_for_token(refusal.challenge.clone());
+                self.ask_for_token(request);
             }
             return self.launch(serial);
         }
@@ -109,11 +112,11 @@ impl Client {
         }
     }
 
-    pub(super) fn ask_for_token(&mut self, challenge: Option<String>) {
+    pub(super) fn ask_for_token(&mut self, request: TokenRequest) {
         if !std::mem::replace(&mut self.credentials.awaits_token, true) {
             self.protocol
                 .outputs
-                .push_back(Output::TokenNeeded { challenge });
+                .push_back(Output::TokenNeeded(request));
         }
     }
 
@@ -177,6 +180,7 @@ impl Client {
                 Error::OutcomeUnknown(format!("the server would not resume the call: {refusal}"))
             }
             Break::Unreachable(cause) => Error::OutcomeUnknown(cause),
+            Break::Bad(error @ Error::Token(_)) => Error::OutcomeUnknown(error.to_string()),
             _ => cause.into_error(),
         };
         self.lose_session_if(is_lost, &error, None);
@@ -193,6 +197,7 @@ impl Client {
             _ if cause.disowns(&exchange.route) && exchange.attached.is_some() => {
                 return self.lose_session_if(true, &cause.into_error(), None);
             }
+            (_, Break::Bad(Error::Token(_))) => {}
             // The cursor is of no use, or leads to the same bad event again.
             (Some(204 | 400 | 410), _) | (_, Break::Bad(_)) => exchange.events = None,
             _ => {}
@@ -278,15 +283,6 @@ impl Client {
         self.remove_exchange(serial, false);
         self.protocol.settle(serial, Err(error));
     }
-}
-
-/// A 403 does if it starts the specification's step-up authorization.
-fn wants_another_token(refusal: &HttpError) -> bool {
-    let lacks_scope = refusal
-        .challenge
-        .as_ref()
-        .is_some_and(|it| it.contains("insufficient_scope"));
-    refusal.status == 401 || refusal.status == 403 && lacks_scope
 }
 
 /// Whether a JSON-RPC error in the body would be the call's answer, rather than a gate's or a proxy's.

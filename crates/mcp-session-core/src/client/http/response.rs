@@ -85,7 +85,7 @@ impl Client {
             );
             return Ok(());
         }
-        (exchange.unaccepted, exchange.has_new_token) = (None, false);
+        (exchange.unaccepted, exchange.token_refusals) = (None, 0);
         if !is_get && !exchange.carries_response() {
             let has_response = matches!(
                 exchange.purpose,

@@ -1,15 +1,20 @@
 //! The server's address, and the references that may be followed from it.
+//!
+//! URLs are read as browsers and the TypeScript SDK read them, by the WHATWG standard.
+
+use std::fmt;
+use std::net::IpAddr;
 
 use ureq_proto::http::Uri;
-use ureq_proto::http::uri::PathAndQuery;
+use url::{Position, Url};
 
 use crate::Excerpt;
 use crate::client::Error;
 
-/// Where every connection of a client goes.
+/// Where every connection of a client goes. It displays as `HOST:PORT`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Origin {
-    /// Whether the URL is `https`.
+    /// Whether the URL is `https` or `wss`.
     pub tls: bool,
     /// A name or an IP address, with no brackets.
     pub host: String,
@@ -18,96 +23,93 @@ pub struct Origin {
 }
 
 impl Origin {
-    /// Where an `http` or `https` URL leads.
+    /// Where an `http`, `https`, `ws` or `wss` URL leads.
     pub fn of(url: &str) -> Result<Self, Error> {
-        parse(url).map(|(origin, _)| origin)
+        Self::of_parsed(&Url::parse(url).map_err(unusable)?)
+    }
+
+    fn of_parsed(url: &Url) -> Result<Self, Error> {
+        let is_known = matches!(url.scheme(), "http" | "https" | "ws" | "wss");
+        match (url.host_str(), url.port_or_known_default()) {
+            (Some(host), Some(port)) if is_known => Ok(Self {
+                tls: matches!(url.scheme(), "https" | "wss"),
+                host: host.trim_matches(['[', ']']).to_owned(),
+                port,
+            }),
+            _ => Err(unusable(EXPECTED_FORM)),
+        }
+    }
+
+    /// Whether the host is this machine by definition, with no need to resolve it.
+    pub fn is_loopback(&self) -> bool {
+        match self.host.parse::<IpAddr>() {
+            // A connection to the unspecified address goes to this machine too.
+            Ok(address) => address.to_canonical().is_loopback() || address.is_unspecified(),
+            Err(_) => self.host.trim_end_matches('.').rsplit('.').next() == Some("localhost"),
+        }
     }
 }
 
-/// Splits a URL that the application gave. It can hold a key, so errors do not quote it.
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.host.contains(':') {
+            write!(f, "[{}]:{}", self.host, self.port)
+        } else {
+            write!(f, "{}:{}", self.host, self.port)
+        }
+    }
+}
+
+/// Says that requests go to a proxy that forwards them, so each has the whole URL in its first line.
+#[derive(Clone, Default, PartialEq, Eq)]
+pub struct Forwarding {
+    /// The value of `Proxy-Authorization`.
+    pub authorization: Option<String>,
+}
+
+impl fmt::Debug for Forwarding {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Forwarding").finish_non_exhaustive()
+    }
+}
+
+const EXPECTED_FORM: &str = "it must be http://HOST[:PORT]/… or https://HOST[:PORT]/…";
+
+/// A URL can hold a key, so the error does not quote it.
+fn unusable(fault: impl fmt::Display) -> Error {
+    Error::Invalid(format!("the server's URL is unusable: {fault}"))
+}
+
+/// Reads the URL that the application gave.
 pub(super) fn parse(url: &str) -> Result<(Origin, Uri), Error> {
-    let invalid = |fault: &dyn std::fmt::Display| {
-        Error::Invalid(format!("the server's URL is unusable: {fault}"))
+    let url = match Url::parse(url) {
+        Ok(url) if matches!(url.scheme(), "http" | "https") => url,
+        Ok(_) | Err(url::ParseError::RelativeUrlWithoutBase) => {
+            return Err(unusable(EXPECTED_FORM));
+        }
+        Err(fault) => return Err(unusable(fault)),
     };
-    let uri: Uri = url.trim().parse().map_err(|fault| invalid(&fault))?;
-    let origin = origin_of(&uri)
-        .ok_or_else(|| invalid(&"it must be http://HOST[:PORT]/… or https://HOST[:PORT]/…"))?;
-    Ok((origin, uri))
+    let uri = url[..Position::AfterQuery].parse().map_err(unusable)?;
+    Ok((Origin::of_parsed(&url)?, uri))
 }
 
-fn origin_of(uri: &Uri) -> Option<Origin> {
-    let tls = match uri.scheme_str()? {
-        "http" => false,
-        "https" => true,
-        _ => return None,
-    };
-    let host = uri.host().filter(|host| !host.is_empty())?;
-    let port = match uri
-        .authority()?
-        .as_str()
-        .rsplit_once(host)?
-        .1
-        .strip_prefix(':')
-    {
-        None | Some("") if tls => 443,
-        None | Some("") => 80,
-        Some(port) => port.parse().ok()?,
-    };
-    Some(Origin {
-        tls,
-        host: host.trim_matches(['[', ']']).to_ascii_lowercase(),
-        port,
-    })
-}
-
-/// Resolves a `Location` or an `endpoint` (RFC 3986, section 5.2). Credentials go with every request, so
-/// another origin is refused.
+/// Resolves a `Location` or an `endpoint`. Credentials go with every request, so another origin is refused.
 pub(super) fn resolve(base: &Uri, reference: &str) -> Result<Uri, Error> {
     let refuse = |fault| {
-        Error::BadReply(format!(
-            "it points to {}, which {fault}",
-            Excerpt(without_query(reference))
-        ))
+        let target = Excerpt(without_query(reference));
+        Error::BadReply(format!("it points to {target}, which {fault}"))
     };
-    let wanted = reference.trim().split('#').next().unwrap_or_default();
-    let has_scheme = wanted
-        .split(['/', '?'])
-        .next()
-        .is_some_and(|first| first.contains(':'));
-    let target = if has_scheme || wanted.starts_with("//") {
-        let scheme = if has_scheme {
-            String::new()
-        } else {
-            format!("{}:", base.scheme_str().unwrap_or_default())
-        };
-        let uri: Uri = (scheme + wanted)
-            .parse()
-            .map_err(|_| refuse("is not a URL"))?;
-        if origin_of(&uri) != origin_of(base) {
-            return Err(refuse("is on another origin"));
-        }
-        uri.query().map_or(uri.path().to_owned(), |query| {
-            format!("{}?{query}", uri.path())
-        })
-    } else if wanted.starts_with('/') {
-        wanted.to_owned()
-    } else if wanted.is_empty() {
-        return Ok(base.clone());
-    } else if wanted.starts_with('?') {
-        format!("{}{wanted}", base.path())
-    } else {
-        format!(
-            "{}/{wanted}",
-            base.path().rsplit_once('/').unwrap_or_default().0
-        )
-    };
-    let (path, query) = target.split_at(target.find('?').unwrap_or(target.len()));
-    let target: PathAndQuery = (without_dot_segments(path) + query)
+    let base = Url::parse(&base.to_string()).map_err(unusable)?;
+    let target = base.join(reference).map_err(|_| refuse("is not a URL"))?;
+    if target.scheme() != base.scheme() || target.origin() != base.origin() {
+        return Err(refuse("is on another origin"));
+    }
+    // The user name and password stay those of the base.
+    let authority = &base[..Position::BeforePath];
+    let path_and_query = &target[Position::BeforePath..Position::AfterQuery];
+    format!("{authority}{path_and_query}")
         .parse()
-        .map_err(|_| refuse("is not a URL"))?;
-    let mut parts = base.clone().into_parts();
-    parts.path_and_query = Some(target);
-    Uri::from_parts(parts).map_err(|_| refuse("is not a URL"))
+        .map_err(|_| refuse("is not a URL"))
 }
 
 /// For errors to quote: a query can hold a key or a session ID.
@@ -115,15 +117,20 @@ pub(super) fn without_query(reference: &str) -> &str {
     reference.split('?').next().unwrap_or_default()
 }
 
-fn without_dot_segments(path: &str) -> String {
-    let mut kept = Vec::new();
-    for segment in path.split('/').skip(1) {
-        match segment {
-            "." => {}
-            ".." => drop(kept.pop()),
-            _ => kept.push(segment),
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_origin_is_the_one_that_a_browser_would_find() {
+        for (url, origin) in [
+            ("http://0:8080", "0.0.0.0:8080"),
+            ("http://80:8080/", "0.0.0.80:8080"),
+            (" HTTPS://Example.COM ", "example.com:443"),
+            ("wss://user:word@[::1]:9?key=1", "[::1]:9"),
+            ("http://bücher.test/", "xn--bcher-kva.test:80"),
+        ] {
+            assert_eq!(Origin::of(url).unwrap().to_string(), origin);
         }
     }
-    kept.extend((path.ends_with("/.") || path.ends_with("/..")).then_some(""));
-    format!("/{}", kept.join("/"))
 }

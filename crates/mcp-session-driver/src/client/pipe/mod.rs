@@ -2,7 +2,7 @@
 
 mod child;
 #[cfg(feature = "websocket")]
-pub(super) mod websocket;
+mod websocket;
 
 use std::future::poll_fn;
 use std::io;
@@ -14,7 +14,7 @@ use std::time::Duration;
 use mcp_session_core::client::PipeClient;
 use mcp_session_core::pipe::Lines;
 
-use self::child::{Child, Ending};
+use self::child::{Child, Ending, Program};
 use super::Client;
 use super::prelude::{Error, Options};
 use super::state::{Shared, register};
@@ -41,13 +41,10 @@ impl<R: Runtime + Default> Client<R> {
 
 impl<R: Runtime> Client<R> {
     /// Like [`Self::spawn`], on the given runtime.
-    pub async fn spawn_on(
-        runtime: R,
-        mut command: Command,
-        options: Options,
-    ) -> Result<Self, Error> {
-        let first = Child::spawn(&mut command)?;
-        Self::start_pipe(runtime, options, |shared| supervise(shared, command, first))?
+    pub async fn spawn_on(runtime: R, command: Command, options: Options) -> Result<Self, Error> {
+        let mut program = Program::new(command);
+        let first = program.start()?;
+        Self::start_pipe(runtime, options, |shared| supervise(shared, program, first))?
             .connected()
             .await
     }
@@ -59,6 +56,16 @@ impl<R: Runtime> Client<R> {
         options: Options,
     ) -> Result<Self, Error> {
         Self::over(runtime, lines(socket, &options), options).await
+    }
+
+    #[cfg(feature = "websocket")]
+    pub(super) async fn connect_websocket(
+        runtime: R,
+        url: &str,
+        options: Options,
+    ) -> Result<Self, Error> {
+        let link = websocket::open(&runtime, url, &options).await?;
+        Self::over(runtime, link, options).await
     }
 
     async fn over(
@@ -107,7 +114,7 @@ fn lines<S: Socket>(socket: S, options: &Options) -> Link<S, Lines> {
 /// Carries messages to one process after another, for as long as the core wants a new one.
 async fn supervise<R: Runtime>(
     shared: Arc<Shared<R>>,
-    mut command: Command,
+    mut program: Program,
     mut next: (Child, Blocking),
 ) -> String {
     loop {
@@ -123,7 +130,7 @@ async fn supervise<R: Runtime>(
             return cause;
         }
         tracing::warn!(cause, "starting an MCP server again");
-        match Child::spawn(&mut command) {
+        match program.start() {
             Ok(started) => next = started,
             Err(error) => return error.to_string(),
         }
@@ -177,12 +184,12 @@ async fn carry<R: Runtime>(
         in_time(cx, is_done)
     })
     .await;
-    let exit = child.map(Child::end);
+    let mut exit = child.map(|child| Box::pin(child.end()));
     // A server that cannot write its last output may never get to exit.
     poll_fn(|cx| {
         let is_done = link.poll_linger(cx).is_ready();
-        match &exit {
-            Some(exit) => exit.poll(cx),
+        match &mut exit {
+            Some(exit) => exit.as_mut().poll(cx),
             None => in_time(cx, is_done).map(|()| Ending {
                 cause: cause.clone(),
                 is_crash: false,

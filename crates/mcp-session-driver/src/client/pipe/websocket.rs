@@ -1,207 +1,155 @@
 //! Opens a WebSocket (RFC 6455, section 4.1).
 
-use std::future::poll_fn;
-use std::io;
-use std::pin::pin;
-use std::task::Poll;
+use std::time::Duration;
 
-use mcp_session_core::client::Origin;
+use mcp_session_core::client::{Origin, USER_AGENT};
+use tungstenite::ClientRequestBuilder;
 use tungstenite::client::IntoClientRequest;
-use tungstenite::handshake::client::{Response, generate_request};
+use tungstenite::handshake::client::generate_request;
 use tungstenite::handshake::derive_accept_key;
-use tungstenite::handshake::machine::TryParse;
+use tungstenite::http::Response;
 use tungstenite::protocol::Role;
-use tungstenite::{ClientRequestBuilder, http};
+use url::{Position, Url};
 
-use crate::client::Client;
-use crate::client::prelude::{Error, HttpError, Options};
-use crate::client::tasks::application;
+use crate::client::net::{Connection, basic_authorization, before};
+use crate::client::prelude::{Error, HttpError, Options, Token, TokenRequest};
+use crate::client::tasks::provide_token;
 use crate::clock;
 use crate::pipe::Link;
 use crate::pipe::websocket::{Frames, SUBPROTOCOL};
-use crate::runtime::{Runtime, Socket};
+use crate::runtime::Runtime;
 
-const MAX_HEAD_BYTES: usize = 64 * 1024;
+/// The least wait after a 503, so that `Retry-After: 0` makes no busy loop.
+const SHORTEST_WAIT: Duration = Duration::from_millis(100);
 
-/// `url` starts with `ws`. A 401 is tried once more, with a new token.
-pub(in crate::client) async fn connect<R: Runtime>(
-    runtime: R,
+/// Connects and upgrades. As over HTTP, a refusal that asks for a new token gets one, and a server that is
+/// unavailable for a moment is waited for.
+pub(super) async fn open<R: Runtime>(
+    runtime: &R,
     url: &str,
-    options: Options,
-) -> Result<Client<R>, Error> {
-    let mut challenge = None;
+    options: &Options,
+) -> Result<Link<Connection, Frames>, Error> {
+    let mut token = provide_token::<R>(options, TokenRequest::default())
+        .await
+        .map_err(Error::Token)?;
+    let mut refusals = 0;
+    let give_up_at = clock::now() + options.config.outage_timeout;
     loop {
-        let is_last = options.token_provider.is_none() || challenge.is_some();
-        let token = application::<R, _>(async {
-            options.token_provider.as_ref()?(challenge.flatten()).await
-        })
-        .await;
-        match attempt(&runtime, url, token.flatten(), &options).await {
-            Err(Error::Http(refusal)) if refusal.status == 401 && !is_last => {
-                challenge = Some(refusal.challenge)
-            }
+        let refusal = match upgrade(runtime, url, token.as_ref(), options).await {
+            Err(Error::Http(refusal)) => refusal,
             outcome => return outcome,
+        };
+        if options.token_provider.is_some()
+            && refusal.wants_new_token()
+            && refusals < options.config.token_retries
+        {
+            refusals += 1;
+            let request = TokenRequest::after_refusal(refusal.challenge, refusals);
+            let renewed = provide_token::<R>(options, request).await;
+            token = renewed.map_err(Error::Token)?.or(token);
+            continue;
+        }
+        let wait = refusal.unavailable_for();
+        match wait.map(|wait| clock::now() + wait.max(SHORTEST_WAIT)) {
+            Some(retry_at) if retry_at < give_up_at => {
+                runtime.sleep_until(clock::instant(retry_at)).await;
+            }
+            _ => return Err(Error::Http(refusal)),
         }
     }
 }
 
-async fn attempt<R: Runtime>(
-    runtime: &R,
+async fn upgrade(
+    runtime: &impl Runtime,
     url: &str,
-    token: Option<String>,
+    token: Option<&Token>,
     options: &Options,
-) -> Result<Client<R>, Error> {
-    let origin = Origin::of(&format!("http{}", url[2..].to_ascii_lowercase()))?;
-    let request = request(url, token, options).map_err(|fault| {
+) -> Result<Link<Connection, Frames>, Error> {
+    let origin = Origin::of(url)?;
+    crate::client::check_tls(&origin)?;
+    let (request, key) = request(url, token, options).map_err(|fault| {
         Error::Invalid(format!(
             "the WebSocket's URL or headers are unusable: {fault}"
         ))
     })?;
-    if origin.tls && !cfg!(feature = "tls") {
-        return Err(Error::Invalid(
-            "a wss URL needs the cargo feature `tls`".into(),
-        ));
-    }
-    let socket = in_time(runtime, options, runtime.connect(&origin.host, origin.port)).await?;
-    #[cfg(feature = "tls")]
-    if origin.tls {
-        let handshake = crate::client::tls::connect(socket, &origin.host, options.tls.clone());
-        return upgrade(
-            runtime,
-            in_time(runtime, options, handshake).await?,
-            request,
-            options,
-        )
-        .await;
-    }
-    upgrade(runtime, socket, request, options).await
+    let connection = options.timed_connector().tunnel(runtime, &origin).await;
+    let mut connection = connection.map_err(|error| Error::Unreachable(error.to_string()))?;
+    let exchange = async {
+        connection.write_all(&request).await?;
+        connection.read_head().await
+    };
+    let deadline = clock::instant(clock::now() + options.config.connect_timeout);
+    let response = before(runtime, deadline, exchange).await;
+    let response = response.map_err(|error| Error::Unreachable(error.to_string()))?;
+    check_response(&response, &key)?;
+    let limit = options.config.max_message_bytes;
+    let frames = Frames::new(Role::Client, limit, response.into_body());
+    Ok(Link::new(connection, frames, Vec::new()))
 }
 
 /// The request's bytes, and its key.
 fn request(
     url: &str,
-    token: Option<String>,
+    token: Option<&Token>,
     options: &Options,
-) -> tungstenite::Result<(Vec<u8>, String)> {
-    let mut request =
-        ClientRequestBuilder::new(url.parse::<http::Uri>()?).with_sub_protocol(SUBPROTOCOL);
-    let replaced = |name: &str| token.is_some() && name.eq_ignore_ascii_case("authorization");
-    for (name, value) in options
-        .config
-        .headers
-        .iter()
-        .filter(|(name, _)| !replaced(name))
-    {
+) -> Result<(Vec<u8>, String), Box<dyn std::error::Error>> {
+    let url = Url::parse(url)?;
+    let mut headers = options.config.headers.clone();
+    if let Some(token) = token {
+        headers.retain(|(name, _)| !name.eq_ignore_ascii_case("authorization"));
+        headers.push(("authorization".into(), token.authorization()));
+    }
+    let defaults = [
+        ("authorization", basic_authorization(&url)),
+        // Common firewall rules refuse a request that has none.
+        ("user-agent", Some(USER_AGENT.into())),
+    ];
+    for (name, value) in defaults {
+        let is_set = headers
+            .iter()
+            .any(|(set, _)| set.eq_ignore_ascii_case(name));
+        if !is_set && let Some(value) = value {
+            headers.push((name.into(), value));
+        }
+    }
+    let without_credentials = &url[Position::BeforeHost..Position::AfterQuery];
+    let uri = format!("{}://{without_credentials}", url.scheme()).parse()?;
+    let mut request = ClientRequestBuilder::new(uri).with_sub_protocol(SUBPROTOCOL);
+    for (name, value) in headers {
         request = request.with_header(name, value.trim());
     }
-    // Common firewall rules refuse a request that has none.
-    if !options
-        .config
-        .headers
-        .iter()
-        .any(|(name, _)| name.eq_ignore_ascii_case("user-agent"))
-    {
-        request = request.with_header("user-agent", mcp_session_core::client::USER_AGENT);
-    }
-    if let Some(token) = token {
-        request = request.with_header("authorization", format!("Bearer {}", token.trim()));
-    }
-    generate_request(request.into_client_request()?)
+    Ok(generate_request(request.into_client_request()?)?)
 }
 
-async fn upgrade<R: Runtime>(
-    runtime: &R,
-    mut socket: impl Socket,
-    (request, key): (Vec<u8>, String),
-    options: &Options,
-) -> Result<Client<R>, Error> {
-    let (response, rest) = in_time(runtime, options, exchange(&mut socket, &request)).await?;
-    let header = |name| {
-        response
-            .headers()
-            .get(name)
-            .and_then(|value| value.to_str().ok())
+fn check_response(response: &Response<Vec<u8>>, key: &str) -> Result<(), Error> {
+    // A header may be repeated, on several lines or on one.
+    let values = |name| {
+        let lines = response.headers().get_all(name).into_iter();
+        let values = lines.flat_map(|line| line.as_bytes().split(|byte| *byte == b','));
+        values.map(<[u8]>::trim_ascii)
     };
-    let lists = |name, token: &str| {
-        header(name).is_some_and(|list| {
-            list.split(',')
-                .any(|it| it.trim().eq_ignore_ascii_case(token))
-        })
-    };
+    let lists = |name, token: &[u8]| values(name).any(|value| value.eq_ignore_ascii_case(token));
+    let has_only = |name, wanted: &str| values(name).all(|value| value == wanted.as_bytes());
+    let accept_key = derive_accept_key(key.as_bytes());
     match response.status().as_u16() {
-        101 if lists("upgrade", "websocket")
-            && lists("connection", "upgrade")
-            && header("sec-websocket-accept") == Some(&derive_accept_key(key.as_bytes()))
-            && header("sec-websocket-protocol").is_none_or(|name| name == SUBPROTOCOL)
-            && header("sec-websocket-extensions").is_none() => {}
-        101 => {
-            return Err(Error::BadReply(
-                "its WebSocket handshake does not match the request".into(),
-            ));
-        }
-        200..300 => {
-            return Err(Error::BadReply(
-                "it does not serve WebSocket here: try an http URL".into(),
-            ));
-        }
-        status => {
-            let challenge = header("www-authenticate").map(str::to_owned);
-            return Err(Error::Http(Box::new(HttpError::new(
-                status,
-                challenge,
-                &String::from_utf8_lossy(&rest),
-            ))));
-        }
-    }
-    let frames = Frames::new(Role::Client, options.config.max_message_bytes, rest);
-    Client::over(
-        runtime.clone(),
-        Link::new(socket, frames, Vec::new()),
-        options.clone(),
-    )
-    .await
-}
-
-/// Gives the response's head, and what arrived behind it.
-async fn exchange(socket: &mut impl Socket, mut request: &[u8]) -> io::Result<(Response, Vec<u8>)> {
-    while !request.is_empty() {
-        match poll_fn(|cx| socket.poll_write(cx, request)).await? {
-            0 => return Err(io::ErrorKind::WriteZero.into()),
-            len => request = &request[len..],
-        }
-    }
-    let (mut input, mut len) = (vec![0; MAX_HEAD_BYTES], 0);
-    while len < MAX_HEAD_BYTES {
-        match poll_fn(|cx| socket.poll_read(cx, &mut input[len..])).await? {
-            0 => return Err(io::Error::other("the server closed the connection")),
-            read => len += read,
-        }
-        if let Some((head_len, response)) =
-            Response::try_parse(&input[..len]).map_err(io::Error::other)?
+        101 if lists("upgrade", b"websocket")
+            && lists("connection", b"upgrade")
+            && values("sec-websocket-accept").next().is_some()
+            && has_only("sec-websocket-accept", &accept_key)
+            && has_only("sec-websocket-protocol", SUBPROTOCOL)
+            && has_only("sec-websocket-extensions", "") =>
         {
-            return Ok((response, input[head_len..len].to_vec()));
+            Ok(())
+        }
+        101 => Err(Error::BadReply(
+            "its WebSocket handshake does not match the request".into(),
+        )),
+        200..300 => Err(Error::BadReply(
+            "it does not serve WebSocket here: try an http URL".into(),
+        )),
+        _ => {
+            let refusal = HttpError::of(response, clock::now());
+            Err(Error::Http(Box::new(refusal)))
         }
     }
-    Err(io::Error::other(
-        "the response's head is larger than 64 KiB",
-    ))
-}
-
-async fn in_time<T>(
-    runtime: &impl Runtime,
-    options: &Options,
-    step: impl Future<Output = io::Result<T>>,
-) -> Result<T, Error> {
-    let deadline = clock::instant(clock::now() + options.config.connect_timeout);
-    let (mut step, mut late) = (pin!(step), pin!(runtime.sleep_until(deadline)));
-    let outcome = poll_fn(|cx| match step.as_mut().poll(cx) {
-        Poll::Pending => late
-            .as_mut()
-            .poll(cx)
-            .map(|_| Err(io::ErrorKind::TimedOut.into())),
-        ready => ready,
-    });
-    outcome
-        .await
-        .map_err(|error| Error::Unreachable(error.to_string()))
 }

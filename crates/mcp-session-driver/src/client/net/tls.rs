@@ -9,21 +9,37 @@ use rustls::{ClientConfig, ClientConnection, RootCertStore};
 
 use crate::runtime::Socket;
 
+static SYSTEM: LazyLock<Result<Arc<ClientConfig>, String>> = LazyLock::new(trust_the_system);
+
 #[allow(
     deprecated,
     reason = "ring builds in seconds; `Options::tls` takes a post-quantum provider"
 )]
-static SYSTEM: LazyLock<Result<Arc<ClientConfig>, rustls::Error>> = LazyLock::new(|| {
+fn trust_the_system() -> Result<Arc<ClientConfig>, String> {
+    let found = rustls_native_certs::load_native_certs();
+    let mut faults: Vec<_> = found.errors.iter().map(ToString::to_string).collect();
     let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-    let builder =
-        ClientConfig::builder_with_provider(rustls::crypto::ring::default_provider().into());
-    Ok(builder
-        .with_safe_default_protocol_versions()?
-        .with_root_certificates(roots)
-        .with_no_client_auth()
-        .into())
-});
+    roots.add_parsable_certificates(found.certs);
+    if roots.is_empty() {
+        for name in ["SSL_CERT_FILE", "SSL_CERT_DIR"] {
+            if let Some(path) = std::env::var_os(name) {
+                faults.push(format!("{name} is {path:?}"));
+            }
+        }
+        faults.insert(0, "no certificate authority was found".into());
+        return Err(faults.join("; "));
+    }
+    for fault in faults {
+        tracing::warn!(fault, "some certificate authorities are not trusted");
+    }
+    let provider = rustls::crypto::ring::default_provider();
+    let builder = ClientConfig::builder_with_provider(provider.into())
+        .with_safe_default_protocol_versions()
+        .map_err(|error| error.to_string())?;
+    Ok(Arc::new(
+        builder.with_root_certificates(roots).with_no_client_auth(),
+    ))
+}
 
 pub(super) struct Tls<S> {
     socket: S,
