@@ -278,6 +278,26 @@ describe("Workers", { concurrency: true }, () => {
     });
   });
 
+  test("a quiet WebSocket gets heartbeats that its revision allows, also from an object that hibernates", async (t) => {
+    const { url } = await start(t, { HEARTBEAT_MS: 12_000 });
+    const heartbeats = async (first) => {
+      const [socket, heard] = [new WebSocket(url.replace("http", "ws")), []];
+      t.after(() => socket.close());
+      const send = (message) => socket.send(JSON.stringify({ jsonrpc: "2.0", ...message }));
+      socket.onopen = () => send({ id: 1, ...first });
+      socket.onmessage = ({ data }) => {
+        const { id, method, error } = JSON.parse(data);
+        if (method === "ping") send({ id, result: {} });
+        if (method || error) heard.push(method ?? error);
+      };
+      await until(() => heard.length >= 2);
+      return heard.slice(0, 2);
+    };
+    const params = { protocolVersion: LATEST, capabilities: {}, clientInfo: { name: "raw", version: "1" } };
+    const heard = await Promise.all([heartbeats({ method: "initialize", params }), heartbeats(toolCall("echo", {}, STATELESS))]);
+    assert.deepEqual(heard, [["ping", "ping"], ["notifications/heartbeat", "notifications/heartbeat"]]);
+  });
+
   test("small calls add nothing to the journal, and a burst of events shares its writes", async (t) => {
     const workerd = await start(t);
     const session = await open(workerd.url);

@@ -150,7 +150,7 @@ fn server(env: &Env) -> worker::Result<Server> {
     if by_principal {
         config.fallbacks.push(Fallback::Principal);
     }
-    let server =
+    let mut server =
         Server::new(env, config, tools())?.authenticate(async |head| match head.bearer_token() {
             None => Ok(Identity::default()),
             Some(token) => match token.strip_prefix("token-of-") {
@@ -158,11 +158,13 @@ fn server(env: &Env) -> worker::Result<Server> {
                 None => Err(Response::new(401).header("www-authenticate", "Bearer")),
             },
         });
-    Ok(if by_principal {
-        server.by_principal()
-    } else {
-        server
-    })
+    if by_principal {
+        server = server.by_principal();
+    }
+    if let Some(heartbeat) = millis("HEARTBEAT_MS") {
+        server = server.heartbeat(Some(heartbeat));
+    }
+    Ok(server)
 }
 
 mcp_session_workers::session_object!(McpSession, server);

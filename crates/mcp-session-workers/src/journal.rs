@@ -20,7 +20,7 @@ const SCHEMA: &str = "
 pub(crate) struct Journal {
     storage: Storage,
     has_tables: bool,
-    /// The server's version, as `knows` has it for a client that is up to date.
+    /// The server's version. The column `knows` holds it for each client that has heard of every change.
     version: String,
     entries: BTreeMap<String, Entry>,
     /// What this instance last set the alarm to, if that is still to come.
@@ -86,6 +86,7 @@ impl Journal {
         self.entries.get(&key_of(id)).map(|entry| entry.expires)
     }
 
+    /// The stored sessions that are not in memory.
     fn sleeping<'j>(
         &'j mut self,
         endpoint: &'j Endpoint,
@@ -111,12 +112,15 @@ impl Journal {
         Ok(())
     }
 
-    /// Says whether the session has missed an announcement or a deploy, of which it must now be told.
+    /// Returns `true` if the session has missed an announcement or a deploy, of which it must now be told.
     pub(crate) fn note_restored(&mut self, id: SessionId) -> bool {
-        self.entries.get_mut(&key_of(id)).is_some_and(|entry| {
-            entry.id = Some(id);
-            !std::mem::replace(&mut entry.is_current, true)
-        })
+        let Some(entry) = self.entries.get_mut(&key_of(id)) else {
+            return false;
+        };
+        entry.id = Some(id);
+        let has_missed_changes = !entry.is_current;
+        entry.is_current = true;
+        has_missed_changes
     }
 
     pub(crate) fn read(&self, id: SessionId) -> Result<Vec<u8>> {
@@ -141,7 +145,8 @@ impl Journal {
             Edit::Keep => &[][..],
             Edit::Replace(bytes) | Edit::Append(bytes) => bytes,
         };
-        let (sql, name) = (self.storage.sql(), key_of(id));
+        let sql = self.storage.sql();
+        let name = key_of(id);
         let key = || Sql::from(name.clone());
         if !std::mem::replace(&mut self.has_tables, true) {
             sql.exec(SCHEMA, None)?;
@@ -202,26 +207,24 @@ impl Journal {
         keys.iter().try_for_each(|key| self.delete_key(key))
     }
 
-    /// Sets the alarm for the first expiry, or frees the object if it holds nothing. Setting an alarm is a
-    /// write, so one that is too early stays.
+    /// Sets the alarm for the first expiry or for `heartbeat`, whichever is sooner. If the object holds no
+    /// session, it frees the storage. Setting an alarm is a write, so one that is too early stays.
     ///
     /// These take effect at once, like SQL, and the runtime resets the object if one fails.
-    pub(crate) fn tidy(&mut self) -> Result<()> {
+    pub(crate) fn schedule(&mut self, heartbeat: Option<Time>) -> Result<()> {
         let storage = self.storage.as_raw();
-        match self.entries.values().map(|entry| entry.expires).min() {
+        let expiries = self.entries.values().map(|entry| entry.expires);
+        match expiries.chain(heartbeat).min() {
             Some(first) if self.alarm.is_none_or(|alarm| first < alarm) => {
-                drop(storage.set_alarm(
-                    js_sys::Date::new(&millis(first).into()),
-                    JsValue::NULL.into(),
-                )?);
+                let date = js_sys::Date::new(&millis(first).into());
+                drop(storage.set_alarm(date, JsValue::NULL.into())?);
                 self.alarm = Some(first);
             }
             None if self.has_tables => {
-                drop((
-                    storage.delete_alarm(JsValue::NULL.into())?,
-                    storage.delete_all()?,
-                ));
-                (self.has_tables, self.alarm) = (false, None);
+                drop(storage.delete_alarm(JsValue::NULL.into())?);
+                drop(storage.delete_all()?);
+                self.has_tables = false;
+                self.alarm = None;
             }
             _ => {}
         }

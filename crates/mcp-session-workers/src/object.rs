@@ -1,4 +1,5 @@
-//! The Durable Object. It restores a session only when something needs that, so waking prolongs no other.
+//! The Durable Object. It restores a session only when a request needs it, so waking for one session does
+//! not extend the life of the others.
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -85,7 +86,7 @@ macro_rules! session_object {
 #[doc(hidden)]
 pub struct SessionObject(Result<Rc<Host>>);
 
-/// What only an object has.
+/// The state that a Durable Object has and a request in the Worker lacks.
 pub(crate) struct Durable {
     pub(crate) state: State,
     pub(crate) journal: RefCell<Journal>,
@@ -106,22 +107,23 @@ impl Durable {
 impl SessionObject {
     /// If `server` is an error, every event fails with it.
     pub fn new(state: State, server: Result<Server>) -> Self {
-        Self(server.and_then(|server| {
-            let version = server.config.server_info["version"].to_string();
-            let journal = RefCell::new(Journal::open(state.storage(), version)?);
-            let (gate, durable) = (
-                Gate::new(server.config.clone(), random()),
-                Durable {
-                    state,
-                    journal,
-                    sockets: RefCell::default(),
-                },
-            );
-            let host = Host::new(server, gate.into(), Place::Object(durable));
-            host.durable()
-                .map_or(Ok(()), |durable| host.restore_sockets(durable))?;
-            Ok(host)
-        }))
+        Self(server.and_then(|server| Self::wake(state, server)))
+    }
+
+    fn wake(state: State, server: Server) -> Result<Rc<Host>> {
+        let version = server.config.server_info["version"].to_string();
+        let journal = RefCell::new(Journal::open(state.storage(), version)?);
+        let durable = Durable {
+            state,
+            journal,
+            sockets: RefCell::default(),
+        };
+        let gate = Gate::new(server.config.clone(), random());
+        let host = Host::new(server, gate.into(), Place::Object(durable));
+        if let Some(durable) = host.durable() {
+            host.restore_sockets(durable)?;
+        }
+        Ok(host)
     }
 
     /// Every event starts here, because an idle object runs no timer.
@@ -160,19 +162,11 @@ impl SessionObject {
         host.serve(&request, admitted).await
     }
 
-    /// Deletes the sessions that have expired.
+    /// Deletes the sessions that have expired. The upkeep that follows any event sends the heartbeats.
     pub fn alarm(&self) -> Result<()> {
         let (host, durable) = self.catch_up()?;
-        durable
-            .journal
-            .borrow_mut()
-            .handle_alarm(now(), &host.endpoint.borrow())?;
-        durable
-            .sockets
-            .borrow_mut()
-            .iter_mut()
-            .for_each(Socket::renew);
-        Ok(())
+        let mut journal = durable.journal.borrow_mut();
+        journal.handle_alarm(now(), &host.endpoint.borrow())
     }
 
     /// Serves a message from a WebSocket.
@@ -192,8 +186,9 @@ impl SessionObject {
 
     /// Ends the session of a WebSocket that has closed or failed.
     pub fn websocket_close(&self, socket: &WebSocket) -> Result<()> {
-        self.catch_up()
-            .map(|(host, durable)| host.drop_socket(durable, socket))
+        let (host, durable) = self.catch_up()?;
+        host.drop_socket(durable, socket);
+        Ok(())
     }
 }
 
@@ -205,11 +200,10 @@ impl Host {
         durable: &Durable,
         id: SessionId,
     ) -> Result<Result<(), RestoreError>> {
-        let is_missing = self.endpoint.borrow().session(id).is_none();
-        let Some(expires) = is_missing
-            .then(|| durable.journal.borrow().expiry(id))
-            .flatten()
-        else {
+        if self.endpoint.borrow().session(id).is_some() {
+            return Ok(Ok(()));
+        }
+        let Some(expires) = durable.journal.borrow().expiry(id) else {
             return Ok(Ok(()));
         };
         if expires <= now() {
@@ -232,7 +226,7 @@ impl Host {
                 }
                 Ok(Ok(()))
             }
-            // A session that has just ended, and whose copy is about to go.
+            // The session has just ended, and its stored copy is about to be deleted.
             Err(RestoreError::Live) => Ok(Ok(())),
             Err(cause @ (RestoreError::Corrupt | RestoreError::Truncated)) => {
                 console_error!("deleting session {id:?}: {cause}");

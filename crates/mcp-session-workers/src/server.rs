@@ -21,6 +21,8 @@ use crate::{Handler, LocalFuture};
 
 const STATE_KEY_SECRET: &str = "MCP_STATE_KEY";
 const MAX_CONNECTION_AGE: Duration = Duration::from_secs(60);
+/// Many proxies close a connection that has been quiet for 60 s.
+const HEARTBEAT: Duration = Duration::from_secs(45);
 const MIB: usize = 1 << 20;
 
 type Authenticate = Box<dyn Fn(RequestHead) -> LocalFuture<Result<Identity, core::Response>>>;
@@ -106,6 +108,7 @@ pub struct Server {
     pub(crate) config: Config,
     pub(crate) handler: Rc<dyn Handler>,
     pub(crate) env: Env,
+    pub(crate) heartbeat: Option<Duration>,
     authenticate: Option<Authenticate>,
     binding: String,
     by_principal: bool,
@@ -135,6 +138,7 @@ impl Server {
             config,
             handler: Rc::new(handler),
             env: env.clone(),
+            heartbeat: Some(HEARTBEAT),
             authenticate: None,
             binding: "MCP_SESSIONS".into(),
             by_principal: false,
@@ -159,6 +163,12 @@ impl Server {
             by_principal: true,
             ..self
         }
+    }
+
+    /// Sets how long a WebSocket may be quiet before it is sent a heartbeat: 45 s by default. Each heartbeat
+    /// wakes the socket's object. With `None` the object sleeps on, but a proxy may close the connection.
+    pub fn heartbeat(self, heartbeat: Option<Duration>) -> Self {
+        Self { heartbeat, ..self }
     }
 
     /// Names the objects' binding, if that is not `MCP_SESSIONS`.

@@ -2,9 +2,11 @@
 
 use std::rc::Rc;
 
+use mcp_session_core::Time;
 use mcp_session_core::pipe::Incoming;
 use mcp_session_core::server::{Edit, Output, Pipe, Reason, Refusal, RequestHead, SessionId};
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 use worker::{Response, Result, WebSocket, WebSocketPair};
 
 use crate::Identity;
@@ -21,6 +23,8 @@ pub(crate) struct Socket {
     pipe: Pipe,
     /// The snapshot that is stored.
     saved: Vec<u8>,
+    /// When it was last sent a message. Hibernation forgets this, so waking sends a heartbeat at once.
+    last_sent: Time,
 }
 
 /// What the runtime keeps with the connection. The upgrade's headers may hold a token, so they go here
@@ -31,13 +35,6 @@ struct Attachment {
     identity: Identity,
     target: String,
     headers: Vec<(String, String)>,
-}
-
-impl Socket {
-    /// Makes the next upkeep store it again, with a later expiry.
-    pub(crate) fn renew(&mut self) {
-        self.saved.clear();
-    }
 }
 
 fn pipe_of(durable: &Durable, socket: &WebSocket) -> Option<Pipe> {
@@ -104,21 +101,25 @@ impl Host {
             socket,
             pipe,
             saved: Vec::new(),
+            last_sent: now(),
         });
         Ok(Ok(response.with_websocket(client).empty()))
     }
 
-    /// Follows a hibernation.
+    /// Takes up the sockets that stayed connected while the object hibernated.
     pub(crate) fn restore_sockets(self: &Rc<Self>, durable: &Durable) -> Result<()> {
         for socket in durable.state.get_websockets() {
-            match self.restore_pipe(durable, &socket)? {
-                Some(pipe) => durable.sockets.borrow_mut().push(Socket {
-                    socket,
-                    pipe,
-                    saved: Vec::new(),
-                }),
-                None => close(&socket, INTERNAL_ERROR, "the session could not be restored"),
-            }
+            let Some(pipe) = self.restore_pipe(durable, &socket)? else {
+                close(&socket, INTERNAL_ERROR, "the session could not be restored");
+                continue;
+            };
+            let saved = durable.journal.borrow().read(pipe.session())?;
+            durable.sockets.borrow_mut().push(Socket {
+                socket,
+                pipe,
+                saved,
+                last_sent: Time::EPOCH,
+            });
         }
         Ok(())
     }
@@ -175,38 +176,85 @@ impl Host {
         }
     }
 
-    /// Sends each socket's next output, and stores what has changed. Says whether a sender is in full flow.
+    /// Sends each socket's next output or its heartbeat, and stores what has changed. Returns `true` if
+    /// a handler is sending as fast as it can.
     pub(crate) fn send_to_sockets(self: &Rc<Self>, durable: &Durable) -> Result<bool> {
-        let limits = &self.gate.config().limits;
-        let (mut flooding, mut lines) = (false, Vec::new());
+        let window = self.gate.config().limits.stream_window;
+        let mut is_flooding = false;
+        let mut lines = Vec::new();
         for mut open in durable.sockets.take() {
-            let id = open.pipe.session();
             lines.clear();
             let output = self
                 .without_upkeep(|endpoint, now| endpoint.poll_pipe(now, &open.pipe, &mut lines));
-            flooding |= output == Output::More || lines.len() >= limits.stream_window;
-            // Ahead of the output, which the runtime then holds until the write is durable.
-            let snapshot = self.endpoint.borrow().snapshot(id);
-            if let Some(snapshot) = snapshot.filter(|snapshot| *snapshot != open.saved) {
-                let expires = now() + limits.idle_session_timeout;
-                durable.journal.borrow_mut().write(
-                    id,
-                    &Edit::Replace(snapshot.clone()),
-                    expires,
-                )?;
-                open.saved = snapshot;
+            is_flooding |= output == Output::More || lines.len() >= window;
+            // The runtime holds back any output that follows a write until that write is durable.
+            self.store_socket(durable, &mut open)?;
+            if lines.is_empty() && self.heartbeat_due(&open).is_some_and(|due| due <= now()) {
+                lines = self.heartbeat(&open).into_bytes();
             }
-            let sent = String::from_utf8_lossy(&lines)
-                .lines()
-                .try_for_each(|line| open.socket.send_with_str(line));
+            let sent = open.send(&lines);
             if output == Output::End || sent.is_err() {
                 self.with(|endpoint, now| endpoint.handle_disconnect(now, open.pipe.exchange()));
-                durable.journal.borrow_mut().delete(id)?;
+                durable.journal.borrow_mut().delete(open.pipe.session())?;
                 close(&open.socket, NORMAL_CLOSURE, "the session has ended");
             } else {
                 durable.sockets.borrow_mut().push(open);
             }
         }
-        Ok(flooding)
+        Ok(is_flooding)
+    }
+
+    /// Stores the socket's session if it has changed, or if its stored copy has expired.
+    fn store_socket(&self, durable: &Durable, open: &mut Socket) -> Result<()> {
+        let id = open.pipe.session();
+        let Some(snapshot) = self.endpoint.borrow().snapshot(id) else {
+            return Ok(());
+        };
+        let mut journal = durable.journal.borrow_mut();
+        if snapshot != open.saved || journal.expiry(id).is_none_or(|expiry| expiry <= now()) {
+            let expiry = now() + self.gate.config().limits.idle_session_timeout;
+            journal.write(id, &Edit::Replace(snapshot.clone()), expiry)?;
+            open.saved = snapshot;
+        }
+        Ok(())
+    }
+
+    /// When the object must next be awake to send a heartbeat.
+    pub(crate) fn next_heartbeat(&self, durable: &Durable) -> Option<Time> {
+        let sockets = durable.sockets.borrow();
+        sockets
+            .iter()
+            .filter_map(|open| self.heartbeat_due(open))
+            .min()
+    }
+
+    fn heartbeat_due(&self, open: &Socket) -> Option<Time> {
+        Some(open.last_sent + self.server.heartbeat?)
+    }
+
+    /// The runtime cannot send a ping frame, so the heartbeat is a message. After a handshake it is a `ping`,
+    /// whose answer the endpoint passes over. 2026-07-28 allows a server no request, so any other client
+    /// gets a notification that means nothing.
+    fn heartbeat(&self, open: &Socket) -> String {
+        let endpoint = self.endpoint.borrow();
+        let session = endpoint.session(open.pipe.session());
+        let message = if session.is_some_and(|session| session.client_info().is_some()) {
+            let id = format!("heartbeat-{}", (now() - Time::EPOCH).as_millis());
+            json!({ "jsonrpc": "2.0", "id": id, "method": "ping" })
+        } else {
+            json!({ "jsonrpc": "2.0", "method": "notifications/heartbeat" })
+        };
+        message.to_string()
+    }
+}
+
+impl Socket {
+    /// Sends each line as a message.
+    fn send(&mut self, lines: &[u8]) -> Result<()> {
+        for line in String::from_utf8_lossy(lines).lines() {
+            self.socket.send_with_str(line)?;
+            self.last_sent = now();
+        }
+        Ok(())
     }
 }

@@ -1,5 +1,5 @@
-//! What follows any change to an endpoint: its timer, its WebSockets' output, and its journal. This runs
-//! as a task of its own, so that all that happens in one turn shares a write.
+//! The work after any change to an endpoint: setting its timer, sending to its WebSockets and writing its
+//! journal. It runs as a task of its own, so that the changes of one turn of the event loop share a write.
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
@@ -55,7 +55,8 @@ impl Host {
                 now() + write.keep_for,
             )?;
         }
-        durable.journal.borrow_mut().tidy()?;
+        let heartbeat = self.next_heartbeat(durable);
+        durable.journal.borrow_mut().schedule(heartbeat)?;
         self.set_timer(durable.sockets.borrow().len());
         if let Some(batch) = batch {
             // The output gate is documented for responses, not for each chunk of a stream.
@@ -63,7 +64,7 @@ impl Host {
             self.with(|endpoint, _| endpoint.handle_commit(batch.id));
         }
         if flooding {
-            // A WebSocket takes all that it is given, so only this lets a cancellation in.
+            // A WebSocket never pushes back, so without this pause a cancellation could not arrive.
             Delay::from(TICK).await;
             self.upkeep.due.set(true);
         }
@@ -71,20 +72,22 @@ impl Host {
     }
 
     /// A timer keeps an object awake, so there is one only while work in memory would be lost. An idle
-    /// endpoint catches up at its next event, and the alarm sees to what is stored.
+    /// endpoint catches up at its next event, and the alarm expires what is stored.
     fn set_timer(self: &Rc<Self>, sockets: usize) {
         let endpoint = self.endpoint.borrow();
         let busy = self.tasks.get() > 0
             || endpoint.stats().exchanges > sockets
             || endpoint.awaits_answers();
-        let deadline = endpoint.deadline().filter(|_| busy);
+        let deadline = if busy { endpoint.deadline() } else { None };
         let mut timer = self.upkeep.timer.borrow_mut();
-        if let Some((_, stale)) =
-            timer.take_if(|(set_for, _)| deadline.is_none_or(|due| due < *set_for))
-        {
-            stale.abort();
+        if let Some((set_for, handle)) = &*timer {
+            if deadline.is_some_and(|deadline| *set_for <= deadline) {
+                return;
+            }
+            handle.abort();
+            *timer = None;
         }
-        let Some(deadline) = deadline.filter(|_| timer.is_none()) else {
+        let Some(deadline) = deadline else {
             return;
         };
         let (delay, handle) = abortable(Delay::from((deadline - now()).clamp(TICK, LONGEST_TIMER)));
