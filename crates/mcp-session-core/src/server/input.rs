@@ -91,9 +91,9 @@ impl Input {
                 missing_capability(declared, method, Json::trusted(&params))
             {
                 let capability = required.entry(name).or_insert(json!({}));
-                feature
-                    .into_iter()
-                    .for_each(|feature| capability[feature] = json!({}));
+                if let Some(feature) = feature {
+                    capability[feature] = json!({});
+                }
             }
         }
         if required.is_empty() {
@@ -113,26 +113,29 @@ pub(super) fn missing_capability(
     method: &str,
     params: Json<'_>,
 ) -> Option<(&'static str, Option<&'static str>)> {
-    let get = |json: Json<'_>, key| json.get(key).is_some_and(|value| !value.is_null());
-    let by_url = || params.get("mode").and_then(Json::string).as_deref() == Some("url");
     let (name, feature) = match method {
         "roots/list" => ("roots", None),
-        "sampling/createMessage" => ("sampling", get(params, "tools").then_some("tools")),
-        "elicitation/create" if by_url() => ("elicitation", Some("url")),
-        // A bare `elicitation` means forms, but one that names only `url` does not.
-        "elicitation/create" => (
-            "elicitation",
-            declared
-                .get("elicitation")
-                .filter(|modes| get(*modes, "url"))
-                .map(|_| "form"),
-        ),
+        "sampling/createMessage" => ("sampling", has(params, "tools").then_some("tools")),
+        "elicitation/create" => ("elicitation", elicitation_mode(declared, params)),
         _ => return None,
     };
-    let capability = declared
-        .get(name)
-        .filter(|capability| !capability.is_null());
-    let present =
-        capability.is_some_and(|capability| feature.is_none_or(|feature| get(capability, feature)));
-    (!present).then_some((name, feature))
+    let is_declared = match (declared.get(name), feature) {
+        (Some(capability), Some(feature)) => has(capability, feature),
+        (Some(capability), None) => !capability.is_null(),
+        (None, _) => false,
+    };
+    (!is_declared).then_some((name, feature))
+}
+
+/// The mode that the client must have named. A bare `elicitation` capability means forms, so `form` must
+/// be named only by a client that names `url`.
+fn elicitation_mode(declared: Json<'_>, params: Json<'_>) -> Option<&'static str> {
+    if params.get("mode").and_then(Json::string).as_deref() == Some("url") {
+        return Some("url");
+    }
+    has(declared.get("elicitation")?, "url").then_some("form")
+}
+
+fn has(object: Json<'_>, key: &str) -> bool {
+    object.get(key).is_some_and(|value| !value.is_null())
 }

@@ -9,6 +9,8 @@ use crate::json::JsonWriter;
 use crate::jsonrpc::{meta, write};
 use crate::{Json, LogLevel};
 
+const LOG_METHOD: &str = "notifications/message";
+
 /// How far a call has come.
 ///
 /// ```
@@ -80,7 +82,7 @@ pub struct Notification<'b> {
     pub(super) topic: Topic,
 }
 
-/// What an endpoint needs to know to hold a notification back.
+/// What an endpoint needs to know to drop progress that does not grow, and logs that nobody wants.
 #[derive(Clone, Copy)]
 pub(super) enum Topic {
     Progress(f64),
@@ -111,9 +113,10 @@ impl<'b> Notification<'b> {
     /// `notifications/progress`; `None` if `call` wants none, or `done` is not a number.
     #[inline]
     pub fn progress(buffer: &'b mut Vec<u8>, call: &Call, progress: Progress<'_>) -> Option<Self> {
-        let token = call
-            .progress_token()
-            .filter(|_| progress.done.is_finite())?;
+        let token = call.progress_token()?;
+        if !progress.done.is_finite() {
+            return None;
+        }
         buffer.clear();
         buffer
             .text(
@@ -138,7 +141,7 @@ impl<'b> Notification<'b> {
         data: &(impl Serialize + ?Sized),
     ) -> Result<Self, SendError> {
         buffer.clear();
-        write::open_notification(buffer, "notifications/message");
+        write::open_notification(buffer, LOG_METHOD);
         buffer
             .text(r#"{"level":"#)
             .value(&level)
@@ -213,25 +216,17 @@ impl Change {
     /// `subscription` is the ID of a 2026-07-28 `subscriptions/listen` request.
     pub(super) fn write(&self, subscription: Option<Json<'_>>, line: &mut Vec<u8>) {
         line.clear();
-        match self {
-            Self::Resource(uri) => {
-                write::open_notification(line, "notifications/resources/updated")
-                    .text(r#"{"uri":"#)
-                    .string(uri)
-            }
-            list => write::open_notification(
-                line,
-                &format!("notifications/{}/list_changed", list.capability().0),
-            )
-            .text("{"),
-        };
+        let mut separator = "";
+        if let Self::Resource(uri) = self {
+            write::open_notification(line, "notifications/resources/updated");
+            line.text(r#"{"uri":"#).string(uri);
+            separator = ",";
+        } else {
+            let (list, _) = self.capability();
+            write::open_notification(line, &format!("notifications/{list}/list_changed")).text("{");
+        }
         if let Some(id) = subscription {
-            line.text(if matches!(self, Self::Resource(_)) {
-                ","
-            } else {
-                ""
-            });
-            subscription_meta(line, id).text("}");
+            subscription_meta(line.text(separator), id).text("}");
         }
         line.text("}}\n");
     }

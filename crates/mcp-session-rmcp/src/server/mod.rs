@@ -1,9 +1,9 @@
 //! An rmcp handler as one of ours.
 
-mod alone;
 mod incoming;
 mod parts;
 mod session;
+mod sessionless;
 
 use std::collections::HashMap;
 use std::future::poll_fn;
@@ -81,7 +81,7 @@ impl<H: ServerHandler> Rmcp<H> {
             .entry(id)
             .or_insert_with(|| made.clone())
             .clone();
-        // The news of its end may have come meanwhile, and found nothing to remove.
+        // The session may have ended before the instance was added, and then nothing else removes it.
         if session.info().is_none() {
             self.forget(id);
         }
@@ -98,8 +98,8 @@ impl<H: ServerHandler> Rmcp<H> {
             Some(instance) if call.version().has_handshake() => {
                 Box::pin(instance.serve(&call)).await
             }
-            Some(instance) => alone::serve(instance.handler(), &call).await,
-            None => alone::serve(&self.new_handler()?, &call).await,
+            Some(instance) => sessionless::serve(instance.handler(), &call).await,
+            None => sessionless::serve(&self.new_handler()?, &call).await,
         }
     }
 }
@@ -147,7 +147,8 @@ async fn run(
         (context.ct.clone(), handle(handler, request, context))
     };
     let _afterwards = token.drop_guard_ref();
-    let (mut handling, mut cancelled) = (pin!(handling), pin!(call.cancelled()));
+    let mut handling = pin!(handling);
+    let mut cancelled = pin!(call.cancelled());
     poll_fn(|cx| {
         let polled = handling.as_mut().poll(cx);
         if polled.is_pending() && !token.is_cancelled() && cancelled.as_mut().poll(cx).is_ready() {
@@ -169,7 +170,7 @@ fn handle(
         }
         _ => None,
     };
-    // It is kilobytes long, and every future and task around it would copy it.
+    // This future is kilobytes long, and unboxed, every future and task around it would copy it.
     let handling = Box::pin(handler.handle_request(request, context));
     async move {
         let mut result = handling.await?;

@@ -30,22 +30,22 @@ use crate::wire::{self, Untyped};
 
 pub(super) struct Instance<H: ServerHandler> {
     service: RunningService<RoleServer, Runner<H>>,
-    link: Arc<Link>,
+    shared: Arc<Shared>,
     next_id: AtomicI64,
     /// Set once the handler has seen an `initialize`.
-    greeted: OnceCell<()>,
+    initialized: OnceCell<()>,
     /// Bounds the client's notifications that are waiting or being handled.
     notifications: Arc<Semaphore>,
 }
 
 /// What the instance, its service and its transport share.
-struct Link {
+struct Shared {
     session: Session,
     inbox: mpsc::UnboundedSender<ClientJsonRpcMessage>,
     /// By the ID of their stand-in, and so oldest first.
     calls: Mutex<BTreeMap<i64, Running>>,
     /// Requests to the client, by rmcp's ID. Dropping the sender withdraws one.
-    asks: Mutex<Vec<(RequestId, oneshot::Sender<()>)>>,
+    requests: Mutex<Vec<(RequestId, oneshot::Sender<()>)>>,
     /// The client cannot answer anything until it has the result of `initialize`.
     initializing: AtomicBool,
 }
@@ -58,22 +58,21 @@ struct Running {
 impl<H: ServerHandler> Instance<H> {
     pub(super) fn new(handler: H, session: Session, first: &Message, server: &Server) -> Self {
         let (inbox, received) = mpsc::unbounded_channel();
-        let (calls, asks, initializing) = Default::default();
-        let link = Arc::new(Link {
+        let shared = Arc::new(Shared {
             session,
             inbox,
-            calls,
-            asks,
-            initializing,
+            calls: Mutex::default(),
+            requests: Mutex::default(),
+            initializing: AtomicBool::new(false),
         });
         let runner = Runner {
             handler,
-            link: link.clone(),
+            shared: shared.clone(),
         };
         let service = serve_directly(
             runner,
             ToSession {
-                link: link.clone(),
+                shared: shared.clone(),
                 received,
             },
             Some(incoming::client(first)),
@@ -83,13 +82,13 @@ impl<H: ServerHandler> Instance<H> {
             .limits
             .calls_per_session
             .min(Semaphore::MAX_PERMITS);
-        // Far from the IDs in clients' cancellations, which the service also reads.
+        // The service also reads clients' cancellations, so our IDs are far from any that clients use.
         let next_id = AtomicI64::new(i64::MIN);
         Self {
             service,
-            link,
+            shared,
             next_id,
-            greeted: OnceCell::new(),
+            initialized: OnceCell::new(),
             notifications: Arc::new(Semaphore::new(limit)),
         }
     }
@@ -100,22 +99,23 @@ impl<H: ServerHandler> Instance<H> {
 
     pub(super) async fn serve(&self, call: &Call) -> Result<Reply, RpcError> {
         if call.method() == "initialize" {
-            self.link.initializing.store(true, Ordering::Relaxed);
+            self.shared.initializing.store(true, Ordering::Relaxed);
             let returned = super::run(self.handler(), call, self.service.peer().clone()).await;
-            self.link.initializing.store(false, Ordering::Relaxed);
-            return returned.inspect(|_| _ = self.greeted.set(()));
+            self.shared.initializing.store(false, Ordering::Relaxed);
+            if returned.is_ok() {
+                let _ = self.initialized.set(());
+            }
+            return returned;
         }
-        // A client may ping before it shakes hands.
+        // A client may ping before its handshake.
         if call.method() != "ping" {
-            self.greeted
+            self.initialized
                 .get_or_try_init(|| Box::pin(self.replay_handshake(call)))
                 .await?;
         }
-        let (id, (outcome, returned)) = (
-            self.next_id.fetch_add(1, Ordering::Relaxed),
-            oneshot::channel(),
-        );
-        lock(&self.link.calls).insert(
+        let id = self.next_id.fetch_add(1, Ordering::Relaxed);
+        let (outcome, returned) = oneshot::channel();
+        lock(&self.shared.calls).insert(
             id,
             Running {
                 call: call.clone(),
@@ -123,14 +123,15 @@ impl<H: ServerHandler> Instance<H> {
             },
         );
         let stand_in = ClientRequest::PingRequest(PingRequest::default());
-        self.link
+        self.shared
             .deliver(JsonRpcMessage::request(stand_in, RequestId::Number(id)));
         returned
             .await
             .unwrap_or_else(|_| Err(RpcError::internal("request handler panicked")))
     }
 
-    /// For a session that came from a store, or an HTTP+SSE client that carries on without a handshake.
+    /// Gives the handler a handshake that it has not seen: that of a session from a store, or of an
+    /// HTTP+SSE client that reconnected without one.
     async fn replay_handshake(&self, message: &Message) -> Result<(), RpcError> {
         let mut context = RequestContext::new(RequestId::Number(0), self.service.peer().clone());
         incoming::add_parts(&mut context.extensions, message);
@@ -142,7 +143,8 @@ impl<H: ServerHandler> Instance<H> {
             .await
             .map_err(wire::our_error)?;
         if message.method() != "notifications/initialized" {
-            self.link.deliver(JsonRpcMessage::notification(initialized));
+            self.shared
+                .deliver(JsonRpcMessage::notification(initialized));
         }
         Ok(())
     }
@@ -159,23 +161,23 @@ impl<H: ServerHandler> Instance<H> {
         notification.extensions_mut().insert(Arc::new(permit));
         let notification = JsonRpcMessage::notification(notification);
         // A pipe may be in 2026-07-28, which has no handshake to replay.
-        if self.greeted.initialized() || message.pipe_id().is_some() {
-            return self.link.deliver(notification);
+        if self.initialized.get().is_some() || message.pipe_id().is_some() {
+            return self.shared.deliver(notification);
         }
         server.spawn(async move {
             if self
-                .greeted
+                .initialized
                 .get_or_try_init(|| self.replay_handshake(&message))
                 .await
                 .is_ok()
             {
-                self.link.deliver(notification);
+                self.shared.deliver(notification);
             }
         });
     }
 }
 
-impl Link {
+impl Shared {
     fn deliver(&self, message: ClientJsonRpcMessage) {
         // The service stops only with its runtime, or once the session has ended.
         let _ = self.inbox.send(message);
@@ -205,7 +207,8 @@ impl Link {
             }
             // The session layer tells the client, under the ID that the client saw.
             ServerNotification::CancelledNotification(cancelled) => {
-                lock(&self.asks).retain(|(id, _)| Some(id) != cancelled.params.request_id.as_ref());
+                lock(&self.requests)
+                    .retain(|(id, _)| Some(id) != cancelled.params.request_id.as_ref());
                 return Ok(());
             }
             _ => None,
@@ -218,7 +221,7 @@ impl Link {
         sent.map_err(io::Error::other)
     }
 
-    async fn ask(&self, request: ServerRequest) -> Result<Box<RawValue>, AskError> {
+    async fn request(&self, request: ServerRequest) -> Result<Box<RawValue>, AskError> {
         if self.initializing.load(Ordering::Relaxed) {
             let message = "requests cannot be sent until the initialize response has been sent";
             return Err(AskError::Refused(RpcError::new(
@@ -246,10 +249,10 @@ impl Link {
     ) -> io::Result<()> {
         let answer = tokio::select! {
             biased;
-            answer = self.ask(request) => answer,
+            answer = self.request(request) => answer,
             _ = withdrawn => return Ok(()),
         };
-        lock(&self.asks).retain(|(other, _)| *other != id);
+        lock(&self.requests).retain(|(other, _)| *other != id);
         self.deliver(match answer {
             Ok(result) => JsonRpcMessage::response(Json::from(&*result).parse()?, id),
             Err(AskError::Refused(error)) => {
@@ -264,13 +267,13 @@ impl Link {
 /// The service, which runs calls in place of their stand-ins.
 struct Runner<H> {
     handler: H,
-    link: Arc<Link>,
+    shared: Arc<Shared>,
 }
 
 /// Takes a call off the list when it ends, even by a panic.
-struct Listed<'l>(&'l Link, &'l RequestId);
+struct RunningGuard<'l>(&'l Shared, &'l RequestId);
 
-impl Listed<'_> {
+impl RunningGuard<'_> {
     fn take(&self) -> Option<Running> {
         let RequestId::Number(id) = self.1 else {
             return None;
@@ -279,7 +282,7 @@ impl Listed<'_> {
     }
 }
 
-impl Drop for Listed<'_> {
+impl Drop for RunningGuard<'_> {
     fn drop(&mut self) {
         self.take();
     }
@@ -291,10 +294,10 @@ impl<H: ServerHandler> Service<RoleServer> for Runner<H> {
         _: ClientRequest,
         context: RequestContext<RoleServer>,
     ) -> Result<ServerResult, ErrorData> {
-        let listed = Listed(&self.link, &context.id);
-        if let Some(call) = self.link.call(&context.id) {
+        let guard = RunningGuard(&self.shared, &context.id);
+        if let Some(call) = self.shared.call(&context.id) {
             let returned = super::run(&self.handler, &call, context.peer).await;
-            if let Some(running) = listed.take() {
+            if let Some(running) = guard.take() {
                 let _ = running.outcome.send(returned);
             }
         }
@@ -320,7 +323,7 @@ impl<H: ServerHandler> Service<RoleServer> for Runner<H> {
 }
 
 struct ToSession {
-    link: Arc<Link>,
+    shared: Arc<Shared>,
     received: mpsc::UnboundedReceiver<ClientJsonRpcMessage>,
 }
 
@@ -331,21 +334,19 @@ impl Transport<RoleServer> for ToSession {
         &mut self,
         message: ServerJsonRpcMessage,
     ) -> impl Future<Output = io::Result<()>> + Send + 'static {
-        let link = self.link.clone();
+        let shared = self.shared.clone();
         // Each send is a task of its own, so a request is listed now, ahead of any cancellation of it.
         let sending: Option<mcp_session_driver::BoxFuture<_>> = match message {
             JsonRpcMessage::Request(request) => {
                 let (withdraw, withdrawn) = oneshot::channel();
-                lock(&link.asks).push((request.id.clone(), withdraw));
+                lock(&shared.requests).push((request.id.clone(), withdraw));
                 Some(Box::pin(async move {
-                    link.relay(request.id, request.request, withdrawn).await
+                    shared.relay(request.id, request.request, withdrawn).await
                 }))
             }
-            JsonRpcMessage::Notification(message) => {
-                Some(Box::pin(
-                    async move { link.notify(message.notification).await },
-                ))
-            }
+            JsonRpcMessage::Notification(message) => Some(Box::pin(async move {
+                shared.notify(message.notification).await
+            })),
             // The response to a stand-in.
             JsonRpcMessage::Response(_) | JsonRpcMessage::Error(_) => None,
         };

@@ -354,3 +354,15 @@ async fn a_pipe_has_one_handler_in_either_era() {
         assert_eq!(in_time(client.told()).await, "dropped");
     }
 }
+
+#[tokio::test]
+async fn half_a_surrogate_pair_reaches_the_handler_as_a_replacement_character() {
+    let (mut client, _) = Client::ours();
+    let params = r#"{"protocolVersion":"2025-06-18","capabilities":{},"clientInfo":{"name":"cut \ud83d","version":"1"}}"#;
+    let message = format!(r#"{{"jsonrpc":"2.0","id":1,"method":"initialize","params":{params}}}"#);
+    let (_, mut messages) = in_time(client.http("POST", &[], message)).await;
+    assert_eq!(
+        messages.next().await["result"]["instructions"],
+        "for cut \u{fffd}"
+    );
+}
