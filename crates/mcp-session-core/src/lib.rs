@@ -31,7 +31,10 @@ mod log_level;
 pub mod mask;
 pub mod mirror;
 pub mod pipe;
+pub mod replay;
+pub mod resolution;
 pub mod server;
+mod session_id;
 mod time;
 
 pub use dialect::{Dialect, Facts, Version};

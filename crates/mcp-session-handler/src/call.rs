@@ -3,11 +3,13 @@
 use std::future::poll_fn;
 use std::ops::Deref;
 use std::pin::pin;
-use std::task::Poll;
+use std::task::{Poll, Waker};
 use std::time::Duration;
 
-use mcp_session_core::LogLevel;
-use mcp_session_core::server::{self as core, AskError, Notification, Progress, SendError, Sender};
+use mcp_session_core::server::{
+    self as core, AskError, Notification, Progress, Reply, SendError, Sender,
+};
+use mcp_session_core::{LogLevel, RpcError};
 use serde::Serialize;
 use serde_json::value::RawValue;
 
@@ -37,6 +39,24 @@ impl<H: Host> Call<H> {
     /// The host whose endpoint this call came from.
     pub fn host(&self) -> &H {
         self.channel.host()
+    }
+
+    /// For a host: says when a handler's large `reply` may be encoded, so that a batch or a pipe does not pile up
+    /// results that its client has yet to read. An error is to take the reply's place.
+    #[doc(hidden)]
+    pub fn poll_room_for(&self, reply: &Reply, waker: &Waker) -> Poll<Result<(), RpcError>> {
+        let host = self.host();
+        let id = self.request.id();
+        host.change(|endpoint, waiters| {
+            match endpoint.check_room_for_response(host.now(), id, reply) {
+                Err(SendError::Blocked) => {
+                    waiters.wait_for(Sender::Call(id), waker);
+                    Poll::Pending
+                }
+                Err(SendError::TooLarge) => Poll::Ready(Err(RpcError::batch_too_large())),
+                room => Poll::Ready(room.map_err(RpcError::from)),
+            }
+        })
     }
 
     /// The call's session, for messages that outlast the call.

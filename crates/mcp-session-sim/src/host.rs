@@ -220,12 +220,6 @@ impl Host {
                 | AskError::MissingCapability(_)
                 | AskError::Send(SendError::Cancelled(_)),
             ) => {}
-            Err(AskError::Lost) => {
-                assert!(
-                    ledger.may_have_trimmed(),
-                    "a request was dropped within the limits"
-                )
-            }
             Err(error) => panic!("a request to a client failed: {error}"),
         }
     }

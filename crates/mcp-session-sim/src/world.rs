@@ -212,16 +212,10 @@ impl World {
             "a deadline has passed"
         );
         let (stats, limits) = (self.host.server.endpoint().stats(), &self.ledger.limits);
-        assert!(
-            stats.usage.sessions <= limits.sessions && stats.usage.calls <= limits.calls,
-            "{stats:?}"
-        );
-        // Each reader may be inside a segment, which cannot be trimmed yet.
-        let in_use = self.ledger.largest_message.max(limits.replay_bytes / 32) + 1000;
-        assert!(
-            stats.usage.replay_bytes <= limits.replay_bytes + stats.streams * in_use,
-            "{stats:?}"
-        );
+        let ceilings = limits.ceilings();
+        assert!(stats.usage.sessions <= ceilings.sessions, "{stats:?}");
+        assert!(stats.usage.calls <= ceilings.calls, "{stats:?}");
+        assert!(!stats.usage.exceeds_in_bytes(&ceilings), "{stats:?}");
     }
 
     fn dial(&mut self) -> bool {

@@ -18,6 +18,21 @@ pub struct RpcError {
 }
 
 impl RpcError {
+    /// The outcome of a call that was running when its session was stored.
+    pub(crate) fn restarted() -> Self {
+        Self::internal(
+            "the server restarted during the call, which may or may not have taken effect",
+        )
+    }
+
+    /// The outcome of a call whose result finds its batch's JSON body full.
+    pub fn batch_too_large() -> Self {
+        Self::internal(
+            "the call ran, but the batch's results are too large for one JSON body: \
+             send fewer at a time, or accept text/event-stream",
+        )
+    }
+
     /// The text is not JSON.
     pub const PARSE_ERROR: i64 = -32700;
     /// The message is not a valid request.

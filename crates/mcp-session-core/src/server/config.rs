@@ -6,6 +6,7 @@ use std::time::Duration;
 use serde_json::{Map, Value, json};
 
 use super::{Carrier, Fallback, Limits};
+use crate::resolution::Fallbacks;
 
 /// A server's settings. The defaults are safe on a developer's machine and behind a proxy.
 ///
@@ -92,6 +93,13 @@ impl Config {
     /// set one flag, the configuration's stands.
     pub fn merge_capabilities(&mut self, capabilities: Map<String, Value>) {
         merge(&mut self.capabilities, capabilities);
+    }
+
+    pub(super) fn fallbacks(&self) -> Fallbacks<'_> {
+        Fallbacks {
+            enabled: &self.fallbacks,
+            trusted_proxies: &self.trusted_proxies,
+        }
     }
 
     /// Whether the capability `name` is declared with `flag` set, as `tools` may be with `listChanged`.

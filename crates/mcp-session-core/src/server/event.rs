@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde_json::value::RawValue;
 
-use super::{Call, Message, Refusal, ResponseHead, SessionId, SessionInfo};
+use super::{Call, Holder, Message, Refusal, ResponseHead, SessionId, SessionInfo, SharedLimit};
 use crate::RpcError;
 
 slotmap::new_key_type! {
@@ -12,8 +12,8 @@ slotmap::new_key_type! {
     pub struct ExchangeId;
     /// One call. Replies follow this handle, never an ID that the peer chose.
     pub struct CallId;
-    pub(super) struct SessionKey;
-    pub(super) struct StreamKey;
+    pub(crate) struct SessionKey;
+    pub(crate) struct StreamKey;
 }
 
 /// Sorts at or before every key, for the start of a range.
@@ -72,6 +72,9 @@ pub enum Event {
     SessionEnded(Arc<SessionInfo>, EndReason),
     /// A client has missed messages.
     Gap(Gap),
+    /// A shared limit has been reached, and this holder has the most of it. It comes at most once a minute for
+    /// each limit, and deserves a warning.
+    LimitReached(SharedLimit, Holder),
     /// A [deferred](super::Endpoint::defer) exchange has sent all that it was given, or is gone.
     Consumed(ExchangeId),
 }
@@ -117,6 +120,10 @@ pub enum CancelReason {
     Shutdown,
     #[error("this node lost the session during the call, which may or may not have taken effect")]
     Released,
+    #[error(
+        "the call was stopped to make room for others, because this client holds the most of a limit"
+    )]
+    Displaced,
 }
 
 /// Why a session ended.

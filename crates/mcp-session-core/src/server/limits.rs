@@ -112,12 +112,6 @@ impl Default for Limits {
 }
 
 impl Limits {
-    /// Whether `usage` leaves no room for another session.
-    pub(super) fn sessions_full(&self, usage: &Usage) -> bool {
-        usage.sessions >= self.sessions
-            || usage.session_state_bytes > self.total_session_state_bytes
-    }
-
     /// Logs are trimmed a segment at a time, so a segment must be a small part of any budget.
     pub(super) fn segment_bytes(&self) -> usize {
         (self
@@ -126,34 +120,5 @@ impl Limits {
             .min(self.queue_bytes)
             / 32)
             .min(32 * KIB)
-    }
-}
-
-/// How much of each shared limit is in use.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Usage {
-    /// Against [`Limits::sessions`].
-    pub sessions: usize,
-    /// Against [`Limits::total_session_state_bytes`].
-    pub session_state_bytes: usize,
-    /// Against [`Limits::calls`].
-    pub calls: usize,
-    /// Against [`Limits::buffered_bytes`].
-    pub buffered_bytes: usize,
-    /// Against [`Limits::replay_bytes`].
-    pub replay_bytes: usize,
-}
-
-impl std::ops::Add for Usage {
-    type Output = Self;
-
-    fn add(self, other: Self) -> Self {
-        Self {
-            sessions: self.sessions + other.sessions,
-            session_state_bytes: self.session_state_bytes + other.session_state_bytes,
-            calls: self.calls + other.calls,
-            buffered_bytes: self.buffered_bytes + other.buffered_bytes,
-            replay_bytes: self.replay_bytes + other.replay_bytes,
-        }
     }
 }

@@ -7,7 +7,7 @@ use std::net::SocketAddr;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use super::{CallId, RequestHead, SessionId};
+use super::{Admitted, CallId, RequestHead, SessionId, SessionInfo};
 use crate::jsonrpc::{Envelope, Field, RpcError};
 use crate::mirror::{self, ParamHeaders};
 use crate::{Dialect, Json, Version};
@@ -82,74 +82,6 @@ impl fmt::Debug for Caller {
     }
 }
 
-/// What the handshake settled.
-#[derive(Clone, PartialEq, Eq)]
-pub struct SessionInfo {
-    pub(super) id: SessionId,
-    pub(super) principal: Option<Arc<str>>,
-    pub(super) dialect: Dialect,
-    pub(super) version: Version,
-    /// The client's capabilities and then its description, in one allocation. Empty before `initialize`.
-    pub(super) client: Box<str>,
-    pub(super) capabilities_len: u32,
-}
-
-impl SessionInfo {
-    /// The session's ID.
-    pub fn id(&self) -> SessionId {
-        self.id
-    }
-
-    /// Whom the session belongs to.
-    pub fn principal(&self) -> Option<&str> {
-        self.principal.as_deref()
-    }
-
-    /// The dialect that opened it.
-    pub fn dialect(&self) -> Dialect {
-        self.dialect
-    }
-
-    /// The negotiated version.
-    pub fn version(&self) -> Version {
-        self.version
-    }
-
-    /// What the client declared; `{}` before `initialize`.
-    pub fn client_capabilities(&self) -> Json<'_> {
-        non_empty(&self.client[..self.capabilities_len as usize]).unwrap_or(Json::EMPTY_OBJECT)
-    }
-
-    /// How the client described itself.
-    pub fn client_info(&self) -> Option<Json<'_>> {
-        non_empty(&self.client[self.capabilities_len as usize..])
-    }
-
-    pub(super) fn is_initialized(&self) -> bool {
-        self.capabilities_len > 0
-    }
-}
-
-fn non_empty(text: &str) -> Option<Json<'_>> {
-    (!text.is_empty()).then_some(Json::trusted(text))
-}
-
-impl fmt::Debug for SessionInfo {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self {
-            id,
-            dialect,
-            version,
-            ..
-        } = self;
-        f.debug_struct("SessionInfo")
-            .field("id", id)
-            .field("dialect", dialect)
-            .field("version", version)
-            .finish_non_exhaustive()
-    }
-}
-
 /// A request or notification from a client, with the HTTP request that carried it. Cloning it is cheap.
 #[derive(Clone, Debug)]
 pub struct Message {
@@ -162,6 +94,23 @@ pub struct Message {
 }
 
 impl Message {
+    pub(super) fn new(
+        envelope: Envelope<Arc<str>>,
+        request: &Admitted,
+        session: Option<Arc<SessionInfo>>,
+        dialect: Dialect,
+        version: Version,
+    ) -> Self {
+        Self {
+            envelope,
+            head: request.head.clone(),
+            caller: request.caller.clone(),
+            session,
+            dialect,
+            version,
+        }
+    }
+
     /// The JSON-RPC method, such as `tools/call`.
     pub fn method(&self) -> &str {
         self.envelope.method()
@@ -225,7 +174,7 @@ impl Message {
 
     /// The session, in the dialects that have one.
     pub fn session_id(&self) -> Option<SessionId> {
-        self.governing_session().map(|session| session.id)
+        self.governing_session().map(|session| session.id())
     }
 
     /// The pipe that carried it, in any revision. Its end is reported as that of a session with this ID.
@@ -233,7 +182,7 @@ impl Message {
         self.session
             .as_ref()
             .filter(|_| self.dialect == Dialect::Pipe)
-            .map(|session| session.id)
+            .map(|session| session.id())
     }
 
     /// Who the host's authentication says that this is.
@@ -314,6 +263,27 @@ impl fmt::Debug for Round {
 }
 
 impl Call {
+    /// `state` is the opened `requestState` of a 2026-07-28 request.
+    pub(super) fn new(id: CallId, message: Message, state: Option<String>) -> Self {
+        let round = state.map(|state| Round {
+            responses: None,
+            state: Some(state),
+        });
+        Self {
+            id,
+            message,
+            round: round.map(Arc::new),
+        }
+    }
+
+    /// The same call, with the answers to its last round.
+    pub(super) fn in_round(self, round: Round) -> Self {
+        Self {
+            round: Some(Arc::new(round)),
+            ..self
+        }
+    }
+
     /// The handle through which replies reach this call's own exchange.
     pub fn id(&self) -> CallId {
         self.id

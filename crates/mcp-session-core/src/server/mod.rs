@@ -8,15 +8,18 @@
 #![doc = include_str!("../../examples/one_call.rs")]
 //! ```
 
+mod call;
 mod config;
+mod context;
+mod delivery;
 mod endpoint;
 mod event;
-mod event_id;
+mod exchange;
 mod gate;
 mod http;
 mod input;
+mod journal;
 mod limits;
-mod log;
 mod message;
 mod notification;
 mod pipe;
@@ -24,27 +27,34 @@ mod record;
 mod refusal;
 mod reply;
 mod sans_io;
-mod session_id;
+mod session;
 mod shares;
-mod sse;
+mod stream;
+mod timers;
+mod usage;
+mod watchers;
 
 pub use config::{Config, StateKey};
-pub use endpoint::{Batch, BatchId, Edit, Endpoint, EvictionRank, ShedRank, Stats, Write};
+pub use endpoint::Endpoint;
 pub use event::{
     AskError, AskId, CallId, CancelReason, EndReason, Event, ExchangeId, Gap, Output, SendError,
     Sender,
 };
-pub use event_id::EventId;
-pub use gate::{Admitted, Carrier, Fallback, Gate, Resolution, Screened};
+pub use gate::{Admitted, Gate, Screened};
 pub use http::{Connection, LINGER, RequestHead, Response, ResponseHead, Step};
 pub use input::Input;
-pub use limits::{Limits, Usage};
-pub use message::{Call, Caller, Message, SessionInfo};
+pub use journal::{Batch, BatchId, Edit, Write};
+pub use limits::Limits;
+pub use message::{Call, Caller, Message};
 pub use notification::{Amount, Change, Notification, Progress};
 pub use pipe::{Pipe, PipeMessage};
 pub use record::RestoreError;
 pub use refusal::{Reason, Refusal};
 pub use reply::{Content, Outcome, Reply};
 pub use sans_io::{Action, ConnectionId, Server};
-pub use session_id::SessionId;
+pub use session::SessionInfo;
 pub use shares::{AccountId, Charge, Holder, SharedLimit, Shares};
+pub use usage::{LimitCounts, Stats, Usage};
+
+pub use crate::resolution::{Carrier, Fallback, Resolution};
+pub use crate::session_id::SessionId;

@@ -39,10 +39,31 @@ pub struct Pipe {
     pub(super) head: RequestHead,
     pub(super) caller: Caller,
     /// Since when a request has found every place for a call taken.
-    pub(super) full_since: Option<Time>,
+    full_since: Option<Time>,
 }
 
 impl Pipe {
+    pub(super) fn new(
+        session: SessionId,
+        exchange: ExchangeId,
+        head: RequestHead,
+        caller: Caller,
+    ) -> Self {
+        Self {
+            session,
+            exchange,
+            head,
+            caller,
+            full_since: None,
+        }
+    }
+
+    /// Notes whether every place for a call is taken, and gives the time since which that has been so.
+    pub(super) fn note_fullness(&mut self, now: Time, is_full: bool) -> Option<Time> {
+        self.full_since = is_full.then(|| self.full_since.unwrap_or(now));
+        self.full_since
+    }
+
     /// Its session, which no HTTP request can name.
     pub fn session(&self) -> SessionId {
         self.session

@@ -5,7 +5,7 @@
 
 use serde::{Deserialize, Serialize, Serializer};
 
-use super::log::Lane;
+use crate::replay::Lane;
 use crate::{Dialect, Json, LogLevel, Version};
 
 const FORMAT: u8 = 1;
@@ -13,7 +13,7 @@ const FORMAT: u8 = 1;
 const MAX_COUNTER: u64 = 1 << 56;
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(super) enum Record<'a> {
+pub(crate) enum Record<'a> {
     Opened {
         dialect: Dialect,
         version: Version,
@@ -46,22 +46,23 @@ pub(super) enum Record<'a> {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) enum StreamKind {
+pub(crate) enum StreamKind {
     /// Answers one POST.
     Call,
-    /// Answers a GET, and draws from the queue.
+    /// Answers a GET, and takes messages from the queue.
     Listen,
     /// Carries everything in an HTTP+SSE session.
     Shared,
-    /// Holds the messages that belong to no call until a listener draws them.
+    /// Holds the messages that belong to no call until a listener takes them.
     Queue,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(super) enum StreamRecord<'a> {
+pub(crate) enum StreamRecord<'a> {
     /// The request with this ID is owed a response here.
     Awaiting(&'a str),
-    Settled(&'a str),
+    /// That request has had its response, or has been cancelled.
+    Answered(&'a str),
     Appended {
         lane: Lane,
         first: u64,
@@ -74,7 +75,7 @@ pub(super) enum StreamRecord<'a> {
         through: u64,
     },
     /// The queue's messages up to here have moved to a listener, as has any gap among them.
-    Drawn {
+    Moved {
         through: u64,
     },
     /// Nothing more will be appended.
@@ -110,7 +111,7 @@ pub enum RestoreError {
 }
 
 /// A frame that is being written.
-pub(super) struct Frame(Vec<u8>);
+pub(crate) struct Frame(Vec<u8>);
 
 impl Default for Frame {
     fn default() -> Self {
@@ -119,18 +120,18 @@ impl Default for Frame {
 }
 
 impl Frame {
-    pub(super) const HEADER_LEN: usize = 9;
+    pub(crate) const HEADER_LEN: usize = 9;
 
-    pub(super) fn push(&mut self, record: Record<'_>) {
+    pub(crate) fn push(&mut self, record: Record<'_>) {
         self.0 = postcard::to_extend(&record, std::mem::take(&mut self.0))
             .expect("a record always serialises");
     }
 
-    pub(super) fn payload_len(&self) -> usize {
+    pub(crate) fn payload_len(&self) -> usize {
         self.0.len() - Self::HEADER_LEN
     }
 
-    pub(super) fn finish(mut self) -> Vec<u8> {
+    pub(crate) fn finish(mut self) -> Vec<u8> {
         let (header, payload) = self.0.split_at_mut(Self::HEADER_LEN);
         header[0] = FORMAT;
         header[1..5].copy_from_slice(&(payload.len() as u32).to_le_bytes());
@@ -140,7 +141,7 @@ impl Frame {
 }
 
 /// Calls `apply` with each record, after the checks that need no state.
-pub(super) fn decode<'a>(
+pub(crate) fn decode<'a>(
     mut frames: &'a [u8],
     mut apply: impl FnMut(Record<'a>) -> Result<(), RestoreError>,
 ) -> Result<(), RestoreError> {

@@ -290,7 +290,8 @@ fn a_request_that_the_queue_drops_fails_at_once() {
     }
     let mut world = World::with(|config| config.limits.replay_bytes = 0);
     let session = world.open();
-    assert_eq!(world.ask(id_of(&session), "ping"), Err(AskError::Lost));
+    world.ask(id_of(&session), "ping").unwrap();
+    assert_eq!(world.answers(), [Err(AskError::Lost)]);
 }
 
 #[test]

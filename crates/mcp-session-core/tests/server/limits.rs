@@ -184,11 +184,11 @@ fn buffered_bytes_count_what_arrived_and_not_what_was_declared() {
     world.feed(wire, &[b' '; 9_999]);
     assert_eq!(world.fetch(ping()).status, 200);
     world.feed(wire, b" ");
-    let refused = world.fetch(ping());
+    assert_eq!(world.fetch(ping()).status, 200);
+    world.feed(wire, b" ");
+    let refused = world.seen(wire);
     refused.assert_refused(503, "buffered_bytes");
     assert_eq!(refused.header("retry-after"), Some("1"));
-    world.feed(wire, b" ");
-    world.seen(wire).assert_refused(503, "buffered_bytes");
     assert_eq!(world.fetch(ping()).status, 200);
 }
 
@@ -200,7 +200,8 @@ fn unwritten_output_fills_the_buffer_budget_but_a_resume_still_frees_it() {
     world.progress(&call, [1]);
     let cursor = world.cut(wire).cursor().unwrap();
     world.reply(&call, Reply::text("x".repeat(10_000)));
-    world.fetch(ping()).assert_refused(503, "buffered_bytes");
+    let refused = world.fetch(ping().session(&session));
+    refused.assert_refused(503, "buffered_bytes");
     assert_eq!(
         text_of(
             &world
@@ -274,15 +275,16 @@ fn batch_length() {
 }
 
 #[test]
-fn a_full_table_evicts_unfinished_handshakes_then_the_longest_idle_and_spares_the_busy() {
+fn a_full_table_evicts_the_longest_idle_and_spares_the_busy() {
     let mut world = limited(|limits| limits.sessions = 4);
     let [busy, used, idle] = [(); 3].map(|()| world.open());
     world.begin_in(&busy, 1);
     world.wait(seconds(1));
     world.post(&used, &rpc::ping(1));
-    let unfinished = world.half_open(LATEST);
+    world.wait(seconds(1));
+    let newest = world.open();
     assert_eq!(world.endings(), []);
-    for evicted in [&unfinished, &idle, &used] {
+    for evicted in [&idle, &used, &newest] {
         assert!(world.is_live(evicted));
         let newcomer = world.open();
         world.begin_in(&newcomer, 1);
@@ -487,8 +489,8 @@ fn a_session_keeps_its_newest_notifications_across_its_streams() {
 #[test]
 fn past_the_whole_budget_notifications_go_before_responses_and_the_oldest_first() {
     let mut world = limited(|limits| limits.replay_bytes = 40_000);
+    let session = world.open();
     let run_call = |world: &mut World, pad| {
-        let session = world.open();
         let (wire, call) = world.begin_in(&session, 1);
         world.try_progress(&call, 1, pad).unwrap();
         world.reply(&call, Reply::text("x".repeat(9_000)));

@@ -363,13 +363,18 @@ fn a_session_that_the_server_ends_fails_its_calls_and_ends_the_pipe() {
 
 #[test]
 fn an_idle_pipe_is_never_expired_evicted_journaled_or_reached_over_http() {
-    let mut endpoint = endpoint(|_| {});
+    let mut endpoint = endpoint(|limits| limits.sessions = 1);
     endpoint.keep_journal();
     let mut line = Line::on(endpoint);
     line.shake_hands(rpc::LATEST);
     line.now = line.now + seconds(1_000_000);
     line.endpoint.handle_timeout(line.now);
-    assert!(!line.endpoint.evict(line.now));
+    let (head, caller) = (RequestHead::default(), Caller::default());
+    let second = line.endpoint.open_pipe(line.now, head, caller);
+    assert_eq!(
+        second.unwrap_err().reason(),
+        mcp_session_core::server::Reason::SessionsFull
+    );
     let id = line.pipe.session().to_string();
     let head = RequestHead::new("DELETE", "/mcp", [("mcp-session-id", id.as_bytes())]);
     let mut request = line

@@ -145,7 +145,14 @@ fn a_running_call_or_an_attached_stream_holds_off_expiry() {
 
 #[test]
 fn cancelling_tells_the_handler_and_ends_the_exchange() {
-    for (accept, streaming) in [("*/*", true), ("*/*", false), ("application/json", false)] {
+    let both = "application/json, text/event-stream";
+    let cases = [
+        ("*/*", true),
+        (both, false),
+        ("*/*", false),
+        ("application/json", false),
+    ];
+    for (accept, streaming) in cases {
         let mut world = World::new();
         let session = world.open();
         let (wire, call) = world.begin(
@@ -166,7 +173,7 @@ fn cancelling_tells_the_handler_and_ends_the_exchange() {
             .count();
         assert_eq!(
             (seen.status, seen.complete, errors),
-            (200, true, usize::from(accept != "*/*"))
+            (200, true, usize::from(!streaming && accept != both))
         );
         assert_eq!(world.cancellations(), [CancelReason::Client]);
         let cancelled = Err(SendError::Cancelled(CancelReason::Client));

@@ -1,6 +1,6 @@
 //! The stored form of a session. The files in `golden/` must stay readable for as long as their format is.
 
-use mcp_session_core::server::{Change, Endpoint, RestoreError};
+use mcp_session_core::server::{Change, Config, Endpoint, Gate, RestoreError};
 use mcp_session_core::{Dialect, LogLevel, Version};
 use serde_json::json;
 use testkit::{Request, rpc};
@@ -24,7 +24,7 @@ fn record() -> [Vec<u8>; 2] {
     node.world.finish(&call);
     node.commit();
     node.world.cut(dropped);
-    node.world.server.endpoint().shed(node.world.now, 1);
+    trim_one_segment(&mut node);
     node.world.wait(crate::world::seconds(301));
     node.fetch(post(rpc::request(
         2,
@@ -64,6 +64,15 @@ fn record() -> [Vec<u8>; 2] {
             .snapshot(id_of(ID))
             .unwrap(),
     ]
+}
+
+/// Holds the node to the limits of another shard, which are one byte short of what it keeps for replay.
+fn trim_one_segment(node: &mut Node) {
+    let endpoint = node.world.server.endpoint();
+    let mut config = Config::new("test", "1");
+    config.limits.replay_bytes = endpoint.usage().replay_bytes - 1;
+    let mut strict = Endpoint::new(Gate::new(config, [0; 32]).into(), [0; 32]);
+    Endpoint::enforce_limits(node.world.now, &mut [&mut strict, endpoint]);
 }
 
 fn restored(bytes: &[u8]) -> Result<Node, RestoreError> {

@@ -3,10 +3,9 @@
 use std::task::Waker;
 
 use mcp_session_core::Time;
-use mcp_session_core::server::{Admitted, Endpoint, ExchangeId, Reason, Refusal};
+use mcp_session_core::server::{Admitted, Endpoint, ExchangeId, Refusal};
 
 use super::Server;
-use super::shards::Shard;
 use crate::clock;
 
 /// A response that is being produced. Dropping it before its end counts as a disconnect.
@@ -47,41 +46,6 @@ impl Server {
             tracing::debug!(session = ?resolution.session(), %resolution, "resolved a request's session");
         }
         opened.map(|id| Exchange::new(self, shard, id))
-    }
-
-    /// Starts new work in a shard, within the limits that all shards share.
-    #[inline]
-    pub(super) fn with_room<T>(
-        &self,
-        shard: usize,
-        mut start: impl FnMut(&mut Shard) -> Result<T, Refusal>,
-    ) -> Result<T, Refusal> {
-        let limits = &self.config().limits;
-        let beyond_threads = limits.calls - self.capped_by_threads(limits.calls);
-        loop {
-            let opened = self.with_shard_running(shard, true, |shard| {
-                let mut elsewhere = self.0.totals.besides(&shard.published);
-                elsewhere.calls += beyond_threads;
-                shard.endpoint.set_usage_elsewhere(elsewhere);
-                start(shard)
-            });
-            if !(opened
-                .as_ref()
-                .is_err_and(|refusal| refusal.reason() == Reason::SessionsFull)
-                && self.evict())
-            {
-                return opened;
-            }
-        }
-    }
-
-    /// `limit`, or less on a runtime where each of the things that it counts may need a thread.
-    pub(super) fn capped_by_threads(&self, limit: usize) -> usize {
-        if self.executor().handlers_block() {
-            limit.min(self.config().limits.threads)
-        } else {
-            limit
-        }
     }
 }
 

@@ -1,5 +1,6 @@
 //! The application's side of a server, and how its calls are run.
 
+use std::future::{poll_fn, ready};
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
@@ -88,6 +89,14 @@ impl Server {
             });
             match first_poll {
                 Some(Poll::Pending) => {}
+                Some(Poll::Ready(Ok(reply))) if self.is_large(&reply) => {
+                    match handle(&call).poll_room_for(&reply, Waker::noop()) {
+                        Poll::Ready(room) => {
+                            return self.respond(shard, &call, Some(room.map(|()| reply)));
+                        }
+                        Poll::Pending => started = Some(Box::pin(ready(Ok(reply)))),
+                    }
+                }
                 Some(Poll::Ready(returned)) => return self.respond(shard, &call, Some(returned)),
                 None => return self.respond(shard, &call, None),
             }
@@ -97,9 +106,21 @@ impl Server {
             let Some(call) = &owed.0 else { return };
             let server = call.server();
             let start = || started.unwrap_or_else(|| server.0.handler.clone().call(call.clone()));
-            server.respond(shard, call, server.await_application(start).await);
+            let returned = match server.await_application(start).await {
+                Some(Ok(reply)) if server.is_large(&reply) => {
+                    let room = poll_fn(|cx| call.poll_room_for(&reply, cx.waker())).await;
+                    Some(room.map(|()| reply))
+                }
+                returned => returned,
+            };
+            server.respond(shard, call, returned);
             std::mem::take(&mut owed.0);
         }));
+    }
+
+    /// Whether `reply` must find room on its stream before it is encoded.
+    fn is_large(&self, reply: &Reply) -> bool {
+        reply.size_hint() > self.config().limits.stream_window
     }
 
     /// `None` is a handler that ended with no outcome.

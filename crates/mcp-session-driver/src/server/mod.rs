@@ -26,7 +26,9 @@ pub use accept::bind;
 pub use builder::{Builder, SessionEvent};
 pub use call::{Call, Session};
 pub use handler::Handler;
-use mcp_session_core::server::{self as core, Change, Config, Gate, Reason, Refusal, SessionId};
+use mcp_session_core::server::{
+    self as core, Change, Config, Gate, Reason, Refusal, SessionId, SharedLimit,
+};
 pub use router::{Router, Tools};
 
 use crate::clock;
@@ -71,6 +73,8 @@ pub struct Stats {
     pub gaps: u64,
     /// Requests turned away so far.
     pub refusals: BTreeMap<Reason, u64>,
+    /// How often each shared limit has been reached, for those that have.
+    pub limits_reached: BTreeMap<SharedLimit, u64>,
 }
 
 impl Server {
@@ -115,7 +119,12 @@ impl Server {
     pub fn stats(&self) -> Stats {
         let mut sum = core::Stats::default();
         self.each_shard(|shard| sum = sum + shard.endpoint.stats());
+        let reached = SharedLimit::ALL.map(|limit| (limit, sum.limits_reached.get(limit)));
         Stats {
+            limits_reached: reached
+                .into_iter()
+                .filter(|&(_, count)| count > 0)
+                .collect(),
             connections: self.0.lifecycle.connections(),
             sessions: sum.usage.sessions,
             calls: sum.usage.calls,

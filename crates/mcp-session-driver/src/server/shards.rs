@@ -4,7 +4,7 @@
 //! woken, and no application code runs, until a lock has been released.
 
 use std::future::poll_fn;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::{Poll, Waker};
 
 use mcp_session_core::Time;
@@ -14,6 +14,7 @@ use slotmap::SecondaryMap;
 use smallvec::SmallVec;
 
 use super::stored::StoredShard;
+use super::usage::warn_of_limit;
 use super::{Server, SessionEvent, lock};
 use crate::clock;
 use crate::runtime::Runtime;
@@ -27,10 +28,22 @@ pub(super) struct Shard {
     pub(super) readers: SecondaryMap<ExchangeId, Waker>,
     pub(super) waiters: Waiters,
     pub(super) published: Usage,
+    /// The sessions whose opening the application is being told of, each with its end if that has come since.
+    /// Another thread can end a session at any time, and its news must not overtake the first.
+    opening: Vec<(SessionId, Option<Event>)>,
     /// The task that keeps this shard's time, and when it will wake by itself.
     timekeeper: Option<Waker>,
     alarm: Time,
     pub(super) stored: Option<StoredShard>,
+}
+
+/// What is left to do for a shard once its lock has been released.
+#[derive(Default)]
+struct FollowUp {
+    wakers: SmallVec<[Waker; 4]>,
+    /// The events that are for the application.
+    news: SmallVec<[Event; 1]>,
+    has_grown: bool,
 }
 
 impl PaddedShard {
@@ -43,6 +56,7 @@ impl PaddedShard {
             readers: SecondaryMap::new(),
             waiters: Waiters::default(),
             published: Usage::default(),
+            opening: Vec::new(),
             timekeeper: None,
             alarm: Time::NEVER,
             stored: is_stored.then(StoredShard::default),
@@ -53,7 +67,9 @@ impl PaddedShard {
 /// So that the timekeeper ends with the server.
 impl Drop for Shard {
     fn drop(&mut self) {
-        self.timekeeper.take().into_iter().for_each(Waker::wake);
+        if let Some(timekeeper) = self.timekeeper.take() {
+            timekeeper.wake();
+        }
     }
 }
 
@@ -76,7 +92,11 @@ impl Shard {
                         .as_mut()
                         .and_then(|stored| stored.feeders.remove(exchange)),
                 ),
-                _ => news.extend(self.waiters.handle_event(event, wakers)),
+                _ => {
+                    if let Some(event) = self.waiters.handle_event(event, wakers) {
+                        news.extend(self.keep_in_order(event));
+                    }
+                }
             }
         }
         if let Some(stored) = &mut self.stored
@@ -93,6 +113,27 @@ impl Shard {
             wakers.extend(self.timekeeper.take());
         }
     }
+
+    /// Returns `event`, unless it is the end of a session whose opening is still being reported.
+    fn keep_in_order(&mut self, event: Event) -> Option<Event> {
+        match &event {
+            Event::SessionOpened(info) => self.opening.push((info.id(), None)),
+            Event::SessionEnded(info, _) => {
+                if let Some((_, end)) = self.opening.iter_mut().rfind(|(id, _)| *id == info.id()) {
+                    *end = Some(event);
+                    return None;
+                }
+            }
+            _ => {}
+        }
+        Some(event)
+    }
+
+    /// Says that a session's opening has been reported, and gives its end if that was held back.
+    fn finish_opening(&mut self, session: SessionId) -> Option<Event> {
+        let index = self.opening.iter().position(|(id, _)| *id == session)?;
+        self.opening.remove(index).1
+    }
 }
 
 impl Server {
@@ -101,7 +142,9 @@ impl Server {
     }
 
     pub(super) fn each_shard(&self, mut work: impl FnMut(&mut Shard)) {
-        (0..self.0.shards.len()).for_each(|index| self.with_shard(index, &mut work));
+        for index in 0..self.0.shards.len() {
+            self.with_shard(index, &mut work);
+        }
     }
 
     /// Does `work` under a shard's lock, and then all that follows from it.
@@ -116,23 +159,54 @@ impl Server {
         run_here: bool,
         work: impl FnOnce(&mut Shard) -> T,
     ) -> T {
-        let (mut wakers, mut news) = (SmallVec::new(), SmallVec::new());
+        let mut follow_up = FollowUp::default();
         let mut shard = lock(&self.0.shards[index].0);
         let outcome = work(&mut shard);
-        shard.drain(&mut wakers, &mut news);
-        let usage = shard.endpoint.usage();
-        let replay_grew = self.0.totals.publish(&mut shard.published, usage);
+        self.collect(&mut shard, &mut follow_up);
         drop(shard);
-        // Most messages of a burst have no consequence.
-        if !(wakers.is_empty() && news.is_empty()) {
-            wakers.drain(..).for_each(Waker::wake);
-            news.drain(..)
-                .for_each(|event| self.deliver(index, run_here, event));
+        self.follow_up(index, run_here, &mut follow_up);
+        outcome
+    }
+
+    /// Does `work` under every shard's lock. They are taken in order, and nothing else holds two at once.
+    pub(super) fn with_all_shards<T>(
+        &self,
+        work: impl FnOnce(&mut [MutexGuard<'_, Shard>]) -> T,
+    ) -> T {
+        let mut shards: Vec<_> = self.0.shards.iter().map(|shard| lock(&shard.0)).collect();
+        let outcome = work(&mut shards);
+        let mut follow_ups = Vec::new();
+        for mut shard in shards {
+            let mut follow_up = FollowUp::default();
+            self.collect(&mut shard, &mut follow_up);
+            follow_ups.push(follow_up);
         }
-        if replay_grew {
-            self.shed();
+        for (index, follow_up) in follow_ups.iter_mut().enumerate() {
+            self.follow_up(index, false, follow_up);
         }
         outcome
+    }
+
+    #[inline]
+    fn collect(&self, shard: &mut Shard, follow_up: &mut FollowUp) {
+        shard.drain(&mut follow_up.wakers, &mut follow_up.news);
+        let usage = shard.endpoint.usage();
+        follow_up.has_grown = self.0.totals.publish(&mut shard.published, usage);
+    }
+
+    #[inline]
+    fn follow_up(&self, index: usize, run_here: bool, follow_up: &mut FollowUp) {
+        // Most messages of a burst have no consequence.
+        if !follow_up.wakers.is_empty() || !follow_up.news.is_empty() {
+            follow_up.wakers.drain(..).for_each(Waker::wake);
+            for event in follow_up.news.drain(..) {
+                self.deliver(index, run_here, event);
+            }
+        }
+        // An endpoint that is alone keeps the limits by itself.
+        if follow_up.has_grown && self.0.shards.len() > 1 {
+            self.enforce_limits();
+        }
     }
 
     fn deliver(&self, shard: usize, run_here: bool, event: Event) {
@@ -145,7 +219,13 @@ impl Server {
             Event::Cancelled(_, reason) => return tracing::debug!(?reason, "a call was cancelled"),
             Event::SessionOpened(info) => {
                 tracing::debug!(session = ?info.id(), dialect = ?info.dialect(), version = %info.version(), "a session opened");
-                SessionEvent::Opened(info)
+                let id = info.id();
+                self.report(SessionEvent::Opened(info));
+                let end = lock(&self.0.shards[shard].0).finish_opening(id);
+                if let Some(end) = end {
+                    self.deliver(shard, run_here, end);
+                }
+                return;
             }
             Event::SessionEnded(info, reason) => {
                 tracing::debug!(session = ?info.id(), ?reason, "a session ended");
@@ -162,8 +242,13 @@ impl Server {
                 }
                 SessionEvent::Gap(gap)
             }
+            Event::LimitReached(limit, holder) => return warn_of_limit(limit, &holder),
             _ => return,
         };
+        self.report(event);
+    }
+
+    fn report(&self, event: SessionEvent) {
         self.run_application(|| self.0.handler.session_event(&event));
         if let Some(hook) = &self.0.hooks.on_session {
             self.run_application(|| hook(event));

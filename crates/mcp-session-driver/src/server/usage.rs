@@ -1,11 +1,13 @@
 //! The limits that all shards share.
 
+use std::sync::MutexGuard;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
-use mcp_session_core::server::{Endpoint, Limits, Usage};
+use mcp_session_core::server::{Endpoint, Holder, Limits, Refusal, SharedLimit, Usage};
 
 use super::Server;
+use super::shards::Shard;
 use crate::clock;
 
 /// The sum of what each shard has published, and of connections' buffers.
@@ -17,7 +19,8 @@ pub(super) struct Totals {
     buffered_bytes: AtomicUsize,
     replay_bytes: AtomicUsize,
     in_connections: AtomicUsize,
-    shedding: AtomicBool,
+    ceilings: Usage,
+    is_enforcing: AtomicBool,
     /// Bytes change with every event. They are published in steps of this, to spare the shared cache line.
     grain: usize,
 }
@@ -25,56 +28,65 @@ pub(super) struct Totals {
 impl Totals {
     pub(super) fn new(limits: &Limits, shards: usize) -> Self {
         Self {
+            ceilings: limits.ceilings(),
             grain: (limits.buffered_bytes.min(limits.replay_bytes) / 256 / shards).max(1),
             ..Self::default()
         }
     }
 
-    /// Brings `published` up to `current`. Says whether what is kept for replay has grown.
+    /// Brings what a shard has `published` up to its `current` usage. Returns whether a total of bytes has grown.
     #[inline]
     pub(super) fn publish(&self, published: &mut Usage, current: Usage) -> bool {
         let update = |total: &AtomicUsize, published: &mut usize, current: usize, grain: usize| {
-            let due = published.abs_diff(current) >= grain;
-            if due {
-                total.fetch_add(
-                    current.wrapping_sub(std::mem::replace(published, current)),
-                    Relaxed,
-                );
+            if published.abs_diff(current) < grain {
+                return false;
             }
-            due
+            let before = std::mem::replace(published, current);
+            total.fetch_add(current.wrapping_sub(before), Relaxed);
+            current > before
         };
         update(&self.sessions, &mut published.sessions, current.sessions, 1);
-        update(
+        update(&self.calls, &mut published.calls, current.calls, 1);
+        let state_grew = update(
             &self.session_state_bytes,
             &mut published.session_state_bytes,
             current.session_state_bytes,
             1,
         );
-        update(&self.calls, &mut published.calls, current.calls, 1);
-        update(
+        let buffers_grew = update(
             &self.buffered_bytes,
             &mut published.buffered_bytes,
             current.buffered_bytes,
             self.grain,
         );
-        let grew = current.replay_bytes > published.replay_bytes;
-        update(
+        let replay_grew = update(
             &self.replay_bytes,
             &mut published.replay_bytes,
             current.replay_bytes,
             self.grain,
-        ) && grew
+        );
+        state_grew || buffers_grew || replay_grew
+    }
+
+    fn in_shards(&self) -> Usage {
+        Usage {
+            sessions: self.sessions.load(Relaxed),
+            session_state_bytes: self.session_state_bytes.load(Relaxed),
+            calls: self.calls.load(Relaxed),
+            buffered_bytes: self.buffered_bytes.load(Relaxed),
+            replay_bytes: self.replay_bytes.load(Relaxed),
+        }
     }
 
     /// Everything but the share that one shard has `published`.
-    pub(super) fn besides(&self, published: &Usage) -> Usage {
+    fn besides(&self, published: &Usage) -> Usage {
+        let all = self.in_shards();
         Usage {
-            sessions: self.sessions.load(Relaxed) - published.sessions,
-            session_state_bytes: self.session_state_bytes.load(Relaxed)
-                - published.session_state_bytes,
-            calls: self.calls.load(Relaxed) - published.calls,
-            buffered_bytes: self.buffered_bytes() - published.buffered_bytes,
-            replay_bytes: self.replay_bytes.load(Relaxed) - published.replay_bytes,
+            sessions: all.sessions - published.sessions,
+            session_state_bytes: all.session_state_bytes - published.session_state_bytes,
+            calls: all.calls - published.calls,
+            buffered_bytes: all.buffered_bytes - published.buffered_bytes + self.in_connections(),
+            replay_bytes: all.replay_bytes - published.replay_bytes,
         }
     }
 
@@ -97,38 +109,95 @@ impl Totals {
 }
 
 impl Server {
-    /// Ends the least missed session of any shard. Says whether one was idle.
-    pub(super) fn evict(&self) -> bool {
-        self.lowest(Endpoint::eviction_rank)
-            .map(|shard| self.with_shard(shard, |shard| shard.endpoint.evict(clock::now())))
-            .is_some()
+    /// Starts new work in a shard, within the limits that all shards share.
+    #[inline]
+    pub(super) fn with_room<T>(
+        &self,
+        index: usize,
+        mut start: impl FnMut(&mut Shard) -> Result<T, Refusal>,
+    ) -> Result<T, Refusal> {
+        let (started, needs_room) = self.with_shard_running(index, true, |shard| {
+            let mut elsewhere = self.0.totals.besides(&shard.published);
+            elsewhere.calls += self.calls_beyond_threads();
+            shard.endpoint.set_usage_elsewhere(elsewhere);
+            let started = start(shard);
+            let needs_room = started.is_err() && shard.endpoint.needs_room();
+            (started, needs_room)
+        });
+        if needs_room {
+            return self.make_room(index, start);
+        }
+        started
     }
 
-    /// Drops the least missed of what any shard keeps for replay, until the budget holds.
-    pub(super) fn shed(&self) {
-        let (totals, budget) = (&self.0.totals, self.config().limits.replay_bytes);
-        let over = || totals.replay_bytes.load(Relaxed) > budget;
-        if !over() || totals.shedding.swap(true, Relaxed) {
+    /// Tries `start` again, with every shard at hand to make room for it.
+    #[cold]
+    fn make_room<T>(
+        &self,
+        index: usize,
+        mut start: impl FnMut(&mut Shard) -> Result<T, Refusal>,
+    ) -> Result<T, Refusal> {
+        self.with_all_shards(|shards| {
+            loop {
+                let mut elsewhere = Usage {
+                    calls: self.calls_beyond_threads(),
+                    buffered_bytes: self.0.totals.in_connections(),
+                    ..Usage::default()
+                };
+                for other in (0..shards.len()).filter(|&other| other != index) {
+                    elsewhere = elsewhere + shards[other].endpoint.usage();
+                }
+                shards[index].endpoint.set_usage_elsewhere(elsewhere);
+                let started = start(&mut shards[index]);
+                if started.is_ok()
+                    || !Endpoint::make_room(clock::now(), &mut endpoints(shards), index)
+                {
+                    return started;
+                }
+            }
+        })
+    }
+
+    /// Takes room back from the heaviest holders, if the shards together have grown past what they may hold.
+    pub(super) fn enforce_limits(&self) {
+        let totals = &self.0.totals;
+        if !totals.in_shards().exceeds_in_bytes(&totals.ceilings) {
             return;
         }
-        while let Some(shard) = over()
-            .then(|| self.lowest(|endpoint| endpoint.shed_rank()))
-            .flatten()
-        {
-            self.with_shard(shard, |shard| {
-                shard.endpoint.shed(clock::now(), totals.grain)
+        // Taking room back changes the shards, which would lead here again.
+        if !totals.is_enforcing.swap(true, Relaxed) {
+            self.with_all_shards(|shards| {
+                Endpoint::enforce_limits(clock::now(), &mut endpoints(shards))
             });
+            totals.is_enforcing.store(false, Relaxed);
         }
-        totals.shedding.store(false, Relaxed);
     }
 
-    fn lowest<R: Ord>(&self, rank: impl Fn(&mut Endpoint) -> Option<R>) -> Option<usize> {
-        let ranked = (0..self.0.shards.len()).filter_map(|index| {
-            Some((
-                self.with_shard(index, |shard| rank(&mut shard.endpoint))?,
-                index,
-            ))
-        });
-        ranked.min().map(|(_, index)| index)
+    /// `limit`, or less on a runtime where each of the things that it counts may need a thread.
+    pub(super) fn capped_by_threads(&self, limit: usize) -> usize {
+        if self.executor().handlers_block() {
+            limit.min(self.config().limits.threads)
+        } else {
+            limit
+        }
     }
+
+    /// The places among `limits.calls` that `limits.threads` keeps empty.
+    fn calls_beyond_threads(&self) -> usize {
+        let calls = self.config().limits.calls;
+        calls - self.capped_by_threads(calls)
+    }
+}
+
+fn endpoints<'a>(shards: &'a mut [MutexGuard<'_, Shard>]) -> Vec<&'a mut Endpoint> {
+    shards.iter_mut().map(|shard| &mut shard.endpoint).collect()
+}
+
+/// Tells the operator that a shared limit has been reached, and who pays for it.
+pub(super) fn warn_of_limit(limit: SharedLimit, holder: &Holder) {
+    tracing::warn!(
+        limit = limit.name(),
+        %holder,
+        "a shared limit has been reached, and the cost falls on whoever holds the most of it"
+    );
 }

@@ -1,4 +1,5 @@
-use mcp_session_core::server::{Caller, Carrier, Config, EventId, Gate, RequestHead, SessionId};
+use mcp_session_core::replay::EventId;
+use mcp_session_core::server::{Caller, Carrier, Config, Gate, RequestHead, SessionId};
 use mcp_session_core::{Time, mirror};
 use serde_json::json;
 

@@ -2,7 +2,7 @@
 //! gap of the size that the server reported.
 
 use mcp_session_core::Time;
-use mcp_session_core::server::EventId;
+use mcp_session_core::replay::EventId;
 use serde_json::Value;
 
 use crate::ledger::{Ledger, SessionFacts};

@@ -1,44 +1,33 @@
-//! The stateful half of a server: sessions, calls, streams and their timers.
+//! The stateful half of a server. It routes each input to the sessions, calls, streams and exchanges.
 //!
-//! A *call* is a request that is owed an outcome. It writes to a *stream*, which is a log. An *exchange*
-//! is an HTTP response that reads one stream; a resume gives the stream a new exchange.
+//! This file has the getters, the host's commands and the outputs. `requests.rs` takes HTTP requests, `pipes.rs`
+//! takes messages from pipes, `stored.rs` has what a store needs, and `room.rs` keeps the shared limits.
 
-mod asks;
-mod builtin;
-mod calls;
-mod deferred;
-mod exchanges;
-mod expiry;
-mod fallbacks;
-mod held;
-mod journal;
-mod listen;
-mod output;
-mod pipe;
+mod fairness;
+mod pipes;
 mod requests;
-mod restore;
-mod retention;
-mod sessions;
-mod streams;
-mod subscriptions;
-mod timers;
+mod room;
+mod stored;
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
-use slotmap::SlotMap;
-
-pub use expiry::EvictionRank;
-pub use journal::{Batch, BatchId, Edit, Write};
-pub use retention::ShedRank;
-
-use super::event::{SessionKey, StreamKey};
+use self::requests::SessionIds;
+use self::room::Room;
+use super::call::{CallTable, Calls};
+use super::context::{Context, Notice};
+use super::delivery::Delivery;
+use super::event::SessionKey;
+use super::journal::snapshot;
+use super::record::Record;
+use super::session::{Sessions, State};
+use super::timers::Timer;
 use super::{
-    AskId, CallId, CancelReason, Change, EndReason, Event, ExchangeId, Gate, Limits, SessionId,
-    Usage,
+    AskError, AskId, CallId, CancelReason, Change, EndReason, Event, ExchangeId, Gate,
+    Notification, Outcome, Output, Reply, SendError, Sender, SessionId, SessionInfo, SharedLimit,
+    Stats, Usage,
 };
 use crate::entropy::Entropy;
-use crate::{Seed, Time};
+use crate::{Dialect, Json, Seed, Time};
 
 /// A server at the level of requests, for a host that has parsed HTTP or that shards its sessions.
 /// [`Server`](super::Server) wraps one for a host that has bytes.
@@ -47,180 +36,395 @@ use crate::{Seed, Time};
 /// input or command, drain [`Self::poll_event`] and look at [`Self::deadline`]. Any order of calls is
 /// valid: a handle that is no longer live gives an error or does nothing.
 pub struct Endpoint {
-    gate: Arc<Gate>,
+    sessions: Sessions,
+    calls: CallTable,
+    delivery: Delivery,
+    cx: Context,
+    room: Room,
     entropy: Entropy,
-    shard: usize,
-    shards: usize,
-    new_ids: sessions::NewIds,
-
-    sessions: SlotMap<SessionKey, sessions::Session>,
-    by_id: BTreeMap<SessionId, SessionKey>,
-    streams: SlotMap<StreamKey, streams::Stream>,
-    calls: SlotMap<CallId, calls::CallState>,
-    exchanges: SlotMap<ExchangeId, exchanges::Exchange>,
-    asks: BTreeMap<AskId, asks::Ask>,
-
-    idle: expiry::IdleQueues,
-    timers: timers::Timers,
-    retention: retention::Retention,
-    watchers: BTreeMap<Change, BTreeSet<subscriptions::Watcher>>,
-    joinable: BTreeSet<fallbacks::Joinable>,
-    journal: Option<journal::Journal>,
-
-    events: VecDeque<Event>,
-    spare_buffers: exchanges::SpareBuffers,
-    usage: Usage,
-    elsewhere: Usage,
+    session_ids: SessionIds,
     resumes: u64,
-    gaps: u64,
-    draining: bool,
 }
 
-/// A reading of an endpoint's gauges and counters.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Stats {
-    /// Sessions, calls and bytes.
-    pub usage: Usage,
-    /// Streams, whether live or kept for replay.
-    pub streams: usize,
-    /// HTTP responses that have not ended.
-    pub exchanges: usize,
-    /// Streams resumed so far.
-    pub resumes: u64,
-    /// Gaps reported so far.
-    pub gaps: u64,
-}
-
-impl std::ops::Add for Stats {
-    type Output = Self;
-
-    fn add(self, other: Self) -> Self {
-        Self {
-            usage: self.usage + other.usage,
-            streams: self.streams + other.streams,
-            exchanges: self.exchanges + other.exchanges,
-            resumes: self.resumes + other.resumes,
-            gaps: self.gaps + other.gaps,
-        }
-    }
-}
-
+/// Getters.
 impl Endpoint {
     /// An endpoint that holds every session.
     pub fn new(gate: Arc<Gate>, seed: Seed) -> Self {
         Self::shard(gate, seed, 0, 1)
     }
 
-    /// One of `shards` endpoints, a power of two. It issues IDs for which [`SessionId::shard`] is `shard`.
+    /// One of `shards` endpoints. It issues IDs for which [`SessionId::shard`] is `shard`.
     ///
-    /// The host keeps the shared limits. It reports the others' usage; it calls [`Self::shed`] on the shard
-    /// that ranks lowest while they keep too much; and on [`Reason::SessionsFull`](super::Reason::SessionsFull)
-    /// it calls [`Self::evict`] likewise, and tries again.
+    /// The shards share the limits. Before a request, the host tells one what the others use, with
+    /// [`Self::set_usage_elsewhere`]. When a limit is reached, it brings them all to [`Self::make_room`] or
+    /// [`Self::enforce_limits`].
     pub fn shard(gate: Arc<Gate>, seed: Seed, shard: usize, shards: usize) -> Self {
         Self {
-            idle: expiry::IdleQueues::new(&gate.config().limits),
-            gate,
+            sessions: Sessions::new(&gate.config().limits),
+            calls: CallTable::default(),
+            delivery: Delivery::default(),
+            room: Room::new(&gate.config().limits, shards > 1),
+            cx: Context::new(gate),
             entropy: Entropy::new(seed),
-            shard,
-            shards,
-            new_ids: sessions::NewIds::Drawn,
-            sessions: SlotMap::default(),
-            by_id: BTreeMap::new(),
-            streams: SlotMap::default(),
-            calls: SlotMap::default(),
-            exchanges: SlotMap::default(),
-            asks: BTreeMap::new(),
-
-            timers: Default::default(),
-            retention: Default::default(),
-            watchers: BTreeMap::new(),
-            joinable: BTreeSet::new(),
-            journal: None,
-            events: VecDeque::new(),
-            spare_buffers: Default::default(),
-            usage: Usage::default(),
-            elsewhere: Usage::default(),
+            session_ids: SessionIds::Drawn { shard, shards },
             resumes: 0,
-            gaps: 0,
-            draining: false,
         }
     }
 
     /// The gate that requests pass first.
     pub fn gate(&self) -> &Arc<Gate> {
-        &self.gate
+        &self.cx.gate
     }
 
     /// What this endpoint holds.
     #[inline]
     pub fn usage(&self) -> Usage {
+        let total = |limit| self.cx.budget.total(limit);
         Usage {
-            sessions: self.sessions.len(),
-            calls: self.calls.len(),
-            ..self.usage
+            sessions: total(SharedLimit::Sessions),
+            session_state_bytes: total(SharedLimit::SessionState),
+            calls: total(SharedLimit::Calls),
+            buffered_bytes: total(SharedLimit::Buffered),
+            replay_bytes: total(SharedLimit::Replay),
         }
     }
 
     /// Gauges and counters. This takes constant time.
     pub fn stats(&self) -> Stats {
-        let (streams, exchanges) = (self.streams.len(), self.exchanges.len());
         Stats {
             usage: self.usage(),
-            streams,
-            exchanges,
+            streams: self.delivery.streams().len(),
+            exchanges: self.delivery.exchange_ids().len(),
             resumes: self.resumes,
-            gaps: self.gaps,
+            gaps: self.cx.events.gaps(),
+            limits_reached: self.room.limits_reached(),
         }
     }
 
-    /// Says what counts against the limits outside this endpoint: other shards, and connections' buffers.
-    #[inline]
-    pub fn set_usage_elsewhere(&mut self, usage: Usage) {
-        self.elsewhere = usage;
+    /// What the handshake of a live session settled.
+    pub fn session(&self, id: SessionId) -> Option<&Arc<SessionInfo>> {
+        Some(self.sessions[self.sessions.key_of(id)?].info())
     }
 
-    /// The next thing for the host to act on.
-    #[inline]
-    pub fn poll_event(&mut self) -> Option<Event> {
-        self.events.pop_front()
+    /// The value that the application attached to a session; empty if there is none.
+    pub fn session_value(&self, id: SessionId) -> Option<&[u8]> {
+        Some(self.sessions[self.sessions.key_of(id)?].value())
+    }
+
+    /// Whether a message that belongs to no call would reach the session's client now.
+    pub fn has_listener(&self, id: SessionId) -> bool {
+        self.sessions
+            .key_of(id)
+            .is_some_and(|key| self.is_listening(key))
+    }
+
+    /// Whether a call can still send: it has neither ended nor been cancelled.
+    pub fn check_call(&self, id: CallId) -> Result<(), SendError> {
+        self.calls.running(id).map(|_| ())
+    }
+
+    /// Whether no call is running and no response is open.
+    pub fn is_drained(&self) -> bool {
+        self.calls.ids().len() == 0 && self.delivery.exchange_ids().len() == 0
+    }
+
+    /// Whether a request to a client is unanswered. No snapshot holds one, so the endpoint must stay in memory.
+    pub fn awaits_answers(&self) -> bool {
+        self.calls.awaits_answers()
+    }
+}
+
+/// Commands.
+impl Endpoint {
+    /// Gives a call its outcome, and frees its place. If it was cancelled, the outcome is dropped.
+    pub fn respond(
+        &mut self,
+        now: Time,
+        id: CallId,
+        outcome: Outcome<'_>,
+    ) -> Result<(), SendError> {
+        self.at(now, |this| this.calls().respond(id, outcome))
+    }
+
+    /// Says whether a call's `reply` would find room, for a host that can hold a large one
+    /// back before it encodes it. [`Self::respond`] itself never waits.
+    ///
+    /// [`SendError::Blocked`] means that the client has yet to read other calls' responses on the same stream, and
+    /// [`Event::Writable`] follows. [`SendError::TooLarge`] means that a batch's JSON body is full.
+    pub fn check_room_for_response(
+        &mut self,
+        now: Time,
+        id: CallId,
+        reply: &Reply,
+    ) -> Result<(), SendError> {
+        self.at(now, |this| this.calls().check_room_for_response(id, reply))
+    }
+
+    /// Sends a notification, or says that the sender must wait for [`Event::Writable`].
+    ///
+    /// A log that the client did not ask for is dropped, and so is a notification for a call whose client
+    /// takes only JSON, or has left and cannot resume. So is progress that an earlier round has passed, and
+    /// what the specification keeps off a subscription's stream.
+    pub fn send(
+        &mut self,
+        now: Time,
+        sender: Sender,
+        notification: &Notification<'_>,
+    ) -> Result<(), SendError> {
+        self.at(now, |this| this.calls().send(sender, notification))
+    }
+
+    /// Sends a request to a client that has a session. [`Event::Answered`] gives its outcome.
+    ///
+    /// 2026-07-28 has no such requests: [`Input`](super::Input) works in every revision.
+    pub fn ask(
+        &mut self,
+        now: Time,
+        sender: Sender,
+        method: &str,
+        params: Json<'_>,
+    ) -> Result<AskId, AskError> {
+        self.at(now, |this| this.calls().ask(sender, method, params))
+    }
+
+    /// Takes back a request whose answer is no longer wanted, and tells the client. It gets no outcome.
+    pub fn withdraw(&mut self, now: Time, id: AskId) {
+        self.at(now, |this| this.calls().withdraw(id));
+    }
+
+    /// Tells every session and subscription that should hear of `change`, if the server's capabilities
+    /// declare it. This never waits for a client.
+    pub fn announce(&mut self, now: Time, change: &Change) {
+        self.at(now, |this| this.calls().announce(change, None));
+    }
+
+    /// Like [`Self::announce`], for the sessions and subscriptions of one principal.
+    pub fn announce_to(&mut self, now: Time, change: &Change, principal: &str) {
+        self.at(now, |this| this.calls().announce(change, Some(principal)));
+    }
+
+    /// Closes the connection under a call's stream once what is ready has been sent, and lets the client
+    /// poll for the rest. It does nothing where the client would not come back.
+    pub fn close_connection(&mut self, now: Time, id: CallId) -> Result<(), SendError> {
+        let stream = self.calls.running(id)?.stream();
+        if let Some(reader) = stream.and_then(|key| self.delivery.streams()[key].reader())
+            && let Some(exchange) = self.delivery.exchange_mut(reader)
+        {
+            exchange.close_for_polling(now);
+            self.cx.events.wake(reader);
+        }
+        Ok(())
+    }
+
+    /// Attaches a small value to a session. It is stored and restored with it.
+    pub fn set_session_value(
+        &mut self,
+        now: Time,
+        id: SessionId,
+        value: &[u8],
+    ) -> Result<(), SendError> {
+        let key = self.sessions.key_of(id).ok_or(SendError::Gone)?;
+        let session = &self.sessions[key];
+        let new_bytes = session.state_bytes() - session.value().len() + value.len();
+        if new_bytes
+            > self
+                .cx
+                .limits()
+                .session_state_bytes
+                .max(session.state_bytes())
+        {
+            return Err(SendError::TooLarge);
+        }
+        self.at(now, |this| {
+            this.calls().record_in_session(key, Record::Value(value))
+        });
+        Ok(())
+    }
+
+    /// Ends a session, with [`EndReason::Closed`] or [`EndReason::Released`]. Returns whether it was live.
+    pub fn end_session(&mut self, now: Time, id: SessionId, reason: EndReason) -> bool {
+        let Some(key) = self.sessions.key_of(id) else {
+            return false;
+        };
+        self.at(now, |this| this.remove_session(key, reason));
+        true
     }
 
     /// Starts to drain. New calls get 503, listen streams close and subscriptions get their result, while
     /// running calls go on, and can still be resumed, answered and cancelled.
     pub fn shut_down(&mut self, now: Time) {
-        self.draining = true;
-        for call in self.calls.keys().collect::<Vec<_>>() {
-            self.end_subscription(now, call);
-        }
-        for exchange in self.exchanges.keys().collect::<Vec<_>>() {
-            self.signal(exchange);
-        }
-    }
-
-    /// Whether no call is running and no response is open.
-    pub fn is_drained(&self) -> bool {
-        self.calls.is_empty() && self.exchanges.is_empty()
-    }
-
-    /// Whether a request to a client is unanswered. No snapshot holds one, so the endpoint must stay in memory.
-    pub fn awaits_answers(&self) -> bool {
-        !self.asks.is_empty()
+        self.at(now, |this| {
+            this.cx.is_draining = true;
+            for call in this.calls.ids().collect::<Vec<_>>() {
+                this.calls().end_subscription(call);
+            }
+            for exchange in this.delivery.exchange_ids() {
+                this.cx.events.wake(exchange);
+            }
+        });
     }
 
     /// Ends a drain: calls that still run get an error, and every session is released.
     pub fn close(&mut self, now: Time) {
         self.shut_down(now);
-        for call in self.calls.keys().collect::<Vec<_>>() {
-            self.cancel(now, call, CancelReason::Shutdown);
+        self.at(now, |this| {
+            let calls = this.calls.ids().collect();
+            this.calls().cancel_all(calls, CancelReason::Shutdown);
+            for key in this.sessions.iter().map(|(key, _)| key).collect::<Vec<_>>() {
+                this.remove_session(key, EndReason::Released);
+            }
+        });
+    }
+}
+
+/// Outputs and time.
+impl Endpoint {
+    /// The next thing for the host to act on.
+    #[inline]
+    pub fn poll_event(&mut self) -> Option<Event> {
+        self.cx.events.pop()
+    }
+
+    /// Appends the next part of an exchange's body to `out`, after giving its head.
+    ///
+    /// Poll only when the connection can take more: that is what makes a sender wait for a slow reader.
+    pub fn poll_output(&mut self, now: Time, id: ExchangeId, out: &mut Vec<u8>) -> Output {
+        self.at(now, |this| this.delivery.poll_output(&mut this.cx, id, out))
+    }
+
+    /// When to call [`Self::handle_timeout`] next.
+    #[inline]
+    pub fn deadline(&self) -> Option<Time> {
+        let deadline = self.cx.timers.deadline().min(self.sessions.deadline());
+        (deadline != Time::NEVER).then_some(deadline)
+    }
+
+    /// Does what is due. Calling it early does no harm.
+    pub fn handle_timeout(&mut self, now: Time) {
+        while self.at(now, Self::handle_next_timeout) {}
+    }
+
+    /// Returns false if nothing was due.
+    fn handle_next_timeout(&mut self) -> bool {
+        if let Some((key, reason)) = self.sessions.next_expired(&self.cx) {
+            self.remove_session(key, reason);
+            return true;
         }
-        for session in self.sessions.keys().collect::<Vec<_>>() {
-            self.remove_session(now, session, EndReason::Released);
+        let cx = &mut self.cx;
+        match cx.timers.pop_due(cx.now) {
+            None => return false,
+            Some(Timer::Exchange(id)) => {
+                if let Some(exchange) = self.delivery.exchange_mut(id) {
+                    exchange.handle_timeout(cx, id);
+                }
+            }
+            Some(Timer::Stream(key)) => {
+                let stalled = self.delivery.streams_mut().handle_timeout(cx, key);
+                self.calls().cancel_all(stalled, CancelReason::Stalled);
+            }
+            Some(Timer::ServerRequest(id)) => self.calls().handle_request_timeout(id),
+            Some(Timer::StoredCopy(key)) => {
+                let is_busy = self.sessions[key].state() == State::Busy;
+                cx.journal
+                    .handle_timeout(&mut cx.timers, cx.now, key, is_busy);
+            }
+        }
+        true
+    }
+}
+
+/// Routing between the parts.
+impl Endpoint {
+    /// Handles one input or command at the time `now`, and then all that follows from it.
+    #[inline]
+    fn at<T>(&mut self, now: Time, work: impl FnOnce(&mut Self) -> T) -> T {
+        self.cx.now = now;
+        let result = work(self);
+        self.room.finish_request();
+        self.follow_up();
+        if self.room.is_exceeded(&self.usage()) {
+            fairness::enforce_limits(&mut [self]);
+        }
+        result
+    }
+
+    #[inline]
+    fn follow_up(&mut self) {
+        while let Some(notice) = self.cx.notices.pop_front() {
+            self.route_notice(notice);
+        }
+        while let Some(key) = self.cx.journal.next_to_review() {
+            let bytes = snapshot::estimate_bytes(key, &self.sessions[key], self.delivery.streams());
+            self.cx.journal.review(key, bytes);
         }
     }
 
-    fn limits(&self) -> &Limits {
-        &self.gate.config().limits
+    fn route_notice(&mut self, notice: Notice) {
+        match notice {
+            Notice::ReadersChanged(key) if self.sessions.contains(key) => {
+                let has_listener = self.is_listening(key);
+                self.sessions
+                    .set_has_listener(&mut self.cx, key, has_listener);
+            }
+            Notice::ReadersChanged(_) => {}
+            Notice::PipeClosed(key) => self.remove_session(key, EndReason::Disconnected),
+            Notice::HandshakeRefused(key) => self.remove_session(key, EndReason::Closed),
+            Notice::Lost {
+                session,
+                stream,
+                positions,
+            } => self.calls().fail_lost_requests(session, stream, positions),
+            Notice::Moved { session, moved } => self.calls().follow_moved_requests(session, moved),
+        }
+    }
+
+    #[inline]
+    fn calls(&mut self) -> Calls<'_> {
+        Calls::new(
+            &mut self.calls,
+            &mut self.sessions,
+            &mut self.delivery,
+            &mut self.cx,
+        )
+    }
+
+    fn is_listening(&self, key: SessionKey) -> bool {
+        let streams = self.delivery.streams().of_session(key);
+        !streams.listeners().is_empty()
+    }
+
+    /// Ends a session, if it is still live.
+    fn remove_session(&mut self, key: SessionKey, reason: EndReason) {
+        if !self.sessions.contains(key) {
+            return;
+        }
+        let session = &self.sessions[key];
+        let cancel_reason = match reason {
+            EndReason::Disconnected => CancelReason::Disconnected,
+            EndReason::Released if session.info().dialect() != Dialect::Pipe => {
+                CancelReason::Released
+            }
+            _ => CancelReason::SessionEnded,
+        };
+        let calls = session.calls().to_vec();
+        self.calls().cancel_all(calls, cancel_reason);
+        self.calls().fail_requests_in(key);
+
+        if reason != EndReason::Released {
+            self.cx.journal.delete(key);
+        } else if let Some(write) = self.take_write(key) {
+            self.cx.journal.release(write);
+        }
+        if let Some(info) = self.discard_session(key) {
+            self.cx.events.push(Event::SessionEnded(info, reason));
+        }
+    }
+
+    /// Frees a session that has no calls. Connections still get what is ready for them, and then end.
+    fn discard_session(&mut self, key: SessionKey) -> Option<Arc<SessionInfo>> {
+        self.delivery.remove_session(&mut self.cx, key);
+        self.cx.journal.remove_session(&mut self.cx.timers, key);
+        self.sessions.remove(&mut self.cx.budget, key)
     }
 }
 

@@ -1,32 +1,52 @@
-//! Takes an admitted request to its session, and turns its messages into calls.
+//! Takes an HTTP request to its session, and turns its messages into calls.
 
 use smallvec::SmallVec;
 
 use super::Endpoint;
-use super::exchanges::Undecided;
-use super::sessions::DEFAULT_LOG_LEVEL;
-use super::streams::Stream;
+use super::room::Need;
+use crate::handshake::{Offer, ServerState, assumed_version};
 use crate::jsonrpc::{Kind, Payload};
+use crate::replay::{self, Resume};
+use crate::resolution::{self, Decision, Request};
+use crate::server::call::{NewCall, Scope};
+use crate::server::delivery::Start;
 use crate::server::event::{SessionKey, StreamKey};
-use crate::server::gate::{Action, Named, Post};
-use crate::server::message::Round;
+use crate::server::exchange::Exchange;
+use crate::server::gate::{Action, Post, RequestParts};
 use crate::server::record::{Record, StreamKind};
+use crate::server::stream::SessionStreams;
 use crate::server::{
-    Admitted, Call, CallId, Caller, EndReason, Event, ExchangeId, Message, Reason, Refusal,
-    SessionId,
+    Admitted, Call, CallId, CancelReason, EndReason, Event, ExchangeId, Holder, Message, Reason,
+    Refusal, ResponseHead, SessionId, SessionInfo, SharedLimit,
 };
-use crate::{Dialect, Facts, Time, Version};
+use crate::{Dialect, Facts, Json, Time, Version};
 
-type Started = SmallVec<[CallId; 1]>;
+/// Where the IDs of new sessions come from.
+pub(super) enum SessionIds {
+    Drawn { shard: usize, shards: usize },
+    Offered(Option<SessionId>),
+}
 
-/// The session, dialect and version that a POST is served in.
+/// The session, dialect and version that a message is served in.
 #[derive(Clone, Copy)]
-pub(super) struct Context {
+pub(super) struct Setting {
     pub(super) session: Option<SessionKey>,
     pub(super) dialect: Dialect,
     pub(super) version: Version,
 }
 
+/// A session that is about to open.
+pub(super) struct NewSession<'a> {
+    /// The ID that its client has chosen, if it may.
+    pub(super) adopted: Option<SessionId>,
+    pub(super) dialect: Dialect,
+    pub(super) version: Version,
+    pub(super) opened_by: RequestParts<'a>,
+    /// What its client's capabilities and description will add to its state.
+    pub(super) client_bytes: usize,
+}
+
+/// Inputs.
 impl Endpoint {
     /// Starts to serve a request. Poll the exchange with [`Self::poll_output`] until it ends, or give it
     /// up with [`Self::handle_disconnect`].
@@ -35,291 +55,613 @@ impl Endpoint {
         now: Time,
         request: &mut Admitted,
     ) -> Result<ExchangeId, Refusal> {
-        let served = match request.action {
-            Action::Post(_) => self.handle_post(now, request),
-            Action::Get => self.handle_get(now, request),
-            Action::Delete => self.handle_delete(now, request),
+        self.at(now, |this| {
+            let id = this.open_exchange(request);
+            let served = this.serve(id, request);
+            if served.is_err() {
+                this.delivery.remove(&mut this.cx, id);
+            }
+            served.map(|()| id)
+        })
+    }
+
+    /// Says that an exchange's connection has closed or broken, or that the host has dropped it.
+    pub fn handle_disconnect(&mut self, now: Time, id: ExchangeId) {
+        let Some(exchange) = self.delivery.exchange(id) else {
+            return;
+        };
+        let cancelled = match exchange.stream() {
+            Some(key) if exchange.facts().disconnect_cancels => {
+                self.delivery.streams()[key].calls().collect()
+            }
+            _ => Vec::new(),
+        };
+        self.at(now, |this| {
+            this.delivery.remove(&mut this.cx, id);
+            this.calls()
+                .cancel_all(cancelled, CancelReason::Disconnected);
+        });
+    }
+
+    /// For a host that finds endpoints by session ID: the next session to open gets `id`, and the endpoint
+    /// draws no more IDs of its own. With none on offer, a request that would open a session is refused with
+    /// [`Reason::Misdirected`], so that the host can pick an ID and take it to that ID's endpoint.
+    pub fn offer_session_id(&mut self, id: Option<SessionId>) {
+        self.session_ids = SessionIds::Offered(id);
+    }
+
+    pub(super) fn open_exchange(&mut self, request: &Admitted) -> ExchangeId {
+        let mut head = ResponseHead::new(500);
+        self.cx.gate.allow_origin(&request.head, &mut head);
+        let holder = self.holder_of(RequestParts::of(request));
+        let id = self.delivery.open(&mut self.cx, holder, Some(head));
+        if !matches!(request.action, Action::Post(_)) {
+            self.exchange(id).allow_repeat();
+        }
+        id
+    }
+
+    /// Serves `request` on the exchange `id`. A refusal leaves that as it was.
+    pub(super) fn serve(&mut self, id: ExchangeId, request: &mut Admitted) -> Result<(), Refusal> {
+        self.room.start_request();
+        let decision = self.resolve(request);
+        let session = match decision {
+            Decision::Session(id) => self.sessions.key_of(id),
+            _ => None,
+        };
+        if let Some(key) = session {
+            self.sessions.handle_request(&mut self.cx, key);
+        }
+        let served = match (&request.action, session, decision) {
+            (Action::Post(post), Some(_), _) | (Action::Post(post), None, Decision::Unnamed) => {
+                self.serve_post(id, request, post, session)
+            }
+            (Action::Get, Some(key), _) => self.serve_get(id, request, key),
+            (Action::Get, None, Decision::OpenHttpSse { adopted }) => {
+                self.open_http_sse(id, request, adopted)
+            }
+            (Action::Delete, Some(key), _) => {
+                self.start_response(id, 200, self.sessions[key].facts());
+                self.cx.journal.hold_until_ended(id, key);
+                self.remove_session(key, EndReason::Deleted);
+                Ok(())
+            }
+            (_, None, _) => Err(Refusal::unknown_session()),
         };
         served.map_err(|refusal| refusal.answering(request.request_id()))
     }
 
-    /// Another principal's session is as good as absent, and so is a pipe.
-    pub(super) fn session_of(&self, id: SessionId, caller: &Caller) -> Option<SessionKey> {
-        self.by_id.get(&id).copied().filter(|&key| {
-            let info = &self.sessions[key].info;
-            info.principal == caller.principal && info.dialect != Dialect::Pipe
-        })
-    }
-
-    /// The session that the request names, which has now been heard from.
-    pub(super) fn find_session(&mut self, now: Time, request: &Admitted) -> Option<SessionKey> {
-        let key = self.session_of(request.resolution.session()?, &request.caller)?;
-        if !self.sessions[key].confirmed {
-            self.record(now, key, Record::Confirmed);
+    fn resolve(&self, request: &mut Admitted) -> Decision<SessionId> {
+        if request.is_stateless() {
+            return Decision::Unnamed;
         }
-        self.touch(now, key);
-        Some(key)
+        request.resolve(&self.sessions, self.cx.config().fallbacks())
     }
 
-    pub(super) fn facts_of(&self, session: SessionKey) -> Facts {
-        let info = &self.sessions[session].info;
-        info.dialect.facts(info.version)
+    pub(super) fn holder_of(&self, request: RequestParts<'_>) -> Holder {
+        let forwarded = resolution::client_address(&request, &self.cx.config().trusted_proxies);
+        Holder::new(request.shared_principal(), forwarded.or(request.peer()))
     }
 
-    /// Whether new work is taken. Replies, cancellations and resumes are not new work: they free some.
-    pub(super) fn check_accepting(&self) -> Result<(), Refusal> {
-        if self.draining {
-            Err(Reason::ShuttingDown.because("the server is shutting down: try again shortly"))
-        } else if self.usage.buffered_bytes + self.elsewhere.buffered_bytes
-            >= self.limits().buffered_bytes
-        {
-            Err(Refusal::overloaded("buffered_bytes"))
-        } else {
-            Ok(())
+    /// An exchange that this input has opened.
+    pub(super) fn exchange(&mut self, id: ExchangeId) -> &mut Exchange {
+        self.delivery
+            .exchange_mut(id)
+            .expect("the exchange is open")
+    }
+
+    fn start_response(&mut self, id: ExchangeId, status: u16, facts: Facts) {
+        if let Some(exchange) = self.delivery.exchange_mut(id) {
+            exchange.start(&mut self.cx, status, facts);
         }
     }
+}
 
-    fn handle_delete(&mut self, now: Time, request: &Admitted) -> Result<ExchangeId, Refusal> {
-        let session = self
-            .find_session(now, request)
-            .ok_or_else(Refusal::unknown_session)?;
-        let id = self.open_exchange(now, request, 200, self.facts_of(session));
-        self.hold_until_ended(id, session);
-        self.remove_session(now, session, EndReason::Deleted);
-        Ok(id)
-    }
-
-    fn handle_post(&mut self, now: Time, request: &mut Admitted) -> Result<ExchangeId, Refusal> {
-        let mut context = self.context_of(now, request)?;
-        let Action::Post(post) = &request.action else {
-            unreachable!("the caller matched it")
+/// Opening sessions.
+impl Endpoint {
+    pub(super) fn open_session(&mut self, new: NewSession<'_>) -> Result<SessionKey, Refusal> {
+        let holder = self.holder_of(new.opened_by);
+        let principal = new.opened_by.shared_principal();
+        let [a, b, c, d, random @ ..] = self.entropy.draw::<20>();
+        let tag = u32::from_le_bytes([a, b, c, d]);
+        let id = match new.adopted {
+            Some(id) => id,
+            None => self.next_session_id(random)?,
         };
-        let calls = post.requests().count();
-        self.check_calls(request, post, context, calls)?;
-        let opens_session =
-            post.is_initialize() && context.session.is_none() && self.gate.config().issue_sessions;
-        if post.is_initialize() {
-            context = self.initialize(now, request, post.first(), context)?;
+        let state_bytes = new.client_bytes + principal.map_or(0, |name| name.len());
+        self.claim(Need::new(SharedLimit::Sessions, 1, &holder, None))?;
+        self.claim(Need::new(
+            SharedLimit::SessionState,
+            state_bytes,
+            &holder,
+            None,
+        ))?;
+        if let SessionIds::Offered(offer) = &mut self.session_ids {
+            offer.take_if(|offered| *offered == id);
         }
 
-        let id = self.open_exchange(now, request, 202, context.dialect.facts(context.version));
-        if let Some(session) = context.session.filter(|_| opens_session) {
-            self.exchanges[id]
-                .head_mut()
-                .add("mcp-session-id", self.sessions[session].info.id.to_string());
-            self.exchanges[id].repeatable = true;
+        let info = SessionInfo::new(id, principal.cloned(), new.dialect, new.version);
+        let key = self.insert_session(holder, info, tag);
+        // A pipe dies with its process, so it is never stored.
+        if new.dialect != Dialect::Pipe {
+            self.cx.journal.add_session(key, id, 0);
         }
-        let mut started = Started::new();
-        if calls > 0 {
-            let stream = self.stream_for_calls(now, request, post, context, id);
-            started = self.start_calls(now, stream, request, post, calls);
-        }
-        if let Some(session) = context
-            .session
-            .filter(|_| opens_session || context.dialect == Dialect::HttpSse)
-        {
-            self.hold_until_stored(id, session);
-        }
-        self.deliver(now, request, post, context, started);
-        Ok(id)
+        Ok(key)
     }
 
-    /// All of a batch's calls exist before any is answered, so that its stream does not end early.
-    #[inline]
-    pub(super) fn start_calls(
+    pub(super) fn insert_session(
         &mut self,
-        now: Time,
-        stream: StreamKey,
-        request: &Admitted,
-        post: &Post,
-        calls: usize,
-    ) -> Started {
-        let (mut started, charge) = (
-            Started::new(),
-            (post.first().text_len() + request.head.len()) / calls.max(1),
-        );
-        let stands_alone = request.is_stateless();
-        let log_level = if stands_alone {
-            post.log_level
-        } else {
-            Some(DEFAULT_LOG_LEVEL)
-        };
-        for message in post.requests() {
-            let id = self.start_call(now, stream, message.shared_id(), charge, log_level);
-            self.calls[id].stands_alone = stands_alone;
-            started.push(id);
-        }
-        started
+        holder: Holder,
+        info: SessionInfo,
+        tag: u32,
+    ) -> SessionKey {
+        let (id, dialect) = (info.id(), info.dialect());
+        let key = self.sessions.insert(&mut self.cx, holder, info);
+        let streams = SessionStreams::new(id, dialect, self.sessions[key].account(), tag);
+        self.delivery.streams_mut().add_session(key, streams);
+        key
     }
 
-    #[inline]
-    pub(super) fn deliver(
-        &mut self,
-        now: Time,
-        request: &Admitted,
-        post: &Post,
-        context: Context,
-        started: Started,
-    ) {
-        let mut started = started.into_iter();
-        for envelope in post.payload.messages() {
-            let message = Message {
-                envelope: envelope.clone(),
-                head: request.head.clone(),
-                caller: request.caller.clone(),
-                session: context
-                    .session
-                    .map(|session| self.sessions[session].info.clone()),
-                dialect: context.dialect,
-                version: context.version,
-            };
-            match (envelope.kind(), context.session) {
-                (Kind::Request, _) => {
-                    let round = post.state.clone().map(|state| {
-                        Round {
-                            responses: None,
-                            state: Some(state),
-                        }
-                        .into()
-                    });
-                    let id = started.next().expect("each request was started above");
-                    self.dispatch(now, Call { id, message, round });
-                }
-                (Kind::Notification, session) if envelope.method() == "notifications/cancelled" => {
-                    if let Some(session) = session {
-                        self.cancel_by_request_id(now, session, &message, started.as_slice());
-                    }
-                    if self.gate.config().host_answers_everything {
-                        self.events.push_back(Event::Notification(message));
-                    }
-                }
-                (Kind::Notification, _) => self.events.push_back(Event::Notification(message)),
-                (Kind::Response, Some(session)) => self.handle_answer(now, session, envelope),
-                (Kind::Response, None) => {}
+    fn next_session_id(&self, random: [u8; 16]) -> Result<SessionId, Refusal> {
+        match self.session_ids {
+            SessionIds::Drawn { shard, shards } => Ok(SessionId::generate(random, shard, shards)),
+            SessionIds::Offered(Some(id)) if self.sessions.key_of(id).is_none() => Ok(id),
+            SessionIds::Offered(_) => {
+                Err(Reason::Misdirected.because("a session cannot open here"))
             }
         }
     }
 
-    fn context_of(&mut self, now: Time, request: &mut Admitted) -> Result<Context, Refusal> {
-        if let Some(version) = request.version.filter(|_| request.is_stateless()) {
-            return Ok(Context {
-                session: None,
-                dialect: Dialect::Stateless,
+    pub(super) fn report_opened(&mut self, key: SessionKey) {
+        let info = self.sessions[key].info().clone();
+        self.cx.events.push(Event::SessionOpened(info));
+    }
+
+    /// Negotiates, and opens a session if there is to be one. The reply follows when the call is dispatched.
+    pub(super) fn initialize(
+        &mut self,
+        request: &Admitted,
+        post: &Post,
+        setting: Setting,
+    ) -> Result<Setting, Refusal> {
+        let params = post.first().params().unwrap_or(Json::EMPTY_OBJECT);
+        let offer = Offer::read(params).map_err(Refusal::invalid_params)?;
+        let version = offer.version;
+        let capabilities = offer.capabilities.text();
+        let client_info = offer.client_info.map_or("", Json::text);
+        let client_bytes = capabilities.len() + client_info.len();
+        let principal_bytes = request.caller.principal.as_deref().map_or(0, str::len);
+        if client_bytes + principal_bytes > self.cx.limits().session_state_bytes {
+            return Err(Reason::TooLarge.because(
+                "`capabilities` and `clientInfo` are larger than `limits.session_state_bytes`",
+            ));
+        }
+
+        let key = match setting.session {
+            Some(key) => {
+                let allowed = self.sessions[key].handshake().check_initialize();
+                allowed.map_err(|error| Reason::InvalidRequest.because(error.to_string()))?;
+                key
+            }
+            None if self.cx.config().issue_sessions => self.open_session(NewSession {
+                adopted: None,
+                dialect: Dialect::Streamable,
                 version,
-            });
+                opened_by: RequestParts::of(request),
+                client_bytes,
+            })?,
+            None => return Ok(Setting { version, ..setting }),
+        };
+        let record = Record::Initialized {
+            version,
+            capabilities,
+            client_info,
+        };
+        self.sessions.record(&mut self.cx, key, record);
+        if setting.session.is_none() {
+            self.report_opened(key);
         }
-        if request.resolution.named == Named::Nothing {
-            self.guess_session(request);
+        Ok(self.setting_in(key, None))
+    }
+
+    fn open_http_sse(
+        &mut self,
+        id: ExchangeId,
+        request: &Admitted,
+        adopted: Option<SessionId>,
+    ) -> Result<(), Refusal> {
+        self.check_accepting(RequestParts::of(request), None, request.head.len())?;
+        let dialect = Dialect::HttpSse;
+        let key = self.open_session(NewSession {
+            adopted,
+            dialect,
+            version: request.version.unwrap_or(assumed_version(dialect)),
+            opened_by: RequestParts::of(request),
+            client_bytes: 0,
+        })?;
+        self.report_opened(key);
+        let streams = self.delivery.streams_mut();
+        let stream = streams.open_numbered(&mut self.cx, key, StreamKind::Shared);
+        self.attach(id, request, key, stream, Start::Unsent);
+        Ok(())
+    }
+}
+
+/// GET.
+impl Endpoint {
+    /// Carries out what [`replay::resume`] decides.
+    fn serve_get(
+        &mut self,
+        id: ExchangeId,
+        request: &Admitted,
+        key: SessionKey,
+    ) -> Result<(), Refusal> {
+        let streams = self.delivery.streams();
+        let own_streams = streams.of_session(key);
+        let session_id = own_streams.id();
+        let find = |number| {
+            let stream = &streams[own_streams.get(number)?];
+            Some((stream.purpose()?, stream.log()))
+        };
+        let parts = RequestParts::of(request);
+        let decision = replay::resume(
+            parts.header("last-event-id"),
+            own_streams.for_replay(),
+            find,
+        );
+
+        let gone = || {
+            Reason::StreamGone
+                .because("this call's stream is no longer kept, so its outcome cannot be replayed")
+        };
+        match decision {
+            Resume::Replay { stream, after } => {
+                let stream = own_streams.get(stream).ok_or_else(gone)?;
+                self.resumes += 1;
+                self.attach(id, request, key, stream, Start::After(after));
+                Ok(())
+            }
+            Resume::Finished => {
+                self.start_response(id, 204, self.sessions[key].facts());
+                self.exchange(id)
+                    .add_header("cache-control", "no-store".into());
+                Ok(())
+            }
+            Resume::Trimmed { missed } => {
+                self.cx.events.report_gap(session_id, Some(missed));
+                Err(gone())
+            }
+            Resume::CallForgotten => {
+                self.cx.events.report_gap(session_id, None);
+                Err(gone())
+            }
+            Resume::ForeignCall => Err(gone()),
+            Resume::ListenForgotten | Resume::UnknownCursor | Resume::NoCursor => {
+                self.listen(id, request, key, decision)
+            }
         }
-        if request.resolution.named != Named::Nothing {
-            let session = self
-                .find_session(now, request)
-                .ok_or_else(Refusal::unknown_session)?;
-            let info = &self.sessions[session].info;
-            // An HTTP+SSE client that reconnected may carry on without a handshake.
-            let version = request
-                .version
-                .filter(|_| !info.is_initialized())
-                .unwrap_or(info.version);
-            return Ok(Context {
-                session: Some(session),
-                dialect: info.dialect,
-                version,
-            });
+    }
+
+    /// Serves a GET that resumes nothing.
+    fn listen(
+        &mut self,
+        id: ExchangeId,
+        request: &Admitted,
+        key: SessionKey,
+        why: Resume,
+    ) -> Result<(), Refusal> {
+        self.check_accepting(RequestParts::of(request), Some(key), request.head.len())?;
+        let streams = self.delivery.streams_mut();
+        let may_have_missed = streams.take_possible_loss(key) || why == Resume::UnknownCursor;
+        let start = match why {
+            Resume::ListenForgotten => Start::UnsentAfterGap,
+            _ => Start::Unsent,
+        };
+        if may_have_missed && start == Start::Unsent {
+            self.cx
+                .events
+                .report_gap(streams.of_session(key).id(), None);
         }
-        if self.gate.config().require_session && request.lacks_session(&self.gate) {
+        let stream = match streams.of_session(key).shared() {
+            Some(shared) => shared,
+            None => streams.open_numbered(&mut self.cx, key, StreamKind::Listen),
+        };
+        self.attach(id, request, key, stream, start);
+        Ok(())
+    }
+
+    fn attach(
+        &mut self,
+        id: ExchangeId,
+        request: &Admitted,
+        key: SessionKey,
+        stream: StreamKey,
+        start: Start,
+    ) {
+        self.start_response(id, 200, self.sessions[key].facts());
+        let is_http_sse = self.sessions[key].info().dialect() == Dialect::HttpSse;
+        let endpoint_url = is_http_sse.then(|| self.introduce_http_sse(id, request, key));
+        self.delivery
+            .attach(&mut self.cx, id, stream, start, endpoint_url.as_deref());
+    }
+
+    /// Gives an HTTP+SSE client each way to name its session, and returns the URL that it is to POST to.
+    fn introduce_http_sse(
+        &mut self,
+        id: ExchangeId,
+        request: &Admitted,
+        key: SessionKey,
+    ) -> String {
+        let gate = self.cx.gate.clone();
+        let fallbacks = gate.config().fallbacks();
+        let parts = RequestParts::of(request);
+        let session_id = self.sessions[key].info().id();
+        self.exchange(id)
+            .add_header("x-connection-id", session_id.to_string());
+        if let Some(cookie) = fallbacks.cookie(&session_id, &parts) {
+            self.exchange(id).add_header("set-cookie", cookie);
+        }
+        self.sessions.offer_to_fallbacks(key, &parts, fallbacks);
+
+        let path = match &gate.config().public_path {
+            Some(path) => path.clone(),
+            // Several leading slashes would make the path a URL on another host.
+            None => format!("/{}", request.head.path().trim_start_matches(['/', '\\'])),
+        };
+        let separator = if path.contains('?') { '&' } else { '?' };
+        format!("{path}{separator}sessionId={session_id}")
+    }
+}
+
+/// POST, and the messages on a pipe.
+impl Endpoint {
+    fn serve_post(
+        &mut self,
+        id: ExchangeId,
+        request: &Admitted,
+        post: &Post,
+        session: Option<SessionKey>,
+    ) -> Result<(), Refusal> {
+        let mut setting = match session {
+            Some(key) => self.setting_in(key, request.version),
+            None => self.setting_without_session(request)?,
+        };
+        self.check_messages(request, post, setting)?;
+        if post.is_initialize() {
+            setting = self.initialize(request, post, setting)?;
+        }
+
+        self.start_response(id, 202, setting.dialect.facts(setting.version));
+        let stream = post
+            .requests()
+            .next()
+            .map(|_| self.stream_for_calls(id, request, post, setting));
+        let calls = self.start_calls(stream, request, post);
+        if let Some(key) = setting.session {
+            let is_new = session.is_none();
+            if is_new {
+                let session_id = self.sessions[key].info().id().to_string();
+                self.exchange(id).add_header("mcp-session-id", session_id);
+                self.exchange(id).allow_repeat();
+            }
+            // A session's ID, or the 202 that promises a reply on its stream, must not outrun the store.
+            if is_new || setting.dialect == Dialect::HttpSse {
+                self.cx.journal.hold_until_stored(id, key);
+            }
+        }
+        self.deliver(request, post, setting, &calls);
+        Ok(())
+    }
+
+    pub(super) fn setting_in(&self, key: SessionKey, stated: Option<Version>) -> Setting {
+        let session = &self.sessions[key];
+        Setting {
+            session: Some(key),
+            dialect: session.info().dialect(),
+            version: session.handshake().version_for(stated),
+        }
+    }
+
+    fn setting_without_session(&self, request: &Admitted) -> Result<Setting, Refusal> {
+        if self.cx.config().require_session && request.lacks_session(&self.cx.gate) {
             return Err(Reason::SessionRequired
                 .because("send `initialize` first, then its Mcp-Session-Id with each request"));
         }
-        // The specification's assumption for a client that sends no version header.
-        Ok(Context {
+        let dialect = if request.is_stateless() {
+            Dialect::Stateless
+        } else {
+            Dialect::Sessionless
+        };
+        Ok(Setting {
             session: None,
-            dialect: Dialect::Sessionless,
-            version: request.version.unwrap_or(Version::V2025_03_26),
+            dialect,
+            version: request.version.unwrap_or(assumed_version(dialect)),
         })
     }
 
     /// The checks that the gate cannot make, since they depend on the session or the load.
-    pub(super) fn check_calls(
-        &self,
+    pub(super) fn check_messages(
+        &mut self,
         request: &Admitted,
         post: &Post,
-        context: Context,
-        calls: usize,
+        setting: Setting,
     ) -> Result<(), Refusal> {
-        let Context {
-            session,
-            dialect,
-            version,
-        } = context;
-        if matches!(post.payload, Payload::Batch(_)) && !dialect.facts(version).batches {
-            return Err(Reason::InvalidRequest.because(format!(
-                "{version} has no batches: send one message at a time"
-            )));
+        let version = setting.version;
+        if is_batch(post) && !setting.dialect.facts(version).batches {
+            let message = format!("{version} has no batches: send one message at a time");
+            return Err(Reason::InvalidRequest.because(message));
         }
+        // Answers and cancellations are not new work. They free some, so they always pass.
+        let calls = post.requests().count();
         if calls == 0 {
             return Ok(());
         }
-        let session = session.map(|session| &self.sessions[session]);
-        let shared = session.and_then(|session| session.shared_stream());
-        let streams_only =
-            request.is_stateless() && post.first().method() == "subscriptions/listen";
-        if shared.is_none() && !request.accept.sse && (streams_only || !request.accept.json) {
-            let forms = if streams_only {
-                "text/event-stream"
-            } else {
-                "application/json or text/event-stream"
-            };
-            return Err(Reason::Accept.because(format!("the Accept header must allow {forms}")));
+        let shared_stream = self.shared_stream(setting);
+        if shared_stream.is_none() {
+            check_accept(request, post)?;
         }
-        self.check_accepting()?;
-        let limits = self.limits();
-        if self.calls.len() + self.elsewhere.calls + calls > limits.calls {
-            return Err(Refusal::overloaded("calls"));
+        if let Some(key) = setting.session {
+            self.check_session_has_room(key, shared_stream, calls)?;
         }
-        if session.is_some_and(|session| session.calls.len() + calls > limits.calls_per_session) {
-            let limit = limits.calls_per_session;
-            return Err(Reason::SessionBusy.because(format!(
-                "a session may have {limit} calls in flight: wait for one to end"
-            )));
+        let parts = RequestParts::of(request);
+        self.check_accepting(parts, setting.session, request_bytes(request, post))?;
+        self.claim_for(SharedLimit::Calls, calls, parts, setting.session)
+    }
+
+    fn check_session_has_room(
+        &self,
+        key: SessionKey,
+        shared_stream: Option<StreamKey>,
+        new_calls: usize,
+    ) -> Result<(), Refusal> {
+        let limits = self.cx.limits();
+        let max_calls = limits.calls_per_session;
+        if self.sessions[key].calls().len() + new_calls > max_calls {
+            let message =
+                format!("a session may have {max_calls} calls in flight: wait for one to end");
+            return Err(Reason::SessionBusy.because(message));
         }
-        // Responses never wait, so on a stream that all calls share, only this bounds them.
-        let backlog = limits
-            .message_bytes
-            .saturating_mul(2)
-            .saturating_add(limits.stream_window);
-        if shared.is_some_and(|stream| self.streams[stream].log.unwritten_bytes() > backlog) {
+        // Small responses never wait, so on a stream that all calls share, only this bounds them.
+        if let Some(stream) = shared_stream
+            && self.delivery.streams()[stream].log().unwritten_bytes() > limits.backlog_bytes()
+        {
             return Err(Reason::SessionBusy
                 .because("the session's event stream is not being read: reconnect it"));
         }
         Ok(())
     }
 
+    fn shared_stream(&self, setting: Setting) -> Option<StreamKey> {
+        self.delivery
+            .streams()
+            .of_session(setting.session?)
+            .shared()
+    }
+
     /// The session, not the path or the carrier, decides where replies go.
     fn stream_for_calls(
         &mut self,
-        now: Time,
+        id: ExchangeId,
         request: &Admitted,
         post: &Post,
-        context: Context,
-        id: ExchangeId,
+        setting: Setting,
     ) -> StreamKey {
-        context
-            .session
-            .and_then(|session| self.sessions[session].shared_stream())
-            .unwrap_or_else(|| {
-                let key = self
-                    .streams
-                    .insert(Stream::new(now, StreamKind::Call, context.session));
-                self.streams[key].reader = Some(id);
-                let exchange = &mut self.exchanges[id];
-                exchange.head_mut().status = 200;
-                exchange.stream = Some(key);
-                exchange.undecided = Some(Undecided {
-                    accept: request.accept,
-                    is_batch: matches!(post.payload, Payload::Batch(_)),
-                });
-                key
-            })
+        if let Some(shared) = self.shared_stream(setting) {
+            return shared;
+        }
+        let stream = match setting.session {
+            Some(key) => self
+                .delivery
+                .streams_mut()
+                .open(&mut self.cx, key, StreamKind::Call),
+            None => {
+                let holder = self.holder_of(RequestParts::of(request));
+                self.delivery.streams_mut().open_alone(&mut self.cx, holder)
+            }
+        };
+        self.delivery
+            .await_calls(id, stream, request.accept, is_batch(post));
+        stream
     }
+
+    /// All of a batch's calls exist before any is answered, so that its stream does not end early.
+    #[inline]
+    pub(super) fn start_calls(
+        &mut self,
+        stream: Option<StreamKey>,
+        request: &Admitted,
+        post: &Post,
+    ) -> SmallVec<[CallId; 1]> {
+        let mut calls = SmallVec::new();
+        let Some(stream) = stream else {
+            return calls;
+        };
+        let scope = if request.is_stateless() {
+            Scope::Request {
+                log_level: post.log_level,
+            }
+        } else {
+            Scope::Session
+        };
+        let bytes_each = request_bytes(request, post) / post.requests().count().max(1);
+        for message in post.requests() {
+            calls.push(self.calls().start(NewCall {
+                request_id: message.shared_id(),
+                stream,
+                scope,
+                request_bytes: bytes_each,
+            }));
+        }
+        calls
+    }
+
+    /// Hands each message to whoever it is for. `calls` has the call that was started for each request.
+    #[inline]
+    pub(super) fn deliver(
+        &mut self,
+        request: &Admitted,
+        post: &Post,
+        setting: Setting,
+        calls: &[CallId],
+    ) {
+        let mut calls = calls.iter();
+        for envelope in post.payload.messages() {
+            let session = setting.session.map(|key| self.sessions[key].info().clone());
+            let message = Message::new(
+                envelope.clone(),
+                request,
+                session,
+                setting.dialect,
+                setting.version,
+            );
+            match envelope.kind() {
+                Kind::Request => {
+                    let id = *calls.next().expect("each request has been started");
+                    self.calls()
+                        .dispatch(Call::new(id, message, post.state.clone()));
+                }
+                Kind::Notification if envelope.method() == "notifications/cancelled" => {
+                    if let Some(key) = setting.session {
+                        self.calls()
+                            .cancel_by_request_id(key, message.params(), calls.as_slice());
+                    }
+                    if self.cx.config().host_answers_everything {
+                        self.cx.events.push(Event::Notification(message));
+                    }
+                }
+                Kind::Notification => self.cx.events.push(Event::Notification(message)),
+                Kind::Response => {
+                    if let Some(key) = setting.session {
+                        self.calls().handle_answer(key, envelope);
+                    }
+                }
+            }
+        }
+    }
+
+    /// Notes a message on a pipe, which after `initialize` completes the handshake as any request does.
+    pub(super) fn confirm_handshake(&mut self, key: SessionKey) {
+        if self.sessions[key].handshake().state() == ServerState::Unconfirmed {
+            self.sessions.handle_request(&mut self.cx, key);
+        }
+    }
+}
+
+fn is_batch(post: &Post) -> bool {
+    matches!(post.payload, Payload::Batch(_))
+}
+
+/// What a request keeps alive for as long as its calls run.
+fn request_bytes(request: &Admitted, post: &Post) -> usize {
+    request.head.len() + post.first().text_len()
+}
+
+fn check_accept(request: &Admitted, post: &Post) -> Result<(), Refusal> {
+    let needs_stream = request.is_stateless() && post.first().method() == "subscriptions/listen";
+    let forms = match (request.accept.sse, request.accept.json) {
+        (false, _) if needs_stream => "text/event-stream",
+        (false, false) => "application/json or text/event-stream",
+        _ => return Ok(()),
+    };
+    Err(Reason::Accept.because(format!("the Accept header must allow {forms}")))
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Accept, Gate, Named, Resolution};
+use super::{Accept, Gate, Resolution};
 use crate::jsonrpc::{Envelope, Field, Kind, Malformed, Payload, Rejected, RpcError, meta};
 use crate::pipe::Outline;
 use crate::server::http::Header;
@@ -91,7 +91,7 @@ impl Admitted {
         expects_one
             && gate.config.issue_sessions
             && !self.is_stateless()
-            && self.resolution.named == Named::Nothing
+            && self.resolution.names_nothing()
     }
 
     /// Whether serving it may find or open a session.
@@ -194,7 +194,7 @@ impl Gate {
             return Err(Reason::InvalidRequest
                 .because("this server does not serve WebSocket: use its http URL"));
         }
-        let unnamed = resolution.named == Named::Nothing;
+        let unnamed = resolution.names_nothing();
         // A Streamable HTTP client that opens its listen stream must not be handed an HTTP+SSE session.
         if version.is_some_and(|version| {
             !version.has_handshake() || unnamed && !self.config.issue_sessions

@@ -9,17 +9,16 @@ mod seal;
 
 pub use admit::Admitted;
 pub(super) use admit::{Action, Post};
-pub(super) use resolve::{COOKIE, Named};
-pub use resolve::{Carrier, Fallback, Resolution};
+pub(super) use resolve::RequestParts;
 pub(super) use screen::Accept;
 pub use screen::Screened;
 
-use serde_json::{Value, json};
-
 use super::{Config, Reply};
 use crate::entropy::Entropy;
+use crate::handshake::Introduction;
 use crate::json::one_line;
 use crate::jsonrpc::meta;
+use crate::resolution::Resolution;
 use crate::{Seed, Version};
 
 /// A [`Config`] made ready to use. It decides what each request is, and encodes what goes back.
@@ -71,14 +70,11 @@ impl Gate {
 
 /// The result of `initialize` at `version`, or of `server/discover` where that has no handshake.
 fn introduction(config: &Config, version: Version) -> Reply {
-    let mut result = if version.has_handshake() {
-        json!({ "protocolVersion": version.as_str(), "serverInfo": config.server_info })
-    } else {
-        json!({ "supportedVersions": Version::ALL.map(Version::as_str) })
+    let introduction = Introduction {
+        server_info: &config.server_info,
+        capabilities: &config.capabilities,
+        instructions: config.instructions.as_deref(),
     };
-    result["capabilities"] = Value::from(config.capabilities.clone());
-    if let Some(instructions) = &config.instructions {
-        result["instructions"] = instructions.as_str().into();
-    }
+    let result = introduction.result(version);
     Reply::object(one_line(&result))
 }

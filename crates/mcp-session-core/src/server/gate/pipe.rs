@@ -50,6 +50,7 @@ impl Admitted {
             accept: Accept {
                 json: true,
                 sse: true,
+                names_sse: true,
             },
             version: None,
             resolution: Resolution::default(),

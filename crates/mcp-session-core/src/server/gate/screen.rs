@@ -242,6 +242,8 @@ fn parameters_of<'v>(value: &'v [u8], media_type: &str) -> Option<&'v [u8]> {
 pub(in crate::server) struct Accept {
     pub(in crate::server) json: bool,
     pub(in crate::server) sse: bool,
+    /// Whether it asked for a stream by name, and not only through `*/*` or by saying nothing.
+    pub(in crate::server) names_sse: bool,
 }
 
 impl Accept {
@@ -274,6 +276,7 @@ impl Accept {
         Self {
             json: json.or(application).or(any).unwrap_or(unstated),
             sse: sse.or(text).or(any).unwrap_or(unstated),
+            names_sse: sse.or(text).unwrap_or(false),
         }
     }
 }

@@ -15,7 +15,7 @@ pub struct ResponseHead {
 
 /// Most responses need no header but those that their content implies, and so no allocation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::server) enum Content {
+pub(crate) enum Content {
     Json(usize),
     EventStream,
     Other(usize),
@@ -77,6 +77,14 @@ impl ResponseHead {
             value = value.replace(|c: char| c.is_ascii_control(), " ").into();
         }
         self.extra.push((name, value));
+    }
+
+    pub(in crate::server) fn set_status(&mut self, status: u16) {
+        self.status = status;
+    }
+
+    pub(in crate::server) fn set_content(&mut self, content: Content) {
+        self.content = content;
     }
 
     pub(in crate::server) fn remove(&mut self, name: &str) {

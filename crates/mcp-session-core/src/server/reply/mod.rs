@@ -174,6 +174,14 @@ impl Reply {
         }
     }
 
+    /// About how much memory dropping it would free. A result that is shared, as a router's list is, frees none.
+    pub(super) fn own_bytes(&self) -> usize {
+        match &self.0 {
+            Body::Object(object) if Arc::strong_count(object) > 1 => 0,
+            _ => self.size_hint(),
+        }
+    }
+
     /// `json` must be an object that a [`JsonWriter`] wrote.
     pub(super) fn object(json: String) -> Self {
         Self(Body::Object(Arc::new(Object::new(json))))
