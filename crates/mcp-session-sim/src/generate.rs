@@ -9,6 +9,35 @@ fn choose<T: Copy, const N: usize>(byte: u8, choices: [T; N]) -> T {
     choices[usize::from(byte) % N]
 }
 
+/// The numbers that a seed stands for, by SplitMix64.
+pub(crate) struct Random(u64);
+
+impl Random {
+    pub(crate) fn new(seed: u64) -> Self {
+        Self(seed)
+    }
+
+    fn next(&mut self) -> u64 {
+        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let mixed = (self.0 ^ self.0 >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+        mixed ^ mixed >> 31
+    }
+
+    pub(crate) fn below(&mut self, bound: usize) -> usize {
+        (self.next() % bound.max(1) as u64) as usize
+    }
+
+    pub(crate) fn pick<'a, T>(&mut self, items: &'a [T]) -> Option<&'a T> {
+        items.get(self.below(items.len()))
+    }
+
+    pub(crate) fn take<T>(&mut self, items: &mut Vec<T>) -> Option<T> {
+        let index = self.below(items.len());
+        (!items.is_empty()).then(|| items.swap_remove(index))
+    }
+}
+
 impl Schedule {
     /// The schedule that a fuzzer's input stands for.
     pub fn from_bytes(bytes: &[u8]) -> Self {
@@ -21,14 +50,9 @@ impl Schedule {
     }
 
     /// A random schedule. Each leaves some kinds of operation out, so that the others get to go deep.
-    pub fn from_seed(mut seed: u64) -> Self {
-        // SplitMix64.
-        let mut next = || {
-            seed = seed.wrapping_add(0x9e37_79b9_7f4a_7c15);
-            let mixed = (seed ^ seed >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-            let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-            mixed ^ mixed >> 31
-        };
+    pub fn from_seed(seed: u64) -> Self {
+        let mut random = Random::new(seed);
+        let mut next = || random.next();
         let setup = Setup::from_bytes(std::array::from_fn(|_| next() as u8));
         let (len, peers) = (10 + next() % 70, 1 + next() % 3);
         let mut op = || Op::from_bytes((next() as u32).to_le_bytes());

@@ -20,6 +20,7 @@
 //! ```
 
 mod generate;
+pub mod greedy;
 mod host;
 mod ledger;
 mod message;

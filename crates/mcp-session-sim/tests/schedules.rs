@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use mcp_session_sim::{Op, Schedule, Setup, Tally, check, run};
+use mcp_session_core::server::SharedLimit;
+use mcp_session_sim::{Op, Schedule, Setup, Tally, check, greedy, run};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
@@ -38,6 +39,27 @@ fn random_schedules_keep_every_promise() {
         least >= seeds().count() as u64 / 20,
         "the schedules have stopped reaching something"
     );
+}
+
+#[test]
+fn a_client_under_its_fair_share_is_unharmed_by_a_greedy_one() {
+    // Each run is as long as twenty other schedules.
+    let seeds = seeds().step_by(20);
+    let runs = seeds.map(|seed| {
+        println!("seed {seed}");
+        greedy::run(seed)
+    });
+    let runs: Vec<_> = runs.collect();
+    for limit in &SharedLimit::ALL[..5] {
+        let reaching = runs
+            .iter()
+            .filter(|reached| reached.get(*limit) > 0)
+            .count();
+        assert!(
+            reaching >= runs.len() / 10,
+            "only {reaching} runs reach {limit:?}"
+        );
+    }
 }
 
 #[test]

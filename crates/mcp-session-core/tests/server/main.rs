@@ -2,6 +2,7 @@
 
 mod annotations;
 mod deferred;
+mod fairness;
 mod framing;
 mod input;
 mod limits;

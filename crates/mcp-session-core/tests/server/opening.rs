@@ -138,6 +138,33 @@ fn the_reply_takes_a_form_that_the_client_accepts() {
 }
 
 #[test]
+fn time_or_size_alone_gives_no_stream_to_a_client_that_named_none() {
+    let mut world = World::new();
+    let session = world.open();
+    let in_session = Request::post(&slow(1)).session(&session);
+    for request in [
+        in_session,
+        Request::post(&slow(1)),
+        Request::stateless(&slow(1)),
+    ] {
+        for request in [
+            request.clone().without("Accept"),
+            request.header("Accept", "*/*"),
+        ] {
+            let (wire, call) = world.begin(request);
+            world.wait(std::time::Duration::from_secs(60));
+            world.reply(
+                &call,
+                mcp_session_core::server::Reply::text("x".repeat(200_000)),
+            );
+            let seen = world.seen(wire);
+            assert!(!seen.is_stream());
+            assert_eq!(text_of(&seen.json()).len(), 200_000);
+        }
+    }
+}
+
+#[test]
 fn only_plain_json_is_taken() {
     let (mut world, ping) = (World::new(), Request::post(&rpc::ping(1)));
     for media_type in [

@@ -538,3 +538,23 @@ fn a_request_fails_at_once_if_its_answer_is_past_a_limit() {
         assert_eq!(line.one().get("id"), None);
     }
 }
+
+#[test]
+fn another_calls_large_notification_is_no_sign_that_a_subscription_has_stalled() {
+    let mut line = Line::new();
+    line.subscribe("watch");
+    let call = line.start(&modern(&rpc::call(1, "slow", json!({}))));
+    let (mut buffer, message) = (Vec::new(), "x".repeat(2 << 20));
+    let large = Notification::progress(&mut buffer, &call, Progress::new(1).message(&message));
+    let sent = line
+        .endpoint
+        .send(line.now, (&call).into(), &large.unwrap());
+    assert_eq!(sent, Ok(()));
+
+    line.endpoint.announce(line.now, &Change::Tools);
+    let methods: Vec<_> = line.read().iter().map(|it| it["method"].clone()).collect();
+    assert_eq!(
+        methods,
+        ["notifications/progress", "notifications/tools/list_changed"]
+    );
+}

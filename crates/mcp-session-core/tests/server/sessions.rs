@@ -403,3 +403,19 @@ fn a_handshake_that_the_host_refuses_names_no_session() {
     );
     assert_eq!(world.stats().usage.sessions, 0);
 }
+
+/// Decoding the huge ID once for each call would take minutes.
+#[test]
+fn a_cancellation_with_a_huge_id_is_not_compared_with_each_call() {
+    let mut world = World::new();
+    let session = world.open();
+    for id in 0..256 {
+        let call = rpc::call(format!("\n{id}"), "slow", json!({}));
+        world.begin(Request::post(&call).session(&session));
+    }
+    let huge = rpc::cancel("\n".repeat(4 << 20));
+    assert_eq!(world.post(&session, &huge).status, 202);
+    assert_eq!(world.cancellations(), []);
+    world.post(&session, &rpc::cancel("\n7"));
+    assert_eq!(world.cancellations(), [CancelReason::Client]);
+}
