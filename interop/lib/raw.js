@@ -24,6 +24,14 @@ export function wire(method, headers, body = "") {
   return `${method} ${pathname} HTTP/1.1\r\n${fields.map(([name, value]) => `${name}: ${value}\r\n`).join("")}\r\n${body}`;
 }
 
+/** Sends one request for each set of headers, all at once on one connection, and returns the text of the responses. */
+export async function pipeline(method, headerSets, body) {
+  const socket = dial();
+  const last = { ...headerSets.at(-1), connection: "close" };
+  socket.write(headerSets.with(-1, last).map((headers) => wire(method, headers, body)).join(""));
+  return Buffer.concat(await socket.toArray()).toString();
+}
+
 const jsonrpc = (fields) => JSON.stringify({ jsonrpc: "2.0", ...fields });
 
 export const toolCall = (name, args, _meta) =>

@@ -1,20 +1,12 @@
 // 200,000 handshakes are abandoned after `initialize`, while real clients come and go.
 import assert from "node:assert/strict";
-import { INITIALIZE, dial, url, wire } from "../lib/raw.js";
+import { INITIALIZE, pipeline, url } from "../lib/raw.js";
 import { connect, count } from "../lib/sdk.js";
 import { peakRssMiB, rssMiB } from "../lib/server-process.js";
 
 const HANDSHAKES = 200_000;
 const SESSION_CAP = 100_000;
 const BATCH = 2000;
-
-/** Sends one request for each set of headers, all at once on one connection, and returns the text of the responses. */
-async function pipeline(method, headerSets, body) {
-  const socket = dial();
-  const last = { ...headerSets.at(-1), connection: "close" };
-  socket.write(headerSets.with(-1, last).map((headers) => wire(method, headers, body)).join(""));
-  return Buffer.concat(await socket.toArray()).toString();
-}
 
 async function visit() {
   const client = await connect("2.6", "2025-11-25", url);
