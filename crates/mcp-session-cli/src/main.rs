@@ -6,6 +6,7 @@ mod call;
 mod elicitation;
 mod list;
 mod logging;
+mod login;
 mod signals;
 mod target;
 mod terminal;
@@ -31,6 +32,10 @@ enum Command {
     List(list::Arguments),
     /// Call a tool
     Call(call::Arguments),
+    /// Log in to a server that uses OAuth, and save its tokens for the other commands
+    Login(login::Arguments),
+    /// Revoke and forget a server's tokens
+    Logout(login::Arguments),
     /// Print the script that completes this program's arguments in a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -40,6 +45,8 @@ impl Command {
         match self {
             Self::List(arguments) => list::run(arguments).await,
             Self::Call(arguments) => call::run(arguments).await,
+            Self::Login(arguments) => login::log_in(arguments).await,
+            Self::Logout(arguments) => login::log_out(arguments).await,
             Self::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(

@@ -6,6 +6,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result};
 use mcp_session_tokio::client::{Client, Options, Revision, Version};
 
+use crate::login::Login;
 use crate::variables;
 
 /// Variables that start like this are the program's own settings, and can hold its secrets.
@@ -32,6 +33,8 @@ pub(crate) struct Access {
     /// Speak only this revision to the server, such as 2026-07-28
     #[arg(long, value_name = "DATE", value_parser = parse_revision)]
     pub(crate) revision: Option<Version>,
+    #[command(flatten)]
+    login: Login,
 }
 
 impl Access {
@@ -50,10 +53,13 @@ impl Access {
     }
 
     /// The client's settings. Every command gets them here, with the URL if the server has one.
-    pub(crate) fn options(&self, _url: Option<&str>) -> Result<Options> {
+    pub(crate) fn options(&self, url: Option<&str>) -> Result<Options> {
         let mut options = Options::new();
         for (name, value) in self.headers()? {
             options = options.header(&name, &value);
+        }
+        if url.is_some() {
+            options = options.oauth(self.login.oauth()?);
         }
         if let Some(version) = self.revision {
             options = options.revision(Revision::Exactly(version));

@@ -22,6 +22,7 @@
 //! |---|---|
 //! | `client`, on by default | the module `client` |
 //! | `tls` | HTTPS for the client, by rustls |
+//! | `oauth` | the module `oauth`: logins for the client, and a resource server |
 //! | `websocket` | WebSocket, for servers and clients |
 //! | `validation`, on by default | the enforcement of each tool's input and output schema |
 //! | `schemars` | `Tool::of`, which derives a tool's schema from the type of its arguments |
@@ -32,6 +33,8 @@ mod alarm;
 #[cfg(feature = "client")]
 pub mod client;
 mod clock;
+#[cfg(feature = "oauth")]
+pub mod oauth;
 mod pipe;
 pub mod runtime;
 mod server;

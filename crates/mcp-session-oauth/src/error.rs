@@ -27,8 +27,8 @@ pub enum Error {
     Unavailable { url: String, cause: String },
     /// The server shows no sign of OAuth.
     #[error(
-        "the server has no OAuth metadata to log in with; if it takes an API key or a fixed token, \
-         send that in a header"
+        "the server has no OAuth metadata to log in with; if it answers 401 because it takes an \
+         API key or a fixed token, send that in a header"
     )]
     NoOAuth,
     /// A document is at none of the URLs where it belongs.

@@ -101,6 +101,11 @@ fn the_envelope_agrees_with_serde_json_on_any_mix_of_members() {
 }
 
 #[test]
+fn oauth_flows_end_and_keep_their_secrets_whatever_the_servers_say() {
+    holds_near_corpus("oauth", 1500, properties::oauth);
+}
+
+#[test]
 fn event_streams_are_read_as_the_standard_says() {
     holds_near_corpus("sse", 1500, properties::sse);
 }

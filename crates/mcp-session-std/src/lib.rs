@@ -16,6 +16,7 @@
 //! |---|---|
 //! | `client`, on by default | the module `client` |
 //! | `tls` | HTTPS for the client, by rustls |
+//! | `oauth` | the module `oauth`: logins for the client, and a resource server |
 //! | `websocket` | WebSocket, for servers and clients |
 //! | `validation`, on by default | the enforcement of each tool's input and output schema |
 //! | `schemars` | `Tool::of`, which derives a tool's schema from the type of its arguments |
@@ -42,6 +43,17 @@ pub use pipe::{serve_pipe, serve_stdio};
 pub use runtime::{Socket, Threads};
 pub use sentry::Sleep;
 pub use threads::block_on;
+
+/// OAuth, for clients and servers. [`mcp_session_driver::oauth`] has examples.
+#[cfg(feature = "oauth")]
+pub mod oauth {
+    #[doc(inline)]
+    pub use mcp_session_driver::oauth::prelude::*;
+
+    /// Admits the requests that have a token from one issuer. Its methods are those of
+    /// [`mcp_session_driver::oauth::ResourceServer`].
+    pub type ResourceServer = mcp_session_driver::oauth::ResourceServer<crate::Threads>;
+}
 
 /// Serves connections from `listener`, until [`Server::shut_down`] has drained them.
 ///

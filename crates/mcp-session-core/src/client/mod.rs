@@ -41,7 +41,7 @@ mod token;
 
 pub use config::{Config, Revision};
 pub use error::{Attempt, Error, HttpError};
-pub use http::{Client, ConnectionId, Forwarding, Io, Origin};
+pub use http::{Client, ConnectionId, Forwarding, Io, Origin, ResponsePiece, ResponseReader};
 pub use message::{Notification, Progress, Reply, ServerInfo, ServerRequest};
 pub use output::{CallId, Event, Output, RequestId};
 pub use pipe::PipeClient;

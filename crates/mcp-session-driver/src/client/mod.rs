@@ -2,6 +2,7 @@
 
 mod call;
 mod connection;
+pub mod fetch;
 pub mod net;
 mod options;
 mod pipe;
@@ -38,6 +39,8 @@ pub mod prelude {
     pub use super::net::{ConnectError, Connector, Origin, Proxy};
     pub use super::options::Options;
     pub use super::token::TokenOutcome;
+    #[cfg(feature = "oauth")]
+    pub use crate::oauth::OAuth;
 }
 
 /// A connection to one server. Clones share it, and calls may run at the same time.
@@ -76,6 +79,8 @@ impl<R: Runtime + Default> Client<R> {
 impl<R: Runtime> Client<R> {
     /// Like [`Self::connect_with`], on the given runtime.
     pub async fn connect_on(runtime: R, url: &str, options: Options) -> Result<Self, Error> {
+        #[cfg(feature = "oauth")]
+        let options = crate::oauth::install(&runtime, url, options)?;
         if let Some((scheme, _)) = url.trim().split_once(':')
             && ["ws", "wss"]
                 .iter()
@@ -119,6 +124,8 @@ impl<R: Runtime> Client<R> {
     ) -> Result<(Self, Vec<Call<R>>), Error> {
         let (core, ids) =
             core::Client::restore(saved, options.config.clone(), clock::seed(), clock::now())?;
+        #[cfg(feature = "oauth")]
+        let options = crate::oauth::install(&runtime, &core.url(), options)?;
         let client = Self::new(Shared::start(
             runtime,
             Transport::Http(core),

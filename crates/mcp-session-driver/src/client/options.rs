@@ -31,11 +31,13 @@ type Callback<In, Out> = Arc<dyn Fn(In) -> BoxFuture<Out> + Send + Sync>;
 #[derive(Clone)]
 #[must_use]
 pub struct Options {
-    pub(super) config: Config,
+    pub(crate) config: Config,
     pub(super) event_backlog: usize,
     pub(super) on_request: Option<Callback<ServerRequest, Result<Box<RawValue>, RpcError>>>,
     pub(super) token_provider: Option<Callback<TokenRequest, Result<Option<Token>, TokenError>>>,
     pub(super) connector: Connector,
+    #[cfg(feature = "oauth")]
+    pub(crate) oauth: Option<crate::oauth::OAuth>,
 }
 
 impl Default for Options {
@@ -46,6 +48,8 @@ impl Default for Options {
             on_request: None,
             token_provider: None,
             connector: Connector::new(),
+            #[cfg(feature = "oauth")]
+            oauth: None,
         }
     }
 }
@@ -136,6 +140,19 @@ impl Options {
         self
     }
 
+    /// Logs in when the server asks for that, and keeps the token fresh. This replaces a token provider,
+    /// and gives way to an `Authorization` header or a password in the URL.
+    ///
+    /// A failure is `Error::Token`, which holds an [`oauth::Error`](crate::oauth::Error).
+    #[cfg(feature = "oauth")]
+    pub fn oauth(mut self, oauth: crate::oauth::OAuth) -> Self {
+        self.config.asks_for_tokens = true;
+        // One request can need a refresh, then a login, and then a step up.
+        self.config.token_retries = self.config.token_retries.max(3);
+        self.oauth = Some(oauth);
+        self
+    }
+
     /// Replaces the way in which connections are opened, and with it any earlier proxy and TLS settings.
     pub fn connector(mut self, connector: Connector) -> Self {
         self.connector = connector;
@@ -156,7 +173,7 @@ impl Options {
     }
 
     /// The connector, with the time-out that the [`Config`] sets.
-    pub(super) fn timed_connector(&self) -> Connector {
+    pub(crate) fn timed_connector(&self) -> Connector {
         self.connector.clone().timeout(self.config.connect_timeout)
     }
 }

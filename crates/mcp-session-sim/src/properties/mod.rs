@@ -3,6 +3,7 @@
 mod client;
 mod envelope;
 mod framing;
+mod oauth;
 mod pipe;
 mod resolution;
 mod server;
@@ -10,6 +11,7 @@ mod server;
 pub use client::{client, sse};
 pub use envelope::envelope;
 pub use framing::framing;
+pub use oauth::oauth;
 pub use pipe::pipe;
 pub use resolution::resolution;
 pub use server::{server, snapshot, text_stays_text};

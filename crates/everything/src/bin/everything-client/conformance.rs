@@ -10,24 +10,24 @@ use mcp_session_driver::runtime::Runtime;
 pub(crate) async fn play<R: Runtime + Default>(url: &str) -> Result<(), Error> {
     let capabilities = json!({"elicitation": {}, "roots": {}, "sampling": {}});
     let options = Options::new().on_request(capabilities, async |request| answer(&request));
+    let scenario = env::var("MCP_CONFORMANCE_SCENARIO").unwrap_or_default();
+    let context = env::var("MCP_CONFORMANCE_CONTEXT").unwrap_or_default();
+    let context: Value = context.parse().unwrap_or_default();
+    #[cfg(feature = "oauth")]
+    let options = options.oauth(crate::login::oauth::<R>(&scenario, &context)?);
     let client = Client::<R>::connect_with(url, options).await?;
-    let outcome = exercise(&client).await;
+    let outcome = exercise(&client, &scenario, &context).await;
     client.close().await;
     outcome
 }
 
-async fn exercise<R: Runtime>(client: &Client<R>) -> Result<(), Error> {
-    let context: Value = env::var("MCP_CONFORMANCE_CONTEXT")
-        .ok()
-        .and_then(|it| it.parse().ok())
-        .unwrap_or_default();
+async fn exercise<R: Runtime>(
+    client: &Client<R>,
+    scenario: &str,
+    context: &Value,
+) -> Result<(), Error> {
     let tools = list(client, "tools").await?;
-    match (
-        env::var("MCP_CONFORMANCE_SCENARIO")
-            .unwrap_or_default()
-            .as_str(),
-        context["toolCalls"].as_array(),
-    ) {
+    match (scenario, context["toolCalls"].as_array()) {
         ("json-schema-ref-no-deref", _) => {}
         ("json-schema-2020-12-preservation", _) => {
             let tool = tools

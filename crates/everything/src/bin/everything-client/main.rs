@@ -1,6 +1,8 @@
 //! The demo client.
 
 mod conformance;
+#[cfg(feature = "oauth")]
+mod login;
 
 use std::io::Write;
 use std::process::ExitCode;

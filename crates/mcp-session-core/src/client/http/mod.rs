@@ -10,6 +10,7 @@ mod recovery;
 mod response;
 mod saved;
 mod session;
+mod single;
 mod url;
 
 use std::collections::BTreeMap;
@@ -21,6 +22,7 @@ use self::exchange::{Exchange, Link};
 use self::pool::Pool;
 pub use self::pool::{ConnectionId, Io};
 use self::session::{Life, Route};
+pub use self::single::{ResponsePiece, ResponseReader};
 pub use self::url::{Forwarding, Origin};
 use super::protocol::{Protocol, Serial};
 use super::timing::Alarm;
@@ -79,6 +81,11 @@ impl Client {
             client.ask_for_token(TokenRequest::default());
         }
         Ok(client)
+    }
+
+    /// The server's URL.
+    pub fn url(&self) -> String {
+        self.url.to_string()
     }
 
     /// Where to connect.

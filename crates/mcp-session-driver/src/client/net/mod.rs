@@ -144,7 +144,7 @@ impl Connector {
     }
 
     /// Refuses a host unless `is_allowed` accepts each of its addresses. The addresses that are checked
-    /// are the ones that are connected to.
+    /// are the ones that are connected to. A second call adds to the first.
     ///
     /// A proxy resolves names itself, so behind one the check covers what the name resolves to here, and a
     /// name that does not resolve here passes. The proxy's own address is not checked.
@@ -152,7 +152,10 @@ impl Connector {
         mut self,
         is_allowed: impl Fn(IpAddr) -> bool + Send + Sync + 'static,
     ) -> Self {
-        self.is_allowed = Some(Arc::new(is_allowed));
+        let earlier = self.is_allowed.take();
+        self.is_allowed = Some(Arc::new(move |address| {
+            is_allowed(address) && earlier.as_ref().is_none_or(|earlier| earlier(address))
+        }));
         self
     }
 
