@@ -142,10 +142,7 @@ fn requests(criterion: &mut Criterion) {
             move || {
                 let mut connection = Connection::new(NOW, None);
                 connection.receive(NOW, &head);
-                assert!(matches!(
-                    connection.step(NOW, gate, 0, &mut Vec::new()),
-                    Step::Authenticate(_)
-                ));
+                assert!(matches!(connection.step(NOW, gate), Step::Authenticate(_)));
             }
         },
     );

@@ -6,6 +6,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use serde_json::Value;
 
+use crate::header::copied_values;
 use crate::json::{Json, safe_integer};
 use crate::jsonrpc::{Field, RpcError};
 use crate::{Excerpt, is_token};
@@ -55,35 +56,49 @@ pub fn decode(header: &str) -> Option<Cow<'_, str>> {
     }
 }
 
-/// Checks that the header `name`, with the given `values`, is there exactly once and stands for `body`;
-/// or that both are absent.
+/// Checks that each of the `values` of the header `name` stands for `body`. If it `is_required`, the
+/// header may be absent only where `body` is.
 pub(crate) fn check<'a>(
     name: &str,
-    mut values: impl Iterator<Item = &'a str>,
+    values: impl Iterator<Item = &'a str>,
     body: Option<Json<'_>>,
+    is_required: bool,
 ) -> Result<(), RpcError> {
-    let fault = match (values.next(), body) {
-        (None, None) => return Ok(()),
-        (None, Some(_)) => "is missing".into(),
-        (Some(_), _) if values.next().is_some() => "appears twice".into(),
-        (Some(_), None) => "is set, but the body has no such value".into(),
-        (Some(header), Some(body)) => match decode(header) {
-            None => "has invalid characters or broken Base64".into(),
-            Some(text) if stands_for(&text, body) => return Ok(()),
-            Some(text) => {
-                let value = body.string().unwrap_or(body.text().into());
-                format!(
-                    "is {}, but the body has {}",
-                    Excerpt(&text),
-                    Excerpt(&value)
-                )
-            }
-        },
+    let mismatch = |fault: &str| {
+        let message = format!("the {name} header {fault}");
+        RpcError::new(RpcError::HEADER_MISMATCH, message)
     };
-    Err(RpcError::new(
-        RpcError::HEADER_MISMATCH,
-        format!("the {name} header {fault}"),
-    ))
+    let mut is_present = false;
+    for header in values {
+        // Clients send an empty header where they have no value.
+        if header.is_empty() && !is_required {
+            continue;
+        }
+        is_present = true;
+        let Some(body) = body else {
+            return Err(mismatch("is set, but the body has no such value"));
+        };
+        let agrees = |header| decode(header).is_some_and(|text| stands_for(&text, body));
+        if !agrees(header) && !copied_values(header).any(agrees) {
+            return Err(mismatch(&disagreement(header, body)));
+        }
+    }
+    if is_required && !is_present && body.is_some() {
+        return Err(mismatch("is missing"));
+    }
+    Ok(())
+}
+
+fn disagreement(header: &str, body: Json<'_>) -> String {
+    let Some(text) = decode(header) else {
+        return "has invalid characters or broken Base64".into();
+    };
+    let value = body.string().unwrap_or(body.text().into());
+    format!(
+        "is {}, but the body has {}",
+        Excerpt(&text),
+        Excerpt(&value)
+    )
 }
 
 fn stands_for(header: &str, body: Json<'_>) -> bool {

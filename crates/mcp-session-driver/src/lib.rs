@@ -39,6 +39,7 @@ mod pipe;
 pub mod runtime;
 mod server;
 pub mod store;
+mod wait;
 
 #[doc(inline)]
 pub use prelude::*;

@@ -177,6 +177,8 @@ impl World {
         ] {
             self.finish_handlers();
             self.advance(span + Duration::from_secs(1));
+            // After a jump of the clock, the server leaves a little time for input that may be waiting.
+            self.advance(Duration::from_secs(2));
         }
         let stats = self.host.server.endpoint().stats();
         assert_eq!(

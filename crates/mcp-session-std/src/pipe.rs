@@ -17,7 +17,7 @@ use crate::{Threads, block_on};
 /// # Ok::<(), std::io::Error>(())
 /// ```
 pub fn serve_stdio(server: Server) -> io::Result<()> {
-    serve_pipe(io::stdin(), io::stdout(), server, Caller::default())
+    block_on(server.serve_pipe_on(Threads, Blocking::stdio()?, Caller::default()))
 }
 
 /// Like [`serve_stdio`], on any byte stream, such as a Unix socket and its `try_clone`. At the end it drops

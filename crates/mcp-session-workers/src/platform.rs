@@ -1,11 +1,15 @@
 //! The runtime's clock, randomness and HTTP types, as the core takes them.
 
+use std::pin::pin;
 use std::time::Duration;
 
-use futures_util::TryStreamExt;
+use futures_util::StreamExt;
+use futures_util::future::{Either, select};
 use mcp_session_core::Time;
-use mcp_session_core::server::{self as core, Gate, Reason, Refusal, RequestHead, ResponseHead};
-use worker::{Date, Request, Response, ResponseBuilder, Result};
+use mcp_session_core::server::{
+    self as core, Gate, Reason, Received, Refusal, RequestHead, ResponseHead, Upload,
+};
+use worker::{Date, Delay, Request, Response, ResponseBuilder, Result};
 
 pub(crate) fn now() -> Time {
     Time::EPOCH + Duration::from_millis(Date::now().as_millis())
@@ -42,19 +46,37 @@ pub(crate) fn head_of(request: &Request, hidden: &str) -> RequestHead {
     head_from(&request.inner().method(), target, &headers)
 }
 
-/// Stops as soon as the body is past the limit.
-pub(crate) async fn read_body(request: &mut Request, gate: &Gate) -> Result<Vec<u8>, Refusal> {
-    let mut body = Vec::new();
+/// Waits for `work`, or gives `None` after `patience`.
+pub(crate) async fn within<T>(patience: Duration, work: impl Future<Output = T>) -> Option<T> {
+    /// A JavaScript timer that is set for longer fires at once.
+    const LONGEST: Duration = Duration::from_millis(i32::MAX as u64);
+    let timer = Delay::from(patience.min(LONGEST));
+    match select(pin!(work), pin!(timer)).await {
+        Either::Left((outcome, _)) => Some(outcome),
+        Either::Right(_) => None,
+    }
+}
+
+/// Reads the body of `request`, and passes it through the rest of the gate.
+pub(crate) async fn receive(
+    request: &mut Request,
+    gate: &Gate,
+    mut upload: Upload,
+) -> Result<Received, Refusal> {
     if request.inner().body().is_some() {
         let broken =
             |error| Reason::Framing.because(format!("the body could not be read: {error}"));
         let mut chunks = request.stream().map_err(broken)?;
-        while let Some(chunk) = chunks.try_next().await.map_err(broken)? {
-            gate.check_body(body.len() + chunk.len(), 0)?;
-            body.extend(chunk);
+        loop {
+            let patience = upload.patience(&gate.config().limits);
+            match within(patience, chunks.next()).await {
+                Some(Some(chunk)) => upload.push(now(), gate, &chunk.map_err(broken)?)?,
+                Some(None) => break,
+                None => return Err(upload.time_out(now(), gate)),
+            }
         }
     }
-    Ok(body)
+    upload.finish(now(), gate, &[])
 }
 
 pub(crate) fn start_response(head: &ResponseHead) -> Result<ResponseBuilder> {

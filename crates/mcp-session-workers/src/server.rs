@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use mcp_session_core::server::{
-    self as core, Caller, Config, Gate, Limits, Reason, Refusal, RequestHead, Screened, SessionId,
-    StateKey,
+    self as core, Caller, Config, Gate, Limits, Reason, Received, Refusal, RequestHead, Screened,
+    SessionId, StateKey,
 };
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -181,26 +181,28 @@ impl Server {
 
     /// Serves a request to one of [`Config::paths`]. Any other gets 404, so answer those first.
     pub async fn fetch(self, mut request: Request, context: Context) -> Result<Response> {
-        let (gate, head) = (
-            self.front_gate(),
-            platform::head_of(&request, Ticket::HEADER),
-        );
+        let gate = self.front_gate();
+        let head = platform::head_of(&request, Ticket::HEADER);
         let refuse = |refusal: Refusal| platform::refuse(&gate, &head, &refusal);
         let declared = head
-            .header("content-length")
+            .single("content-length")
             .map(|len| len.parse().unwrap_or(usize::MAX));
-        match gate.screen(&head, declared) {
-            Ok(Screened::Endpoint) => {}
+        let unidentified = match gate.screen(&head, declared) {
+            Ok(Screened::Endpoint(unidentified)) => unidentified,
             Ok(Screened::Preflight(response)) => return platform::reply(&gate, &head, response),
-            Ok(Screened::OtherPath) => return refuse(gate.no_such_path()),
+            Ok(Screened::OtherPath(_)) => return refuse(gate.no_such_path()),
             Err(refusal) => return refuse(refusal),
-        }
+        };
         let identity = match &self.authenticate {
             None => Identity::default(),
-            Some(hook) => match hook(head.clone()).await {
-                Ok(identity) => identity,
-                Err(response) => return platform::reply(&gate, &head, response),
-            },
+            Some(hook) => {
+                let patience = gate.config().limits.hook_timeout;
+                match platform::within(patience, hook(head.clone())).await {
+                    Some(Ok(identity)) => identity,
+                    Some(Err(response)) => return platform::reply(&gate, &head, response),
+                    None => return refuse(Refusal::hook_timed_out()),
+                }
+            }
         };
         if head.wants_websocket() {
             return self
@@ -208,12 +210,20 @@ impl Server {
                 .await?
                 .or_else(refuse);
         }
-        let body = platform::read_body(&mut request, &gate).await;
-        let admitted = match body
-            .and_then(|body| gate.admit(now(), head.clone(), &body, identity.caller(&head)))
-        {
-            Ok(admitted) => admitted,
-            Err(refusal) => return refuse(refusal),
+        let upload = unidentified.identify(&gate, identity.caller(&head));
+        let admitted = match platform::receive(&mut request, &gate, upload).await {
+            Ok(Received::Admitted(admitted)) => admitted,
+            Ok(Received::OtherPath(..)) => return refuse(gate.no_such_path()),
+            Err(refusal) => {
+                if let Some(stand_in) = refusal.stand_in() {
+                    let session = stand_in.resolution().session();
+                    // The client gets the refusal, whatever becomes of its stand-in.
+                    let _ = self
+                        .forward(&request, stand_in.parts().1, identity, session)
+                        .await;
+                }
+                return refuse(refusal);
+            }
         };
         if !admitted.involves_session(&gate) {
             return Host::new(self, gate.clone(), Place::Worker(context))

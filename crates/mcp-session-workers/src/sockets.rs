@@ -4,7 +4,9 @@ use std::rc::Rc;
 
 use mcp_session_core::Time;
 use mcp_session_core::pipe::Incoming;
-use mcp_session_core::server::{Edit, Output, Pipe, Reason, Refusal, RequestHead, SessionId};
+use mcp_session_core::server::{
+    Edit, Output, Pipe, Reason, Refusal, RequestHead, SessionId, Upgrade,
+};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use worker::{Response, Result, WebSocket, WebSocketPair};
@@ -14,7 +16,6 @@ use crate::host::Host;
 use crate::object::Durable;
 use crate::platform::{self, now};
 
-const SUBPROTOCOL: &str = "mcp";
 const NORMAL_CLOSURE: u16 = 1000;
 const INTERNAL_ERROR: u16 = 1011;
 
@@ -59,16 +60,10 @@ impl Host {
         identity: Identity,
     ) -> Result<Result<Response, Refusal>> {
         let mut response = Response::builder().with_status(101);
-        if let Some(offered) = head.header("sec-websocket-protocol") {
-            if !offered
-                .split(',')
-                .any(|name| name.trim_ascii() == SUBPROTOCOL)
-            {
-                return Ok(Err(
-                    Reason::Framing.because("a WebSocket upgrade needs the subprotocol `mcp`")
-                ));
-            }
-            response = response.with_header("sec-websocket-protocol", SUBPROTOCOL)?;
+        match Upgrade::choose_subprotocol(head) {
+            Ok(Some(name)) => response = response.with_header("sec-websocket-protocol", name)?,
+            Ok(None) => {}
+            Err(refusal) => return Ok(Err(refusal)),
         }
         let WebSocketPair {
             client,

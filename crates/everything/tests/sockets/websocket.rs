@@ -170,7 +170,7 @@ fn a_shutdown_lets_calls_finish_and_closes(host: Host) {
     let seen: Vec<_> = std::iter::repeat_with(|| peer.read()).take(11).collect();
     assert_eq!(
         (text_of(seen[9].as_ref().unwrap()), &seen[10]),
-        ("counted 10", &Err(CloseCode::Normal))
+        ("counted 10", &Err(CloseCode::Away))
     );
     drop(peer);
     site.join();

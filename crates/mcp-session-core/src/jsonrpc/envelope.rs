@@ -319,6 +319,12 @@ impl<T: Deref<Target = str>> Envelope<T> {
         (!span.is_empty()).then(|| Json::trusted(&self.text[span.range()]))
     }
 
+    /// The length of a field's JSON text; zero if it is absent.
+    #[inline]
+    pub(crate) fn field_len(&self, field: Field) -> usize {
+        self.spans[field as usize].range().len()
+    }
+
     /// Like [`Self::field`], where `null` is how many encoders write "absent".
     #[inline]
     pub(crate) fn present(&self, field: Field) -> Option<Json<'_>> {

@@ -1,8 +1,8 @@
 //! Splits a byte stream into messages.
 
-use super::Outline;
+use super::{Outline, take_unused_memory};
 
-/// A buffer that has grown past this is given back once it is empty.
+/// A buffer that has grown past this is given back once it is nearly empty.
 const KEPT_BYTES: usize = 64 * 1024;
 
 /// What arrived on a pipe.
@@ -65,32 +65,45 @@ impl Lines {
     /// The next whole line.
     pub fn pop(&mut self) -> Option<Incoming<'_>> {
         loop {
-            let (start, unread) = (self.consumed, &self.input[self.consumed..]);
-            let end = memchr::memchr(b'\n', &unread[self.searched..]).map(|at| self.searched + at);
-            let line = &unread[..end.unwrap_or(unread.len())];
-            let text = line.strip_suffix(b"\r").unwrap_or(line);
+            let start = self.consumed;
+            let unread = &self.input[start..];
+            let Some(at) = memchr::memchr(b'\n', &unread[self.searched..]) else {
+                self.hold_unfinished_line();
+                return None;
+            };
+            let line = &unread[..self.searched + at];
+            self.consumed += line.len() + 1;
+            self.searched = 0;
+            let text = without_carriage_return(line);
             if text.len() > self.limit || self.dropping.is_some() {
-                self.dropping.get_or_insert_default().extend(line);
-            } else if end.is_none() && !line.is_empty() {
-                self.searched = line.len();
-                return None;
-            }
-            (self.consumed, self.searched) = (start + line.len() + usize::from(end.is_some()), 0);
-            if end.is_none() {
-                self.input.clear();
-                self.input.shrink_to(KEPT_BYTES);
-                self.consumed = 0;
-                return None;
-            }
-            if let Some(outline) = self.dropping.take() {
+                let mut outline = self.dropping.take().unwrap_or_default();
+                outline.extend(line);
                 return Some(Incoming::TooLarge(outline));
             }
             if !text.trim_ascii().is_empty() {
-                let len = text.len();
-                return Some(Incoming::Message(&self.input[start..start + len]));
+                let end = start + text.len();
+                return Some(Incoming::Message(&self.input[start..end]));
             }
         }
     }
+
+    /// Keeps the start of the next line, or only its outline if it is too long already.
+    fn hold_unfinished_line(&mut self) {
+        self.input.drain(..self.consumed);
+        self.consumed = 0;
+        if without_carriage_return(&self.input).len() > self.limit || self.dropping.is_some() {
+            self.dropping.get_or_insert_default().extend(&self.input);
+            self.input.clear();
+        }
+        self.searched = self.input.len();
+        if self.input.capacity() > KEPT_BYTES {
+            take_unused_memory(&mut self.input);
+        }
+    }
+}
+
+fn without_carriage_return(line: &[u8]) -> &[u8] {
+    line.strip_suffix(b"\r").unwrap_or(line)
 }
 
 impl std::fmt::Debug for Lines {

@@ -5,3 +5,16 @@ mod outline;
 
 pub use lines::{Incoming, Lines};
 pub use outline::Outline;
+
+/// Takes the memory of a `buffer` that uses little or none of it, and leaves its contents.
+///
+/// A few bytes that wait for minutes must not hold the room that a large message left behind.
+#[doc(hidden)]
+#[inline]
+pub fn take_unused_memory(buffer: &mut Vec<u8>) -> Option<Vec<u8>> {
+    if buffer.capacity() <= buffer.len().saturating_mul(16) {
+        return None;
+    }
+    let contents = buffer.clone();
+    Some(std::mem::replace(buffer, contents))
+}

@@ -1,13 +1,13 @@
 //! Finds the ID of a message that cannot be kept or parsed.
 
-use crate::jsonrpc::{Kind, Payload};
+use crate::jsonrpc::{Envelope, Kind, Payload};
 
-/// Room for any real envelope.
-const MAX_BYTES: usize = 1024;
+/// Room for any real envelope, with the longest ID that a server takes by default.
+const MAX_BYTES: usize = 2048;
 
 /// A message with its nested values emptied.
 ///
-/// On a pipe only the ID ties an error to its request, and some peers write the ID after the payload. An
+/// Only the ID ties an error to its request, and some peers write the ID after the payload. An
 /// error without one would leave the caller waiting.
 #[derive(Debug, Default)]
 pub struct Outline {
@@ -24,12 +24,12 @@ impl Outline {
         outline
     }
 
-    pub(super) fn extend(&mut self, bytes: &[u8]) {
+    pub(crate) fn extend(&mut self, bytes: &[u8]) {
         for &byte in bytes {
             if self.text.len() == MAX_BYTES {
                 return;
             }
-            let before = self.depth;
+            let depth_before = self.depth;
             match byte {
                 _ if self.escaped => self.escaped = false,
                 b'"' => self.in_string = !self.in_string,
@@ -39,17 +39,40 @@ impl Outline {
                 b'}' | b']' => self.depth = self.depth.saturating_sub(1),
                 _ => {}
             }
-            if before.min(self.depth) <= 1 {
+            if depth_before.min(self.depth) <= 1 {
                 self.text.push(byte);
             }
         }
     }
 
+    /// Whether the rest of the message would add nothing to what [`Self::id`] says.
+    pub(crate) fn is_settled(&self) -> bool {
+        let has_ended = self.depth == 0 && !self.text.trim_ascii().is_empty();
+        has_ended
+            || self.text.len() == MAX_BYTES
+            || self
+                .envelope()
+                .is_some_and(|message| message.id().is_some())
+    }
+
     /// The message's ID as JSON text, if it is of this `kind`.
     pub(crate) fn id(&self, kind: Kind) -> Option<Box<str>> {
-        match Payload::parse(str::from_utf8(&self.text).ok()?, 2, 0).ok()? {
-            Payload::One(message) if message.kind() == kind => Some(message.id()?.text().into()),
-            _ => None,
+        let message = self.envelope()?;
+        if message.kind() != kind {
+            return None;
+        }
+        Some(message.id()?.text().into())
+    }
+
+    fn envelope(&self) -> Option<Envelope<String>> {
+        let mut text = str::from_utf8(&self.text).ok()?.to_owned();
+        // A message that breaks off inside a nested value may have given its ID already.
+        if self.depth > 1 {
+            text += if text.ends_with('[') { "]}" } else { "}}" };
+        }
+        match Payload::parse(text, 2, 0).ok()? {
+            Payload::One(message) => Some(message),
+            Payload::Batch(_) => None,
         }
     }
 }

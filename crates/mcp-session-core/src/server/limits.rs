@@ -19,6 +19,8 @@ pub struct Limits {
     pub message_bytes: usize,
     /// How long a body may make no progress: 30 s, then the connection closes.
     pub body_timeout: Duration,
+    /// How long the `authenticate` or `other_paths` hook may take: 30 s, then 503.
+    pub hook_timeout: Duration,
     /// How long a write may make no progress: 5 min, then the connection closes.
     pub write_timeout: Duration,
     /// How long a connection may sit between requests: 2 min, which outlasts the common proxies' pools.
@@ -33,6 +35,8 @@ pub struct Limits {
     pub threads: usize,
     /// Nesting of JSON arrays and objects: 128, then 400.
     pub json_depth: usize,
+    /// The JSON text of a message's ID or progress token: 1 KiB, then 400.
+    pub id_bytes: usize,
     /// Messages in one batch: 1,024, then 400.
     pub batch_len: usize,
     /// Sessions: 100,000. Then the longest idle one goes, unfinished handshakes first; if none is idle, 503.
@@ -81,6 +85,7 @@ impl Default for Limits {
             head_timeout: Duration::from_secs(30),
             message_bytes: 32 * MIB,
             body_timeout: Duration::from_secs(30),
+            hook_timeout: Duration::from_secs(30),
             write_timeout: 5 * MINUTE,
             idle_connection_timeout: 2 * MINUTE,
             buffered_bytes: 1024 * MIB,
@@ -88,6 +93,7 @@ impl Default for Limits {
             calls: 100_000,
             threads: 10_000,
             json_depth: 128,
+            id_bytes: KIB,
             batch_len: 1024,
             sessions: 100_000,
             session_state_bytes: 256 * KIB,

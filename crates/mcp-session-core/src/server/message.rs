@@ -325,14 +325,18 @@ impl Call {
         self.round.as_ref()?.state.as_deref()
     }
 
-    /// Checks the `Mcp-Param-*` headers against the arguments, in the dialect that has them.
+    /// Checks the `Mcp-Param-*` headers against the arguments. Only 2026-07-28 requires them, but
+    /// those that are present must be true in every revision.
     pub fn check_param_headers(&self, params: &ParamHeaders) -> Result<(), RpcError> {
-        if !self.dialect.facts(self.version).mirrors_headers {
+        // A pipe's headers are those of its upgrade, and say nothing of one message.
+        if self.dialect == Dialect::Pipe {
             return Ok(());
         }
-        params
-            .arguments(self.arguments())
-            .try_for_each(|(name, value)| mirror::check(name, self.head.all_named(name), value))
+        let is_required = self.dialect.facts(self.version).mirrors_headers;
+        for (name, value) in params.arguments(self.arguments()) {
+            mirror::check(name, self.head.all_named(name), value, is_required)?;
+        }
+        Ok(())
     }
 }
 

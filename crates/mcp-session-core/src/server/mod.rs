@@ -12,6 +12,7 @@ mod call;
 mod config;
 mod context;
 mod delivery;
+mod drain;
 mod endpoint;
 mod event;
 mod exchange;
@@ -22,6 +23,7 @@ mod journal;
 mod limits;
 mod message;
 mod notification;
+mod occupancy;
 mod pipe;
 mod record;
 mod refusal;
@@ -35,23 +37,25 @@ mod usage;
 mod watchers;
 
 pub use config::{Config, StateKey};
+pub use drain::{Drain, Phase};
 pub use endpoint::Endpoint;
 pub use event::{
     AskError, AskId, CallId, CancelReason, EndReason, Event, ExchangeId, Gap, Output, SendError,
     Sender,
 };
-pub use gate::{Admitted, Gate, Screened};
+pub use gate::{Admitted, Gate, Received, Screened, Unidentified, Upgrade, Upload};
 pub use http::{Connection, LINGER, RequestHead, Response, ResponseHead, Step};
 pub use input::Input;
 pub use journal::{Batch, BatchId, Edit, Write};
 pub use limits::Limits;
 pub use message::{Call, Caller, Message};
 pub use notification::{Amount, Change, Notification, Progress};
+pub use occupancy::{ConnectionId, Eviction, Occupancy};
 pub use pipe::{Pipe, PipeMessage};
 pub use record::RestoreError;
 pub use refusal::{Reason, Refusal};
 pub use reply::{Content, Outcome, Reply};
-pub use sans_io::{Action, ConnectionId, Server};
+pub use sans_io::{Action, Server};
 pub use session::SessionInfo;
 pub use shares::{AccountId, Charge, Holder, SharedLimit, Shares};
 pub use usage::{LimitCounts, Stats, Usage};

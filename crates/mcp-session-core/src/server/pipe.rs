@@ -83,3 +83,16 @@ pub struct PipeMessage {
     /// The ID of a response that could not be read, so that its request need not wait.
     pub(super) unread_answer: Option<Box<str>>,
 }
+
+impl PipeMessage {
+    /// Lets the host's own `check` refuse a message that the gate has admitted.
+    #[must_use]
+    pub fn checked(mut self, check: impl FnOnce(&Admitted) -> Result<(), Refusal>) -> Self {
+        if let Ok(request) = &self.verdict
+            && let Err(refusal) = check(request)
+        {
+            self.verdict = Err(refusal.answering_to(request));
+        }
+        self
+    }
+}

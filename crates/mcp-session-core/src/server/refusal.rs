@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde_json::json;
 
-use super::http::Response;
+use super::{Admitted, Response};
 use crate::jsonrpc::{self, Rejected, RpcError};
 use crate::{Excerpt, Json, Version};
 
@@ -28,8 +28,12 @@ pub enum Reason {
     SessionRequired,
     /// 400: a switch to WebSocket lacks something that RFC 6455 requires.
     Upgrade,
-    /// The application's authentication turned it down, with a response of its own.
+    /// 400, or a status of the hook's own: the application turned it down for some other reason.
+    Declined,
+    /// 401: the application found no valid credentials.
     Unauthenticated,
+    /// 403: the application does not let this caller do this.
+    Forbidden,
     /// 403: the `Host` is not allowed.
     Host,
     /// 403: the `Origin` is not allowed.
@@ -58,12 +62,18 @@ pub enum Reason {
     Misdirected,
     /// 429: the session has too much in flight.
     SessionBusy,
+    /// 429: the application finds that this caller sends too much.
+    RateLimited,
     /// 431: the head is too large.
     HeadTooLarge,
     /// 500: the session's node was lost while it had the request, which may have been served.
     OutcomeUnknown,
+    /// 500, or a 5xx of the hook's own: one of the application's hooks failed or panicked.
+    HookFailed,
     /// 501: the transfer coding is not `chunked`.
     TransferCoding,
+    /// 503: one of the application's hooks took longer than `limits.hook_timeout`.
+    HookTimeout,
     /// 503: there is no room for another session.
     SessionsFull,
     /// 503: another limit on the whole server is reached.
@@ -85,9 +95,10 @@ impl Reason {
             | Self::Version
             | Self::HeaderMismatch
             | Self::SessionRequired
-            | Self::Upgrade => 400,
+            | Self::Upgrade
+            | Self::Declined => 400,
             Self::Unauthenticated => 401,
-            Self::Host | Self::Origin => 403,
+            Self::Forbidden | Self::Host | Self::Origin => 403,
             Self::Path | Self::UnknownSession | Self::UnknownMethod => 404,
             Self::HttpMethod => 405,
             Self::Accept => 406,
@@ -97,13 +108,26 @@ impl Reason {
             Self::TargetTooLong => 414,
             Self::MediaType => 415,
             Self::Misdirected => 421,
-            Self::SessionBusy => 429,
+            Self::SessionBusy | Self::RateLimited => 429,
             Self::HeadTooLarge => 431,
-            Self::OutcomeUnknown => 500,
+            Self::OutcomeUnknown | Self::HookFailed => 500,
             Self::TransferCoding => 501,
-            Self::SessionsFull | Self::Overloaded | Self::ShuttingDown | Self::StoreUnavailable => {
-                503
-            }
+            Self::HookTimeout
+            | Self::SessionsFull
+            | Self::Overloaded
+            | Self::ShuttingDown
+            | Self::StoreUnavailable => 503,
+        }
+    }
+
+    /// Why the application's hook turned a request down, going by the `status` that it gave.
+    pub fn of_hook(status: u16) -> Self {
+        match status {
+            401 => Self::Unauthenticated,
+            403 => Self::Forbidden,
+            429 => Self::RateLimited,
+            500.. => Self::HookFailed,
+            _ => Self::Declined,
         }
     }
 
@@ -122,6 +146,8 @@ impl Reason {
             reason: self,
             error,
             id: None,
+            headers: Vec::new(),
+            stand_in: None,
         }))
     }
 }
@@ -130,12 +156,26 @@ impl Reason {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Refusal(Box<Details>);
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug)]
 struct Details {
     reason: Reason,
     error: RpcError,
     id: Option<Box<str>>,
+    headers: Vec<(&'static str, String)>,
+    stand_in: Option<Box<Admitted>>,
 }
+
+/// Two refusals are equal if the client is told the same.
+impl PartialEq for Details {
+    fn eq(&self, other: &Self) -> bool {
+        self.reason == other.reason
+            && self.error == other.error
+            && self.id == other.id
+            && self.headers == other.headers
+    }
+}
+
+impl Eq for Details {}
 
 impl Refusal {
     /// The kind of refusal.
@@ -148,9 +188,40 @@ impl Refusal {
         &self.0.error
     }
 
-    /// The refusal of a request that stopped arriving.
-    pub fn timed_out() -> Self {
+    /// Adds a header to the HTTP response, such as a challenge or `Retry-After`. See
+    /// [`Response::header`].
+    #[must_use]
+    pub fn with_header(mut self, name: &'static str, value: impl Into<String>) -> Self {
+        self.0.headers.push((name, value.into()));
+        self
+    }
+
+    /// An error response to take the place of the refused message, if that was the client's answer
+    /// to one of the server's requests.
+    ///
+    /// Serve it like any request, and drop its response. The server's request then fails at once,
+    /// where it would wait for an answer that never comes.
+    pub fn stand_in(&self) -> Option<&Admitted> {
+        self.0.stand_in.as_deref()
+    }
+
+    pub(super) fn with_stand_in(mut self, stand_in: Admitted) -> Self {
+        self.0.stand_in = Some(Box::new(stand_in));
+        self
+    }
+
+    pub(super) fn timed_out() -> Self {
         Reason::Timeout.because("the request stopped arriving")
+    }
+
+    /// The refusal of a request that has waited for a hook for `limits.hook_timeout`.
+    pub fn hook_timed_out() -> Self {
+        Reason::HookTimeout
+            .because("the server's hook took longer than `limits.hook_timeout`: try again shortly")
+    }
+
+    pub(super) fn unserved_method() -> Self {
+        Reason::HttpMethod.because("the endpoint serves POST, GET and DELETE")
     }
 
     pub(super) fn answering(mut self, id: Option<Json<'_>>) -> Self {
@@ -165,7 +236,7 @@ impl Refusal {
 
     /// Gives the error the ID of `request`, if that is a single call.
     #[must_use]
-    pub fn answering_to(self, request: &super::Admitted) -> Self {
+    pub fn answering_to(self, request: &Admitted) -> Self {
         self.answering(request.request_id())
     }
 
@@ -195,7 +266,8 @@ impl Refusal {
         Reason::StoreUnavailable.because("the session cannot be reached for now: try again shortly")
     }
 
-    pub(super) fn overloaded(limit: &str) -> Self {
+    /// The refusal for a request that finds the shared limit called `limit` reached.
+    pub fn overloaded(limit: &str) -> Self {
         Reason::Overloaded.because(format!(
             "the server has reached `limits.{limit}`: try again shortly"
         ))
@@ -230,15 +302,19 @@ impl Refusal {
     }
 
     pub(super) fn response(&self) -> Response {
-        let body = self.message();
         let status = self.reason().status();
         // Caches may otherwise keep a 404, 405 or 410, and give it to other sessions.
-        let response = Response::new(status)
+        let mut response = Response::new(status)
             .header("cache-control", "no-store")
-            .body("application/json", body);
+            .body("application/json", self.message());
+        let mut says_when_to_retry = false;
+        for (name, value) in &self.0.headers {
+            says_when_to_retry |= name.eq_ignore_ascii_case("retry-after");
+            response = response.header(name, value.clone());
+        }
         match status {
             405 => response.header("allow", "GET, POST, DELETE, OPTIONS"),
-            429 | 503 => response.header("retry-after", "1"),
+            429 | 503 if !says_when_to_retry => response.header("retry-after", "1"),
             _ if self.reason() == Reason::Upgrade => response.header("sec-websocket-version", "13"),
             _ => response,
         }
@@ -248,11 +324,7 @@ impl Refusal {
 impl From<Rejected> for Refusal {
     fn from(Rejected { reason, id }: Rejected) -> Self {
         let error = RpcError::new(reason.code(), reason.to_string());
-        Self(Box::new(Details {
-            reason: Reason::Malformed,
-            error,
-            id,
-        }))
+        Reason::Malformed.with_error(error).or_answering(|| id)
     }
 }
 

@@ -5,31 +5,15 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use serde::Serialize;
-use slotmap::{SecondaryMap, SlotMap};
+use slotmap::SecondaryMap;
 
 use super::{
-    Call, Caller, Config, Connection, Endpoint, Event, ExchangeId, Gate, LINGER, Notification,
-    Progress, Refusal, Reply, RequestHead, Resolution, Response, SendError, Sender, Step, Usage,
+    Admitted, Call, Caller, Config, Connection, ConnectionId, Drain, Endpoint, Event, Eviction,
+    ExchangeId, Gate, Notification, Occupancy, Phase, Progress, Refusal, Reply, RequestHead,
+    Resolution, Response, SendError, Sender, Step, Usage,
 };
 use crate::entropy::Entropy;
-use crate::{LogLevel, RpcError, Seed, Time};
-
-slotmap::new_key_type! {
-    /// One connection of a [`Server`].
-    pub struct ConnectionId;
-}
-
-impl ConnectionId {
-    /// The ID as a number, for a poller's token.
-    pub fn to_bits(self) -> u64 {
-        slotmap::Key::data(&self).as_ffi()
-    }
-
-    /// The ID that [`Self::to_bits`] gave this number for.
-    pub fn from_bits(bits: u64) -> Self {
-        slotmap::KeyData::from_ffi(bits).into()
-    }
-}
+use crate::{Grace, LogLevel, RpcError, Seed, Time};
 
 /// What a [`Server`] wants from its host.
 #[derive(Debug)]
@@ -59,19 +43,20 @@ pub enum Action {
         /// It should have named a session, and is served on its own response. That deserves a warning.
         lacks_session: bool,
     },
-    /// A call to run, or other news of calls and sessions. It is never [`Event::Output`].
+    /// A call to run, or other news of calls and sessions. It is [`Event::Output`] only for an
+    /// exchange that the host opened itself, such as a pipe on [`Server::endpoint`].
     Event(Event),
 }
 
 struct Peer {
     http: Connection,
     exchange: Option<ExchangeId>,
-    out: Vec<u8>,
-    written: usize,
-    last_write: Time,
-    deadline: Time,
+    /// Its entry in [`Server::deadlines`].
+    deadline: Option<Time>,
+    /// Its part of [`Server::buffered`].
     buffered: usize,
-    lingers_until: Option<Time>,
+    /// Whether the host has been told of the output that is waiting.
+    is_writing: bool,
 }
 
 /// Bytes and timestamps in; bytes, [`Action`]s and the next deadline out.
@@ -80,14 +65,23 @@ struct Peer {
 pub struct Server {
     gate: Arc<Gate>,
     endpoint: Endpoint,
-    peers: SlotMap<ConnectionId, Peer>,
+    occupancy: Occupancy,
+    peers: SecondaryMap<ConnectionId, Peer>,
+    /// The connection that each exchange was opened for. An entry outlasts its exchange, so that a
+    /// late event for it is not taken for one of the host's own.
     readers: SecondaryMap<ExchangeId, ConnectionId>,
     /// Connections that may be able to advance. They do so in [`Self::poll`], after the events that
     /// were ahead of them, so that a burst of messages shares one write.
     ready: VecDeque<ConnectionId>,
     deadlines: BTreeSet<(Time, ConnectionId)>,
+    /// For the endpoint's deadlines.
+    grace: Grace,
+    drain: Option<Drain>,
     actions: VecDeque<Action>,
+    /// The bytes that all connections hold.
     buffered: usize,
+    /// The time of the last [`Self::poll`].
+    polled_at: Time,
     scratch: Vec<u8>,
 }
 
@@ -98,13 +92,17 @@ impl Server {
         let gate = Arc::new(Gate::new(config, entropy.draw()));
         Self {
             endpoint: Endpoint::new(gate.clone(), entropy.draw()),
+            occupancy: Occupancy::new(gate.config().limits.connections),
             gate,
-            peers: SlotMap::default(),
+            peers: SecondaryMap::new(),
             readers: SecondaryMap::new(),
             ready: VecDeque::new(),
             deadlines: BTreeSet::new(),
+            grace: Grace::default(),
+            drain: None,
             actions: VecDeque::new(),
             buffered: 0,
+            polled_at: Time::EPOCH,
             scratch: Vec::new(),
         }
     }
@@ -115,63 +113,72 @@ impl Server {
         &mut self.endpoint
     }
 
-    /// Whether another connection is within [`Limits::connections`](super::Limits::connections).
+    /// Whether to accept another connection. If not, ask again after the next [`Self::poll`].
     pub fn can_accept(&self) -> bool {
-        self.peers.len() < self.gate.config().limits.connections
+        self.occupancy.accepts_at() <= self.polled_at && self.phase() < Phase::Drained
     }
 
     /// Whether to read from a connection. If not, ask again after the next [`Self::poll`].
     pub fn wants_input(&self, id: ConnectionId) -> bool {
-        self.peers.get(id).is_some_and(|peer| {
-            peer.lingers_until.is_some() || peer.http.wants_input(&self.gate.config().limits)
-        })
+        let limits = &self.gate.config().limits;
+        let peer = self.peers.get(id);
+        peer.is_some_and(|peer| peer.http.wants_input(limits))
     }
 
     /// The bytes to write to a connection next.
     pub fn output(&self, id: ConnectionId) -> &[u8] {
-        self.peers
-            .get(id)
-            .map_or(&[], |peer| &peer.out[peer.written..])
+        self.peers.get(id).map_or(&[], |peer| peer.http.output())
     }
 
     /// When to call [`Self::poll`] even if nothing happens.
     pub fn deadline(&self) -> Option<Time> {
-        self.deadlines
-            .first()
-            .map(|&(deadline, _)| deadline)
-            .into_iter()
-            .chain(self.endpoint.deadline())
-            .min()
+        let accepts_at = self.occupancy.accepts_at();
+        let deadlines = [
+            self.deadlines.first().map(|&(deadline, _)| deadline),
+            self.endpoint.deadline().map(|due| self.grace.extend(due)),
+            self.drain.map(|drain| drain.deadline()),
+            (accepts_at > self.polled_at).then_some(accepts_at),
+        ];
+        let earliest = deadlines.into_iter().flatten().min()?;
+        (earliest != Time::NEVER).then_some(earliest)
     }
 
     /// Takes a new connection.
     pub fn handle_accept(&mut self, now: Time, peer: Option<SocketAddr>) -> ConnectionId {
-        let http = Connection::new(now, peer);
+        let mut http = Connection::new(now, peer);
+        http.set_phase(self.phase());
+        let is_idle = |id| self.peers.get(id).is_some_and(|peer| peer.http.is_idle());
+        let (id, eviction) = self.occupancy.accept(now, http.holder().clone(), is_idle);
+        if let Some(eviction) = eviction {
+            if eviction.connection.is_none() {
+                let refusal = Refusal::overloaded(eviction.limit.name());
+                http.refuse(now, &self.gate, &refusal);
+                self.actions.push_back(Action::Refused(refusal));
+            }
+            self.evict(now, eviction);
+        }
         let peer = Peer {
             http,
             exchange: None,
-            out: Vec::new(),
-            written: 0,
-            last_write: now,
-            deadline: Time::NEVER,
+            deadline: None,
             buffered: 0,
-            lingers_until: None,
+            is_writing: false,
         };
-        let id = self.peers.insert(peer);
+        self.peers.insert(id, peer);
         self.ready.push_back(id);
         id
     }
 
     /// Takes bytes that were read from a connection.
     pub fn handle_input(&mut self, now: Time, id: ConnectionId, bytes: &[u8]) {
-        self.with_peer(now, id, |peer, _| peer.http.receive(now, bytes));
+        self.with_peer(id, |peer, _| peer.http.receive(now, bytes));
     }
 
     /// Says that the first `len` bytes of [`Self::output`] have been written.
     pub fn handle_written(&mut self, now: Time, id: ConnectionId, len: usize) {
-        self.with_peer(now, id, |peer, _| {
-            peer.written = peer.written.saturating_add(len).min(peer.out.len());
-            peer.last_write = if len > 0 { now } else { peer.last_write };
+        self.with_peer(id, |peer, _| {
+            peer.http.handle_written(now, len);
+            peer.is_writing &= !peer.http.output().is_empty();
         });
     }
 
@@ -180,26 +187,26 @@ impl Server {
         let Some(peer) = self.peers.remove(id) else {
             return;
         };
-        self.deadlines.remove(&(peer.deadline, id));
+        self.occupancy.remove(id);
         self.buffered -= peer.buffered;
+        if let Some(deadline) = peer.deadline {
+            self.deadlines.remove(&(deadline, id));
+        }
         if let Some(exchange) = peer.exchange {
-            self.readers.remove(exchange);
             self.endpoint.handle_disconnect(now, exchange);
         }
     }
 
     /// Answers [`Action::Authenticate`]. `Caller::default()` is an anonymous caller.
     pub fn identify(&mut self, now: Time, id: ConnectionId, caller: Caller) {
-        self.with_peer(now, id, |peer, _| {
-            peer.http.identify(now, caller, &mut peer.out)
-        });
+        self.with_peer(id, |peer, gate| peer.http.identify(now, gate, caller));
     }
 
     /// Answers [`Action::OtherPath`], or turns down [`Action::Authenticate`].
     pub fn answer(&mut self, now: Time, id: ConnectionId, response: Response) {
-        self.with_peer(now, id, |peer, gate| {
+        self.with_peer(id, |peer, gate| {
             if peer.exchange.is_none() {
-                peer.http.respond(now, gate, response, &mut peer.out);
+                peer.http.respond(now, gate, response);
             }
         });
     }
@@ -211,11 +218,8 @@ impl Server {
         call: &Call,
         returned: Result<Reply, RpcError>,
     ) -> Result<(), SendError> {
-        self.endpoint.respond(
-            now,
-            call.id(),
-            self.gate.encode(now, call, returned, &mut self.scratch),
-        )
+        let outcome = self.gate.encode(now, call, returned, &mut self.scratch);
+        self.endpoint.respond(now, call.id(), outcome)
     }
 
     /// Reports a call's progress, if its client wants that.
@@ -239,160 +243,195 @@ impl Server {
         level: LogLevel,
         data: &impl Serialize,
     ) -> Result<(), SendError> {
-        self.endpoint.send(
-            now,
-            sender.into(),
-            &Notification::log(&mut self.scratch, level, None, data)?,
-        )
+        let notification = Notification::log(&mut self.scratch, level, None, data)?;
+        self.endpoint.send(now, sender.into(), &notification)
     }
 
-    /// Starts to drain: see [`Endpoint::shut_down`]. Each connection closes after its current request.
+    /// Starts to drain: see [`Endpoint::shut_down`]. Each connection closes after its current
+    /// request. After [`Limits::drain_timeout`](super::Limits::drain_timeout), the calls that still
+    /// run get an error, and the remaining connections close.
     pub fn shut_down(&mut self, now: Time) {
         self.endpoint.shut_down(now);
-        for (id, peer) in &mut self.peers {
-            peer.http.shut_down();
-            self.ready.push_back(id);
+        if self.drain.is_none() {
+            self.drain = Some(Drain::new(now, &self.gate.config().limits));
+            self.announce_phase();
         }
     }
 
     /// Does what is due, and gives the next thing for the host to do. Call it until it gives `None`.
     pub fn poll(&mut self, now: Time) -> Option<Action> {
+        self.polled_at = now;
         loop {
             if let Some(action) = self.actions.pop_front() {
                 return Some(action);
             }
-            match self.endpoint.poll_event() {
-                Some(Event::Output(exchange)) => self.ready.extend(self.readers.get(exchange)),
-                Some(event) => return Some(Action::Event(event)),
-                None if self
-                    .endpoint
-                    .deadline()
-                    .is_some_and(|deadline| deadline <= now) =>
-                {
-                    self.endpoint.handle_timeout(now)
+            if let Some(event) = self.endpoint.poll_event() {
+                match event {
+                    Event::Output(exchange) if self.readers.contains_key(exchange) => {
+                        self.ready.push_back(self.readers[exchange]);
+                    }
+                    event => return Some(Action::Event(event)),
                 }
-                None => {
-                    let late = || {
-                        self.deadlines
-                            .first()
-                            .filter(|(deadline, _)| *deadline <= now)
-                            .map(|&(_, id)| id)
-                    };
-                    let id = self.ready.pop_front().or_else(late)?;
-                    self.advance(now, id);
-                }
+            } else if let Some(deadline) = self.endpoint.deadline()
+                && self.grace.has_passed(now, deadline)
+            {
+                self.endpoint.handle_timeout(now);
+            } else if let Some(id) = self.ready.pop_front() {
+                self.advance(now, id);
+            } else if let Some(&(deadline, id)) = self.deadlines.first()
+                && deadline <= now
+            {
+                self.advance(now, id);
+            } else if let Some(drain) = &mut self.drain
+                && drain.phase() < Phase::Stopped
+                && drain.deadline() <= now
+            {
+                drain.advance(now);
+                self.endpoint.close(now);
+                self.announce_phase();
+            } else {
+                return None;
             }
         }
     }
 
-    fn with_peer(&mut self, now: Time, id: ConnectionId, change: impl FnOnce(&mut Peer, &Gate)) {
-        if let Some(peer) = self.peers.get_mut(id) {
-            let before = peer.out.len();
-            // However long the host took to answer, a write's time starts when there is something to write.
-            if peer.written == before {
-                peer.last_write = now;
-            }
-            change(peer, &self.gate);
-            self.actions
-                .extend((peer.out.len() > before).then_some(Action::Write(id)));
+    fn phase(&self) -> Phase {
+        self.drain.map_or(Phase::Serving, |drain| drain.phase())
+    }
+
+    fn announce_phase(&mut self) {
+        let phase = self.phase();
+        for (id, peer) in &mut self.peers {
+            peer.http.set_phase(phase);
             self.ready.push_back(id);
         }
     }
 
+    fn with_peer(&mut self, id: ConnectionId, change: impl FnOnce(&mut Peer, &Gate)) {
+        if let Some(peer) = self.peers.get_mut(id) {
+            change(peer, &self.gate);
+            self.ready.push_back(id);
+        }
+    }
+
+    /// Takes one step on a connection.
     fn advance(&mut self, now: Time, id: ConnectionId) {
         let Some(peer) = self.peers.get_mut(id) else {
             return;
         };
-        let limits = &self.gate.config().limits;
-        let mut close = false;
-        if let Some(deadline) = peer.lingers_until {
-            close = deadline <= now;
-        } else if peer.written < peer.out.len() {
-            close = peer.last_write + limits.write_timeout <= now;
-        } else {
-            (peer.out, peer.written, peer.last_write) = (Vec::new(), 0, now);
-            match peer.exchange {
-                Some(exchange)
-                    if peer
-                        .http
-                        .pull(now, &mut self.endpoint, exchange, &mut peer.out) =>
-                {
-                    self.readers.remove(exchange);
-                    peer.exchange = None;
-                    self.ready.push_back(id);
+        match peer.http.step(now, &self.gate) {
+            Step::Read | Step::Write => {}
+            Step::Wait => {
+                if let Some(exchange) = peer.exchange {
+                    let poll = |out: &mut _| self.endpoint.poll_output(now, exchange, out);
+                    if peer.http.pull(now, poll) {
+                        peer.exchange = None;
+                        self.ready.push_back(id);
+                    }
                 }
-                Some(_) => {}
-                None => match peer.http.step(
-                    now,
-                    &self.gate,
-                    self.buffered + self.endpoint.usage().buffered_bytes,
-                    &mut peer.out,
-                ) {
-                    Step::Read | Step::Wait => {}
-                    Step::Close if !peer.out.is_empty() => {}
-                    Step::Close if peer.http.should_linger() => {
-                        peer.lingers_until = Some(now + LINGER);
-                        self.actions.push_back(Action::CloseWrite(id));
-                    }
-                    Step::Close => close = true,
-                    Step::Authenticate(head) => {
-                        self.actions.push_back(Action::Authenticate(id, head))
-                    }
-                    Step::OtherPath(head, body) => {
-                        self.actions.push_back(Action::OtherPath(id, head, body))
-                    }
-                    Step::Refused(refusal) => self.actions.push_back(Action::Refused(refusal)),
-                    Step::Admitted(mut request) => {
-                        self.endpoint.set_usage_elsewhere(Usage {
-                            buffered_bytes: self.buffered - peer.buffered,
-                            ..Usage::default()
-                        });
-                        let opened = self.endpoint.handle_request(now, &mut request);
-                        if !request.resolution().carriers_tried().is_empty() {
-                            let lacks_session = opened.is_ok() && request.lacks_session(&self.gate);
-                            self.actions.push_back(Action::Resolved {
-                                resolution: request.resolution().clone(),
-                                lacks_session,
-                            });
-                        }
-                        match opened {
-                            Ok(exchange) => {
-                                self.readers.insert(*peer.exchange.insert(exchange), id);
-                                self.ready.push_back(id);
-                            }
-                            Err(refusal) => {
-                                peer.http.refuse(now, &self.gate, &refusal, &mut peer.out);
-                                self.actions.push_back(Action::Refused(refusal));
-                            }
-                        }
-                    }
-                },
             }
-            self.actions
-                .extend((!peer.out.is_empty()).then_some(Action::Write(id)));
+            Step::Authenticate(head) => self.actions.push_back(Action::Authenticate(id, head)),
+            Step::OtherPath(head, body) => {
+                self.actions.push_back(Action::OtherPath(id, head, body));
+            }
+            Step::Admitted(request) => {
+                // The body has left the connection, and must not count twice.
+                self.recount(now, id);
+                self.open_exchange(now, id, request);
+            }
+            Step::Refused(_, refusal) => {
+                if let Some(stand_in) = refusal.stand_in()
+                    && let Ok(exchange) = self.endpoint.handle_request(now, &mut stand_in.clone())
+                {
+                    self.readers.insert(exchange, id);
+                    self.endpoint.handle_disconnect(now, exchange);
+                }
+                self.actions.push_back(Action::Refused(refusal));
+            }
+            Step::CloseWrite => self.actions.push_back(Action::CloseWrite(id)),
+            Step::Close => {
+                self.handle_close(now, id);
+                self.actions.push_back(Action::Close(id));
+            }
         }
-        if close {
-            self.handle_close(now, id);
-            return self.actions.push_back(Action::Close(id));
+        self.recount(now, id);
+        self.schedule(id);
+    }
+
+    fn open_exchange(&mut self, now: Time, id: ConnectionId, mut request: Admitted) {
+        self.endpoint.set_usage_elsewhere(Usage {
+            buffered_bytes: self.buffered,
+            ..Usage::default()
+        });
+        let opened = self.endpoint.handle_request(now, &mut request);
+        if !request.resolution().carriers_tried().is_empty() {
+            self.actions.push_back(Action::Resolved {
+                resolution: request.resolution().clone(),
+                lacks_session: opened.is_ok() && request.lacks_session(&self.gate),
+            });
         }
-        let unwritten = peer.out.len() - peer.written;
-        let deadline = if unwritten > 0 {
-            Some(peer.last_write + limits.write_timeout)
-        } else {
-            peer.lingers_until.or(peer.http.deadline(limits))
+        match opened {
+            Ok(exchange) => {
+                self.readers.insert(exchange, id);
+                self.with_peer(id, |peer, _| peer.exchange = Some(exchange));
+            }
+            Err(refusal) => {
+                self.with_peer(id, |peer, gate| peer.http.refuse(now, gate, &refusal));
+                self.actions.push_back(Action::Refused(refusal));
+            }
+        }
+    }
+
+    /// Records what a connection holds, and keeps all connections within the buffer budget.
+    fn recount(&mut self, now: Time, id: ConnectionId) {
+        let Some(peer) = self.peers.get_mut(id) else {
+            return;
         };
-        self.deadlines.remove(&(
-            std::mem::replace(&mut peer.deadline, deadline.unwrap_or(Time::NEVER)),
-            id,
-        ));
-        self.deadlines.extend(
-            deadline
-                .filter(|&deadline| deadline != Time::NEVER)
-                .map(|deadline| (deadline, id)),
-        );
-        peer.http.spare_buffer().map(std::mem::take);
-        let buffered = peer.http.buffered() + unwritten;
-        self.buffered = self.buffered + buffered - std::mem::replace(&mut peer.buffered, buffered);
+        peer.http.release_memory(drop);
+        self.buffered -= peer.buffered;
+        peer.buffered = peer.http.buffered();
+        self.buffered += peer.buffered;
+        self.occupancy.set_holder(id, peer.http.holder());
+        self.occupancy.set_buffered(id, peer.http.evictable_bytes());
+
+        let total = self.buffered + self.endpoint.usage().buffered_bytes;
+        while let Some(eviction) = self
+            .occupancy
+            .free_buffers(&self.gate.config().limits, total)
+        {
+            self.evict(now, eviction);
+        }
+    }
+
+    /// Tells the host of new output, and notes the connection's deadline.
+    fn schedule(&mut self, id: ConnectionId) {
+        let Some(peer) = self.peers.get_mut(id) else {
+            return;
+        };
+        if !peer.is_writing && !peer.http.output().is_empty() {
+            peer.is_writing = true;
+            self.actions.push_back(Action::Write(id));
+        }
+        if let Some(old) = peer.deadline {
+            self.deadlines.remove(&(old, id));
+        }
+        peer.deadline = peer.http.deadline(&self.gate.config().limits);
+        if let Some(new) = peer.deadline {
+            self.deadlines.insert((new, id));
+        }
+    }
+
+    fn evict(&mut self, now: Time, eviction: Eviction) {
+        self.endpoint
+            .note_limit(now, eviction.limit, &eviction.holder);
+        let Some(id) = eviction.connection else {
+            return;
+        };
+        let mut refusal = None;
+        self.with_peer(id, |peer, gate| {
+            refusal = peer.http.evict(now, gate, eviction.limit);
+        });
+        self.actions.extend(refusal.map(Action::Refused));
     }
 }
 

@@ -15,7 +15,10 @@ fn deferred(body: &str) -> (Endpoint, Admitted, ExchangeId) {
     let head = RequestHead::new(
         if body.is_empty() { "GET" } else { "POST" },
         "/mcp",
-        [("origin", ORIGIN.as_bytes())],
+        [
+            ("origin", ORIGIN.as_bytes()),
+            ("content-type", b"application/json"),
+        ],
     );
     let request = gate
         .admit(NOW, head, body.as_bytes(), Caller::default())

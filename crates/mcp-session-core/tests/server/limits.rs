@@ -154,7 +154,7 @@ fn a_write_that_makes_no_progress() {
 
 #[test]
 fn the_time_that_the_host_takes_to_answer_is_not_held_against_a_write() {
-    let mut world = World::new();
+    let mut world = limited(|limits| limits.hook_timeout = seconds(600));
     let wire = world.connect();
     world.stall(wire, true);
     world.server.handle_input(world.now, wire, &ping().bytes());
@@ -181,14 +181,12 @@ fn buffered_bytes_count_what_arrived_and_not_what_was_declared() {
         wire,
         ping().header("Content-Length", "1000000").head().as_bytes(),
     );
-    world.feed(wire, &[b' '; 9_999]);
+    world.feed(wire, &[b' '; 9_000]);
     assert_eq!(world.fetch(ping()).status, 200);
-    world.feed(wire, b" ");
-    assert_eq!(world.fetch(ping()).status, 200);
-    world.feed(wire, b" ");
-    let refused = world.seen(wire);
-    refused.assert_refused(503, "buffered_bytes");
-    assert_eq!(refused.header("retry-after"), Some("1"));
+    assert!(!world.wire(wire).closed);
+    world.feed(wire, &[b' '; 1_000]);
+    assert_eq!(world.seen(wire).header("retry-after"), Some("1"));
+    world.seen(wire).assert_refused(503, "buffered_bytes");
     assert_eq!(world.fetch(ping()).status, 200);
 }
 
@@ -587,18 +585,6 @@ fn a_broadcast_does_not_wait_for_a_stalled_listener_which_is_told_what_it_missed
         (100, &json!(missed))
     );
     assert_eq!(world.seen(healthy).messages().len(), 100);
-}
-
-#[test]
-fn a_host_that_reads_bodies_lets_a_small_one_past_a_spent_buffer_budget() {
-    let gate = mcp_session_core::server::Gate::new(
-        mcp_session_core::server::Config::new("test", "1"),
-        [1; 32],
-    );
-    assert_eq!(
-        [200, 5000].map(|received| gate.check_body(received, usize::MAX).is_ok()),
-        [true, false]
-    );
 }
 
 #[test]

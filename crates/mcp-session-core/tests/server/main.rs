@@ -1,9 +1,11 @@
 //! The server as a peer sees it, in virtual time.
 
 mod annotations;
+mod connections;
 mod deferred;
 mod fairness;
 mod framing;
+mod gate;
 mod input;
 mod limits;
 mod opening;

@@ -93,7 +93,10 @@ fn the_resolution_says_what_it_tried_and_never_shows_the_id() {
     let head = RequestHead::new(
         "POST",
         &format!("/mcp?sessionId={OWN}"),
-        [("X-Connection-ID", &b"not a carrier here"[..])],
+        [
+            ("X-Connection-ID", &b"not a carrier here"[..]),
+            ("Content-Type", b"application/json"),
+        ],
     );
     let admitted = gate
         .admit(

@@ -115,7 +115,7 @@ fn each_fault_has_its_status_and_code() {
         (echo.clone().without("Mcp-Method"), 400, -32020),
         (echo.clone().header("Mcp-Method", "Tools/Call"), 400, -32020),
         (echo.clone().without("Mcp-Name"), 400, -32020),
-        (echo.clone().also("Mcp-Name", "echo"), 400, -32020),
+        (echo.clone().also("Mcp-Name", "other"), 400, -32020),
         (
             echo.clone().header("Mcp-Name", "=?base64?ZWNobw?="),
             400,

@@ -5,6 +5,8 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Waker};
 use std::thread;
 
+#[cfg(unix)]
+use super::patient::Patient;
 use crate::runtime::Socket;
 
 /// The most that is held in each direction, besides what its thread has in hand.
@@ -41,7 +43,8 @@ impl Blocking {
         writer: impl Write + Send + 'static,
     ) -> io::Result<Self> {
         let socket = Self(Arc::default());
-        let (reading, writing) = (socket.0.clone(), socket.0.clone());
+        let reading = socket.0.clone();
+        let writing = socket.0.clone();
         thread::Builder::new()
             .name("mcp-pipe-write".into())
             .spawn(move || {
@@ -59,6 +62,9 @@ impl Blocking {
 
     /// This process's standard input and output.
     pub fn stdio() -> io::Result<Self> {
+        #[cfg(unix)]
+        return Self::new(Patient::new(io::stdin()), Patient::new(io::stdout()));
+        #[cfg(not(unix))]
         Self::new(io::stdin(), io::stdout())
     }
 
@@ -89,17 +95,15 @@ impl Shared {
         change(&mut state);
         let waker = state.waker.take();
         drop(state);
-        waker.into_iter().for_each(Waker::wake);
+        if let Some(waker) = waker {
+            waker.wake();
+        }
     }
 
     fn read_from(&self, mut reader: impl Read) -> io::Result<()> {
         let mut buffer = vec![0; CHUNK_BYTES];
-        while !self
-            .wait(&self.input_taken, |state| {
-                state.dropped || state.input.len() < CHUNK_BYTES
-            })
-            .dropped
-        {
+        let has_room = |state: &State| state.dropped || state.input.len() < CHUNK_BYTES;
+        while !self.wait(&self.input_taken, has_room).dropped {
             match reader.read(&mut buffer) {
                 Ok(0) => break,
                 Ok(len) => self.tell(|state| state.input.extend_from_slice(&buffer[..len])),
@@ -120,6 +124,7 @@ impl Shared {
             drop(state);
             match chunk.len() {
                 0 => return Ok(()),
+                // The task may be waiting for room.
                 CHUNK_BYTES => self.tell(|_| {}),
                 _ => {}
             }
@@ -143,16 +148,14 @@ impl Socket for Blocking {
     fn poll_read(&mut self, cx: &mut Context<'_>, buffer: &mut [u8]) -> Poll<io::Result<usize>> {
         let mut state = self.watch(cx);
         if state.input.is_empty() {
-            let end = state
-                .input_end
-                .as_mut()
-                .map(|end| std::mem::replace(end, Ok(())));
-            return end.map_or(Poll::Pending, |end| Poll::Ready(end.map(|()| 0)));
+            return match &mut state.input_end {
+                // An error is reported once, and the end of the input after that.
+                Some(end) => Poll::Ready(std::mem::replace(end, Ok(())).map(|()| 0)),
+                None => Poll::Pending,
+            };
         }
-        let (was_full, len) = (
-            state.input.len() >= CHUNK_BYTES,
-            state.input.len().min(buffer.len()),
-        );
+        let was_full = state.input.len() >= CHUNK_BYTES;
+        let len = state.input.len().min(buffer.len());
         buffer[..len].copy_from_slice(state.input.drain(..len).as_slice());
         drop(state);
         if was_full {
@@ -164,10 +167,8 @@ impl Socket for Blocking {
     fn poll_write(&mut self, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
         let mut state = self.watch(cx);
         state.check_output()?;
-        let (was_empty, len) = (
-            state.output.is_empty(),
-            bytes.len().min(CHUNK_BYTES - state.output.len()),
-        );
+        let was_empty = state.output.is_empty();
+        let len = bytes.len().min(CHUNK_BYTES - state.output.len());
         state.output.extend_from_slice(&bytes[..len]);
         drop(state);
         if was_empty {

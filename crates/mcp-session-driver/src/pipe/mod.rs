@@ -1,6 +1,8 @@
 //! A socket that carries whole messages both ways, for servers and clients.
 
 mod blocking;
+#[cfg(unix)]
+mod patient;
 #[cfg(feature = "websocket")]
 pub(crate) mod websocket;
 
@@ -15,6 +17,15 @@ use crate::server::buffers;
 
 /// Reading pauses once so many bytes of the framing's own replies wait to be written.
 const MAX_REPLY_BYTES: usize = 64 * 1024;
+
+/// Why a pipe is being closed.
+#[derive(Clone, Copy)]
+pub(crate) enum Farewell {
+    Done,
+    ShuttingDown,
+    /// Others need what it holds of a shared limit.
+    Overloaded,
+}
 
 /// How messages are delimited. Whatever a method has to say to the peer, it appends to `out`.
 pub(crate) trait Framing: Send + 'static {
@@ -34,7 +45,7 @@ pub(crate) trait Framing: Send + 'static {
     fn keep_alive(&mut self, _out: &mut Vec<u8>) {}
 
     /// Says goodbye, if the framing can.
-    fn close(&mut self, _out: &mut Vec<u8>) {}
+    fn close(&mut self, _out: &mut Vec<u8>, _farewell: Farewell) {}
 
     /// The bytes of input that are held.
     fn buffered(&self) -> usize;
@@ -87,8 +98,9 @@ impl<S: Socket, F: Framing> Link<S, F> {
         self.input_ended
     }
 
-    pub(crate) fn unread(&self) -> usize {
-        self.framing.buffered()
+    /// The bytes of input and output that are held.
+    pub(crate) fn buffered(&self) -> usize {
+        self.framing.buffered() + self.out.len()
     }
 
     pub(crate) fn unwritten(&self) -> usize {
@@ -116,8 +128,13 @@ impl<S: Socket, F: Framing> Link<S, F> {
         self.framing.keep_alive(&mut self.out);
     }
 
+    #[cfg(feature = "client")]
     pub(crate) fn say_goodbye(&mut self) {
-        self.framing.close(&mut self.out);
+        self.say_farewell(Farewell::Done);
+    }
+
+    pub(crate) fn say_farewell(&mut self, farewell: Farewell) {
+        self.framing.close(&mut self.out, farewell);
     }
 
     /// Reads once, after [`Self::pop`] has given all that it has.
@@ -137,9 +154,13 @@ impl<S: Socket, F: Framing> Link<S, F> {
     /// Writes and flushes all that has been sent.
     pub(crate) fn poll_write(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         while self.unwritten() > 0 {
-            match ready!(self.socket.poll_write(cx, &self.out[self.written..]))? {
-                0 => return Poll::Ready(Err(ErrorKind::WriteZero.into())),
-                len => self.written += len,
+            match self.socket.poll_write(cx, &self.out[self.written..])? {
+                Poll::Ready(0) => return Poll::Ready(Err(ErrorKind::WriteZero.into())),
+                Poll::Ready(len) => self.written += len,
+                Poll::Pending => {
+                    buffers::release(&mut self.out);
+                    return Poll::Pending;
+                }
             }
         }
         if std::mem::take(&mut self.reply_bytes) > MAX_REPLY_BYTES {
@@ -160,11 +181,11 @@ impl<S: Socket, F: Framing> Link<S, F> {
     /// Reads and drops input until it ends. Closing before then can reset a TCP connection, and so destroy
     /// the last bytes written.
     pub(crate) fn poll_linger(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        if !self.input_ended
-            && let Ok(1..) = ready!(buffers::with_read_buffer(|buffer| self
-                .socket
-                .poll_read(cx, buffer)))
-        {
+        if self.input_ended {
+            return Poll::Ready(());
+        }
+        let read = buffers::with_read_buffer(|buffer| self.socket.poll_read(cx, buffer));
+        if let Ok(1..) = ready!(read) {
             cx.waker().wake_by_ref();
             return Poll::Pending;
         }

@@ -1,7 +1,6 @@
 //! Each thread's buffers. Connections borrow them only while they have bytes in hand.
 
 use std::cell::{Cell, RefCell};
-use std::sync::Once;
 
 const READ_BYTES: usize = 256 * 1024;
 const MAX_SPARES: usize = 8;
@@ -15,9 +14,10 @@ thread_local! {
 
 /// Lends the buffer that sockets are read into.
 pub(crate) fn with_read_buffer<T>(read: impl FnOnce(&mut [u8]) -> T) -> T {
-    let mut buffer = Some(READ.take())
-        .filter(|buffer| !buffer.is_empty())
-        .unwrap_or_else(|| vec![0; READ_BYTES]);
+    let mut buffer = READ.take();
+    if buffer.is_empty() {
+        buffer = vec![0; READ_BYTES];
+    }
     let outcome = read(&mut buffer);
     READ.set(buffer);
     outcome
@@ -35,41 +35,43 @@ pub(super) fn with_scratch<T>(encode: impl FnOnce(&mut Vec<u8>) -> T) -> T {
     outcome
 }
 
+/// An empty buffer, with some memory if the thread has any to spare.
+#[inline]
+pub(super) fn borrow() -> Vec<u8> {
+    SPARES.with_borrow_mut(Vec::pop).unwrap_or_default()
+}
+
+/// Keeps the memory of `buffer` for the next to borrow, if the thread has room for it.
+#[inline]
+pub(super) fn keep(mut buffer: Vec<u8>) {
+    buffer.clear();
+    SPARES.with_borrow_mut(|spares| {
+        let kept: usize = spares.iter().map(Vec::capacity).sum();
+        if spares.len() < MAX_SPARES && kept + buffer.capacity() <= MAX_SPARE_BYTES {
+            spares.push(buffer);
+        }
+    });
+}
+
 /// Gives `buffer` some memory, if it has none.
 #[inline]
 pub(crate) fn borrow_into(buffer: &mut Vec<u8>) {
     if buffer.capacity() == 0 {
-        *buffer = SPARES.with_borrow_mut(Vec::pop).unwrap_or_default();
+        *buffer = borrow();
     }
 }
 
 /// Takes the memory of a `buffer` whose contents are not needed.
 #[inline]
 pub(crate) fn take_back(buffer: &mut Vec<u8>) {
-    if buffer.capacity() > 0 {
-        let mut buffer = std::mem::take(buffer);
-        buffer.clear();
-        if buffer.capacity() > READ_BYTES {
-            expect_large_messages();
-        }
-        SPARES.with_borrow_mut(|spares| {
-            let kept: usize = spares.iter().map(Vec::capacity).sum();
-            if spares.len() < MAX_SPARES && kept + buffer.capacity() <= MAX_SPARE_BYTES {
-                spares.push(buffer);
-            }
-        });
-    }
+    buffer.clear();
+    release(buffer);
 }
 
-/// glibc hands its heap back to the kernel whenever twice the largest block freed so far is unused. A
-/// large message and its decoded copy are just over that, so each call would fault its memory in again, at
-/// half its whole cost. Freeing one larger block, untouched, moves the mark; other allocators ignore it.
-#[cold]
-fn expect_large_messages() {
-    static ONCE: Once = Once::new();
-    ONCE.call_once(|| {
-        drop(std::hint::black_box(Vec::<u8>::with_capacity(
-            MAX_SPARE_BYTES,
-        )))
-    });
+/// Takes the memory of a `buffer` that is about to wait, unless it makes good use of it.
+#[inline]
+pub(crate) fn release(buffer: &mut Vec<u8>) {
+    if let Some(memory) = mcp_session_core::pipe::take_unused_memory(buffer) {
+        keep(memory);
+    }
 }

@@ -1,10 +1,10 @@
 //! The application's hooks, and putting a server together.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 
 use mcp_session_core::server::{
-    Caller, Config, EndReason, Endpoint, Gap, Gate, Reason, Refusal, RequestHead, Response,
-    SessionInfo,
+    Caller, Config, EndReason, Endpoint, Gap, Gate, RequestHead, Response, SessionInfo,
 };
 
 use super::shards::PaddedShard;
@@ -22,36 +22,8 @@ pub(super) struct Hooks {
     pub(super) authenticate: Option<Box<Authenticate>>,
     pub(super) other_paths: Option<Box<OtherPaths>>,
     pub(super) on_session: Option<Box<dyn Fn(SessionEvent) + Send + Sync>>,
-}
-
-impl Server {
-    pub(super) async fn authenticate(&self, head: RequestHead) -> Result<Caller, Response> {
-        let Some(hook) = &self.0.hooks.authenticate else {
-            return Ok(Caller::default());
-        };
-        let verdict = self
-            .await_application(|| hook(head))
-            .await
-            .ok_or_else(|| Response::new(500))?;
-        verdict.inspect_err(|_| {
-            self.note_refusal(&Reason::Unauthenticated.because("the application turned it down"))
-        })
-    }
-
-    pub(super) async fn answer_other_path(
-        &self,
-        head: RequestHead,
-        body: Vec<u8>,
-    ) -> Result<Response, Refusal> {
-        let answer = match &self.0.hooks.other_paths {
-            Some(hook) => self
-                .await_application(|| hook(head, body))
-                .await
-                .unwrap_or(Some(Response::new(500))),
-            None => None,
-        };
-        answer.ok_or_else(|| self.0.gate.no_such_path())
-    }
+    /// How many threads are in a hook that may block.
+    pub(super) threads: AtomicUsize,
 }
 
 /// News of a session, for [`Builder::on_session`] and [`Handler::session_event`].
@@ -106,6 +78,10 @@ impl Builder {
 
     /// Says who sent each request to the endpoint, before its body is read, or gives the response that
     /// turns it down. A session serves only the principal that opened it.
+    ///
+    /// The request gets 503 if the hook takes longer than
+    /// [`Limits::hook_timeout`](crate::Limits::hook_timeout). The hook's future is dropped then, and
+    /// when the client leaves.
     pub fn authenticate<F>(
         mut self,
         hook: impl FnOnce(RequestHead) -> F + Clone + Send + Sync + 'static,
@@ -113,7 +89,11 @@ impl Builder {
     where
         F: Future<Output = Result<Caller, Response>> + Send + 'static,
     {
-        self.hooks.authenticate = Some(Box::new(move |head| Box::pin(hook.clone()(head))));
+        self.hooks.authenticate = Some(Box::new(move |head| {
+            let hook = hook.clone();
+            // The hook is called at the first poll, where it may block.
+            Box::pin(async move { hook(head).await })
+        }));
         self
     }
 
@@ -127,7 +107,8 @@ impl Builder {
         F: Future<Output = Option<Response>> + Send + 'static,
     {
         self.hooks.other_paths = Some(Box::new(move |head, body| {
-            Box::pin(hook.clone()(head, body))
+            let hook = hook.clone();
+            Box::pin(async move { hook(head, body).await })
         }));
         self
     }

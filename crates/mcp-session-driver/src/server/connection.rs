@@ -1,358 +1,312 @@
 //! The one loop that serves an HTTP/1.1 connection, on any runtime.
+//!
+//! The core's [`Connection`] has every rule. This moves its bytes, and runs the hook or polls the
+//! exchange that it waits for.
 
 use std::future::poll_fn;
+use std::io;
 use std::net::SocketAddr;
+use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use mcp_session_core::Time;
 use mcp_session_core::server::{
-    self as core, Caller, LINGER, Refusal, RequestHead, Response, Step,
+    Admitted, Caller, Connection, Holder, Refusal, RequestHead, Response, Step,
 };
 
 use super::exchange::Exchange;
-use super::lifecycle::{Phase, Ticket};
+use super::lifecycle::Registration;
 #[cfg(feature = "websocket")]
 use super::websocket::Upgrade;
-use super::{Server, buffers, turns};
+use super::{Server, buffers, intake, turns};
 use crate::alarm::Alarm;
 use crate::clock;
 use crate::runtime::{Runtime, Socket};
 
-/// A peer that is always ready gets this many turns before the thread's other tasks get one.
-const TURNS_BEFORE_YIELD: u32 = 64;
+/// A peer that is always ready gets this many steps before the thread's other tasks get a turn.
+const STEPS_PER_TURN: usize = 192;
 
-/// The connection is over: the peer left, a deadline passed, or the server stopped.
-struct Closed;
-
-#[cfg(not(feature = "websocket"))]
-type Upgrade = std::convert::Infallible;
-
-/// What the loop waits for next. It is small, since an idle stream's memory is mostly this task.
-enum Next {
-    Input,
-    Authentication(RequestHead),
-    OtherPath(RequestHead, Vec<u8>),
-    Response(Exchange),
+/// Why the loop has stopped.
+enum End {
+    Closed,
     #[cfg(feature = "websocket")]
-    Upgrade(RequestHead),
-    Flush,
-    Close,
+    Upgraded(Box<Upgrade>),
 }
 
-struct Connection<'s, R: Runtime, S> {
+/// What the connection is owed at [`Step::Wait`].
+enum Owed<'s> {
+    Nothing,
+    Verdict(Pin<Box<dyn Future<Output = Verdict> + Send + 's>>),
+    Response(Exchange),
+}
+
+/// What the application's hook says of a request.
+enum Verdict {
+    Serve(RequestHead, Caller),
+    Answer(Response),
+}
+
+/// An idle stream's memory is mostly this, so it is kept small.
+struct Driver<'s, R: Runtime, S> {
     server: &'s Server,
-    alarm: Alarm<R>,
+    registration: &'s mut Registration,
     socket: &'s mut S,
-    http: core::Connection,
-    out: Vec<u8>,
-    /// This connection's share of the buffer budget.
-    held: usize,
+    alarm: Alarm<R>,
+    http: Connection,
+    owed: Owed<'s>,
+    /// The shard for requests that name no session.
     home_shard: usize,
-    /// The server's phase when this connection last acted on it.
-    phase: Phase,
-    /// The last reading of the clock, until the task has waited.
-    fresh_time: Option<Time>,
+    /// The end of the output, which the socket has taken and not yet flushed.
+    unflushed: usize,
+    /// The last reading of the clock.
+    now: Time,
 }
 
-pub(super) async fn serve<R: Runtime>(
-    ticket: Ticket,
+/// Counts a new connection at once, and gives the task that serves it.
+pub(super) fn serve<R: Runtime, S: Socket>(
+    server: &Server,
     runtime: R,
-    mut socket: impl Socket,
+    mut socket: S,
     peer: SocketAddr,
     home_shard: usize,
-) {
-    ticket.wake_on_shutdown().await;
-    let http = core::Connection::new(clock::now(), Some(peer));
-    let mut connection = Connection {
-        server: &ticket.server,
-        alarm: Alarm::new(runtime),
-        socket: &mut socket,
-        http,
-        out: Vec::new(),
-        held: 0,
-        home_shard,
-        phase: Phase::Serving,
-        fresh_time: None,
-    };
-    let _upgrade = connection.run().await;
-    #[cfg(feature = "websocket")]
-    if let Ok(upgrade) = _upgrade {
-        let (runtime, input) = (connection.alarm.runtime.clone(), connection.http.upgrade());
-        drop(connection);
-        let response = upgrade.response();
-        Box::pin(upgrade.run(runtime, socket, input, response)).await;
+) -> impl Future<Output = ()> + Send + use<R, S> {
+    let holder = Holder::new(None, Some(peer.ip()));
+    let mut registration = Registration::for_connection(server, holder);
+    let turned_away_by = registration.take_eviction();
+    async move {
+        let server = registration.server().clone();
+        let now = clock::now();
+        let mut driver = Driver {
+            server: &server,
+            registration: &mut registration,
+            socket: &mut socket,
+            alarm: Alarm::new(runtime),
+            http: Connection::new(now, Some(peer)),
+            owed: Owed::Nothing,
+            home_shard,
+            unflushed: 0,
+            now,
+        };
+        if let Some(limit) = turned_away_by {
+            driver.refuse(None, &Refusal::overloaded(limit.name()));
+        }
+        match poll_fn(|cx| driver.poll(cx)).await {
+            End::Closed => {}
+            #[cfg(feature = "websocket")]
+            End::Upgraded(upgrade) => {
+                let runtime = driver.alarm.runtime.clone();
+                let input = driver.http.switch();
+                drop(driver);
+                Box::pin(upgrade.take_over(runtime, socket, registration, input)).await;
+            }
+        }
     }
 }
 
-impl<R: Runtime, S: Socket> Connection<'_, R, S> {
-    async fn run(&mut self) -> Result<Box<Upgrade>, Closed> {
-        let mut turns = 0_u32;
-        loop {
-            let next = self.advance();
-            self.flush().await?;
-            match next {
-                Next::Flush => {}
-                Next::Input => turns = if self.read().await? { 0 } else { turns + 1 },
-                Next::Response(exchange) => self.stream(exchange).await?,
-                Next::Authentication(head) => Box::pin(self.authenticate(head)).await,
-                Next::OtherPath(head, body) => Box::pin(self.answer_other_path(head, body)).await,
-                #[cfg(feature = "websocket")]
-                Next::Upgrade(head) => {
-                    if let Some(upgrade) = Box::pin(self.upgrade(head)).await {
-                        return Ok(upgrade);
-                    }
-                }
-                Next::Close => return Err(self.close().await),
-            }
-            if turns == TURNS_BEFORE_YIELD {
-                turns = 0;
-                turns::yield_now().await;
+impl<R: Runtime, S: Socket> Driver<'_, R, S> {
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<End> {
+        self.registration.watch(cx);
+        self.now = clock::now();
+        for _ in 0..STEPS_PER_TURN {
+            match self.poll_step(cx) {
+                Poll::Ready(Ok(())) => {}
+                Poll::Ready(Err(end)) => return Poll::Ready(end),
+                Poll::Pending => ready!(self.poll_deadline(cx)),
             }
         }
-    }
-
-    /// Goes as far as it can without waiting.
-    fn advance(&mut self) -> Next {
-        let (server, now) = (
-            self.server,
-            self.fresh_time.take().unwrap_or_else(clock::now),
-        );
-        self.follow_phase();
-        if self.phase == Phase::Stopped || self.phase == Phase::Drained && self.http.is_idle() {
-            return Next::Close;
-        }
-        buffers::borrow_into(&mut self.out);
-        loop {
-            return match self.http.step(
-                now,
-                &server.0.gate,
-                server.0.totals.buffered_bytes(),
-                &mut self.out,
-            ) {
-                Step::Read => Next::Input,
-                #[cfg(feature = "websocket")]
-                Step::Authenticate(head) if head.wants_websocket() => Next::Upgrade(head),
-                Step::Authenticate(head) if server.0.hooks.authenticate.is_some() => {
-                    Next::Authentication(head)
-                }
-                Step::Authenticate(_) => {
-                    self.http.identify(now, Caller::default(), &mut self.out);
-                    continue;
-                }
-                Step::OtherPath(head, body) => Next::OtherPath(head, body),
-                Step::Admitted(mut request) => {
-                    self.release_input();
-                    server
-                        .open_exchange(now, &mut request, self.home_shard)
-                        .map_or_else(|refusal| self.refuse(&refusal), Next::Response)
-                }
-                Step::Refused(refusal) => {
-                    server.note_refusal(&refusal);
-                    Next::Flush
-                }
-                Step::Wait | Step::Close => Next::Close,
-            };
-        }
-    }
-
-    fn follow_phase(&mut self) {
-        self.phase = self.server.0.lifecycle.phase();
-        if self.phase != Phase::Serving {
-            self.http.shut_down();
-        }
-    }
-
-    fn refuse(&mut self, refusal: &Refusal) -> Next {
-        self.server.note_refusal(refusal);
-        self.http
-            .refuse(clock::now(), &self.server.0.gate, refusal, &mut self.out);
-        Next::Flush
-    }
-
-    fn respond(&mut self, response: Response) {
-        self.http
-            .respond(clock::now(), &self.server.0.gate, response, &mut self.out);
-    }
-
-    async fn authenticate(&mut self, head: RequestHead) {
-        match self.server.authenticate(head).await {
-            Ok(caller) => self.http.identify(clock::now(), caller, &mut self.out),
-            Err(response) => self.respond(response),
-        }
-    }
-
-    #[cfg(feature = "websocket")]
-    async fn upgrade(&mut self, head: RequestHead) -> Option<Box<Upgrade>> {
-        let mut caller = self
-            .server
-            .authenticate(head.clone())
-            .await
-            .map_err(|response| self.respond(response))
-            .ok()?;
-        caller.peer = caller.peer.or(self.http.peer());
-        let upgrade = self.server.accept_upgrade(self.home_shard, &head, &caller);
-        upgrade
-            .map(Box::new)
-            .map_err(|refusal| self.refuse(&refusal))
-            .ok()
-    }
-
-    async fn answer_other_path(&mut self, head: RequestHead, body: Vec<u8>) {
-        match self.server.answer_other_path(head, body).await {
-            Ok(response) => self.respond(response),
-            Err(refusal) => _ = self.refuse(&refusal),
-        }
-    }
-
-    async fn stream(&mut self, mut exchange: Exchange) -> Result<(), Closed> {
-        self.server.wait_for_writing_turn().await;
-        for turn in (1..=TURNS_BEFORE_YIELD).cycle() {
-            let ended = poll_fn(|cx| self.poll_output(cx, &mut exchange)).await?;
-            self.flush().await?;
-            if ended {
-                break;
-            }
-            self.alarm.clear();
-            if turn == TURNS_BEFORE_YIELD {
-                turns::yield_now().await;
-            }
-        }
-        Ok(())
-    }
-
-    /// Waits for output, and says whether it is the last. Meanwhile it notices the peer leaving.
-    fn poll_output(
-        &mut self,
-        cx: &mut Context<'_>,
-        exchange: &mut Exchange,
-    ) -> Poll<Result<bool, Closed>> {
-        let now = *self.fresh_time.insert(clock::now());
-        self.follow_phase();
-        buffers::borrow_into(&mut self.out);
-        let ended = exchange.pull(cx.waker(), |endpoint, id| {
-            self.http.pull(now, endpoint, id, &mut self.out)
-        });
-        if ended || !self.out.is_empty() {
-            return Poll::Ready(Ok(ended));
-        }
-        buffers::take_back(&mut self.out);
-        while self.http.wants_input(&self.server.config().limits) {
-            ready!(self.poll_input(cx, S::poll_read_now))?;
-        }
+        cx.waker().wake_by_ref();
         Poll::Pending
     }
 
-    fn poll_input(
-        &mut self,
-        cx: &mut Context<'_>,
-        read: impl FnOnce(&mut S, &mut Context<'_>, &mut [u8]) -> Poll<std::io::Result<usize>>,
-    ) -> Poll<Result<(), Closed>> {
-        buffers::with_read_buffer(|buffer| match ready!(read(self.socket, cx, buffer)) {
-            Ok(0) | Err(_) => Poll::Ready(Err(Closed)),
-            Ok(len) => {
-                self.http
-                    .spare_buffer()
-                    .into_iter()
-                    .for_each(buffers::borrow_into);
-                self.http
-                    .receive(*self.fresh_time.insert(clock::now()), &buffer[..len]);
-                Poll::Ready(Ok(()))
+    /// Does the one thing that the core asks for next.
+    fn poll_step(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), End>> {
+        let server = self.server;
+        self.follow_server();
+        match self.http.step(self.now, &server.0.gate) {
+            Step::Read => {
+                self.account();
+                return self.poll_read(cx, S::poll_read);
             }
-        })
-    }
-
-    /// Waits for input, a deadline or a change of phase. Says whether it had to wait.
-    async fn read(&mut self) -> Result<bool, Closed> {
-        self.release_input();
-        let deadline = self
-            .http
-            .deadline(&self.server.config().limits)
-            .unwrap_or(Time::NEVER);
-        let mut waited = false;
-        poll_fn(|cx| {
-            if self.server.0.lifecycle.phase() != self.phase
-                || self.poll_input(cx, S::poll_read)?.is_ready()
-                || self.alarm.is_late(cx, deadline)
-            {
-                return Poll::Ready(Ok(waited));
+            Step::Write => return self.poll_write(cx),
+            Step::Wait => return self.poll_owed(cx),
+            Step::Authenticate(head) if server.0.hooks.authenticate.is_none() => {
+                return Poll::Ready(self.identify(&head, Caller::default()));
             }
-            waited = true;
-            Poll::Pending
-        })
-        .await
-    }
-
-    async fn flush(&mut self) -> Result<(), Closed> {
-        let (mut written, mut deadline) = (0, None);
-        poll_fn(|cx| {
-            while written < self.out.len() {
-                match self.socket.poll_write(cx, &self.out[written..]) {
-                    Poll::Ready(Ok(0) | Err(_)) => return Poll::Ready(Err(Closed)),
-                    Poll::Ready(Ok(len)) => (written, deadline) = (written + len, None),
-                    Poll::Pending => {
-                        self.fresh_time = None;
-                        self.account();
-                        let deadline = *deadline.get_or_insert_with(|| {
-                            clock::now() + self.server.config().limits.write_timeout
-                        });
-                        let given_up = self.alarm.is_late(cx, deadline)
-                            || self.server.0.lifecycle.phase() == Phase::Stopped;
-                        return if given_up {
-                            Poll::Ready(Err(Closed))
-                        } else {
-                            Poll::Pending
-                        };
+            Step::Authenticate(head) => {
+                self.owed = Owed::Verdict(Box::pin(async move {
+                    match intake::authenticate(server, &head).await {
+                        Ok(caller) => Verdict::Serve(head, caller),
+                        Err(response) => Verdict::Answer(response),
                     }
+                }));
+            }
+            Step::OtherPath(head, body) => {
+                self.owed = Owed::Verdict(Box::pin(async move {
+                    Verdict::Answer(intake::answer_other_path(server, &head, body).await)
+                }));
+            }
+            Step::Admitted(request) => {
+                self.open_exchange(request);
+                if turns::should_yield_before_writing(server, cx.waker()) {
+                    cx.waker().wake_by_ref();
+                    return Poll::Pending;
                 }
             }
-            buffers::take_back(&mut self.out);
-            self.account();
-            Poll::Ready(Ok(()))
-        })
-        .await
+            Step::Refused(head, refusal) => {
+                self.owed = Owed::Nothing;
+                intake::refused(server, head.as_ref(), &refusal);
+            }
+            Step::CloseWrite => self.socket.close_write(),
+            Step::Close => return Poll::Ready(Err(End::Closed)),
+        }
+        Poll::Ready(Ok(()))
     }
 
-    async fn close(&mut self) -> Closed {
-        if self.http.should_linger() {
-            self.socket.close_write();
-            let deadline = clock::now() + LINGER;
-            while clock::now() < deadline && self.server.0.lifecycle.phase() < Phase::Drained {
-                let dropped = poll_fn(|cx| match self.poll_input(cx, S::poll_read) {
-                    Poll::Pending
-                        if self.alarm.is_late(cx, deadline)
-                            || self.server.0.lifecycle.phase() >= Phase::Drained =>
-                    {
-                        Err(Closed).into()
-                    }
-                    other => other,
-                });
-                if dropped.await.is_err() {
-                    break;
-                }
-                turns::yield_now().await;
+    /// Passes on a shutdown or an eviction.
+    fn follow_server(&mut self) {
+        self.http.set_phase(self.server.0.lifecycle.phase());
+        if let Some(limit) = self.registration.take_eviction() {
+            self.owed = Owed::Nothing;
+            if let Some(refusal) = self.http.evict(self.now, &self.server.0.gate, limit) {
+                intake::refused(self.server, None, &refusal);
             }
         }
-        Closed
     }
 
-    fn release_input(&mut self) {
-        self.http
-            .spare_buffer()
-            .into_iter()
-            .for_each(buffers::take_back);
+    /// Makes ready to wait, and is ready if the core's deadline has come.
+    fn poll_deadline(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        self.registration.set_idle(self.http.is_idle());
+        if !self.http.is_idle() {
+            self.registration.set_holder(self.http.holder());
+        }
         self.account();
+        match self.http.deadline(&self.server.config().limits) {
+            Some(deadline) if self.alarm.is_late(cx, deadline) => {
+                self.now = clock::now();
+                Poll::Ready(())
+            }
+            _ => Poll::Pending,
+        }
     }
 
+    fn poll_read(
+        &mut self,
+        cx: &mut Context<'_>,
+        read: impl FnOnce(&mut S, &mut Context<'_>, &mut [u8]) -> Poll<io::Result<usize>>,
+    ) -> Poll<Result<(), End>> {
+        buffers::with_read_buffer(|buffer| {
+            let Ok(len @ 1..) = ready!(read(self.socket, cx, buffer)) else {
+                return Poll::Ready(Err(End::Closed));
+            };
+            self.registration.set_idle(false);
+            self.now = clock::now();
+            self.http.supply_input(buffers::borrow);
+            self.http.receive(self.now, &buffer[..len]);
+            Poll::Ready(Ok(()))
+        })
+    }
+
+    /// The last bytes count as written only after a flush, so the write deadline covers that too.
+    fn poll_write(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), End>> {
+        if self.unflushed == 0 {
+            let output = self.http.output();
+            let Ok(len @ 1..) = ready!(self.socket.poll_write(cx, output)) else {
+                return Poll::Ready(Err(End::Closed));
+            };
+            if len < output.len() {
+                self.now = clock::now();
+                self.http.handle_written(self.now, len);
+                return Poll::Ready(Ok(()));
+            }
+            self.unflushed = len;
+        }
+        ready!(self.socket.poll_flush(cx)).map_err(|_| End::Closed)?;
+        self.http.handle_written(self.now, self.unflushed);
+        self.unflushed = 0;
+        if matches!(self.owed, Owed::Response(_)) {
+            // This is a stream, which may now wait for days with no deadline.
+            self.alarm.clear();
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    /// Waits for the hook or the exchange. Meanwhile it notices the peer leaving.
+    fn poll_owed(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), End>> {
+        match &mut self.owed {
+            Owed::Nothing => return Poll::Ready(Err(End::Closed)),
+            Owed::Verdict(hook) => {
+                if let Poll::Ready(verdict) = hook.as_mut().poll(cx) {
+                    self.owed = Owed::Nothing;
+                    return Poll::Ready(self.follow(verdict));
+                }
+            }
+            Owed::Response(exchange) => {
+                let now = clock::now();
+                self.now = now;
+                self.http.supply_output(buffers::borrow);
+                if exchange.pull_response(cx.waker(), now, |poll| self.http.pull(now, poll)) {
+                    self.owed = Owed::Nothing;
+                    return Poll::Ready(Ok(()));
+                }
+                if !self.http.output().is_empty() {
+                    return Poll::Ready(Ok(()));
+                }
+            }
+        }
+        if !self.http.wants_input(&self.server.config().limits) {
+            return Poll::Pending;
+        }
+        self.poll_read(cx, S::poll_read_now)
+    }
+
+    fn follow(&mut self, verdict: Verdict) -> Result<(), End> {
+        match verdict {
+            Verdict::Serve(head, caller) => self.identify(&head, caller),
+            Verdict::Answer(response) => {
+                self.http.supply_output(buffers::borrow);
+                self.http.respond(self.now, &self.server.0.gate, response);
+                Ok(())
+            }
+        }
+    }
+
+    #[cfg_attr(not(feature = "websocket"), expect(unused_variables))]
+    fn identify(&mut self, head: &RequestHead, caller: Caller) -> Result<(), End> {
+        #[cfg(feature = "websocket")]
+        if head.wants_websocket() {
+            let request = self.http.upgrade(caller);
+            match request.and_then(|request| Upgrade::agree(self.server, self.home_shard, &request))
+            {
+                Ok(upgrade) => return Err(End::Upgraded(Box::new(upgrade))),
+                Err(refusal) => self.refuse(Some(head), &refusal),
+            }
+            return Ok(());
+        }
+        self.http.identify(self.now, &self.server.0.gate, caller);
+        Ok(())
+    }
+
+    fn open_exchange(&mut self, mut request: Admitted) {
+        // The body has left the connection, and must not count twice.
+        self.account();
+        match Exchange::open(self.server, self.now, &mut request, self.home_shard) {
+            Ok(exchange) => self.owed = Owed::Response(exchange),
+            Err(refusal) => self.refuse(Some(request.parts().0), &refusal),
+        }
+    }
+
+    fn refuse(&mut self, head: Option<&RequestHead>, refusal: &Refusal) {
+        intake::refused(self.server, head, refusal);
+        self.http.refuse(self.now, &self.server.0.gate, refusal);
+    }
+
+    /// Gives back the memory that is not in use, and counts the rest against the buffer budget.
     fn account(&mut self) {
-        self.server
-            .0
-            .totals
-            .hold(&mut self.held, self.http.buffered() + self.out.len());
-    }
-}
-
-impl<R: Runtime, S> Drop for Connection<'_, R, S> {
-    fn drop(&mut self) {
-        self.server.0.totals.hold(&mut self.held, 0);
+        self.http.release_memory(buffers::keep);
+        let bytes = self.http.buffered();
+        if bytes > 0 {
+            self.registration.set_holder(self.http.holder());
+        }
+        self.registration.hold(bytes, self.http.evictable_bytes());
     }
 }

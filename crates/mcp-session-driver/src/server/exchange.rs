@@ -3,32 +3,35 @@
 use std::task::Waker;
 
 use mcp_session_core::Time;
-use mcp_session_core::server::{Admitted, Endpoint, ExchangeId, Refusal};
+use mcp_session_core::server::{Admitted, Endpoint, ExchangeId, Output, Refusal};
 
-use super::Server;
+use super::{Server, lifecycle};
 use crate::clock;
 
 /// A response that is being produced. Dropping it before its end counts as a disconnect.
 pub(super) struct Exchange {
     server: Server,
     shard: usize,
+    /// `None` once the response has ended.
     id: Option<ExchangeId>,
 }
 
-impl Server {
-    /// `home` is the shard for a request that names no session.
-    pub(super) fn open_exchange(
-        &self,
+impl Exchange {
+    /// Every admitted HTTP request comes through here. `home` is the shard for one that names no
+    /// session. Handlers that need not wait run before this returns.
+    pub(super) fn open(
+        server: &Server,
         now: Time,
         request: &mut Admitted,
         home: usize,
-    ) -> Result<Exchange, Refusal> {
-        let shard = request
-            .resolution()
-            .session()
-            .map_or(home, |session| self.shard_of(session));
+    ) -> Result<Self, Refusal> {
+        lifecycle::free_buffers(server);
+        let shard = match request.resolution().session() {
+            Some(session) => server.shard_of(session),
+            None => home,
+        };
         let mut is_deferred = false;
-        let opened = self.with_room(shard, |shard| {
+        let opened = server.with_room(shard, |shard| {
             is_deferred = !shard.can_serve(now, request);
             if is_deferred {
                 Ok(shard.endpoint.defer(now, request))
@@ -36,20 +39,18 @@ impl Server {
                 shard.endpoint.handle_request(now, request)
             }
         });
-        if let (true, Ok(id)) = (is_deferred, &opened) {
-            self.start_detour(shard, *id, request);
+        if is_deferred && let Ok(id) = opened {
+            server.start_detour(shard, id, request);
         }
         let resolution = request.resolution();
-        if request.lacks_session(&self.0.gate) && opened.is_ok() {
+        if request.lacks_session(&server.0.gate) && opened.is_ok() {
             tracing::warn!(%resolution, "a request named no session, so it is served on its own response");
         } else if !resolution.carriers_tried().is_empty() {
             tracing::debug!(session = ?resolution.session(), %resolution, "resolved a request's session");
         }
-        opened.map(|id| Exchange::new(self, shard, id))
+        Ok(Self::new(server, shard, opened?))
     }
-}
 
-impl Exchange {
     pub(super) fn new(server: &Server, shard: usize, id: ExchangeId) -> Self {
         Self {
             server: server.clone(),
@@ -58,25 +59,41 @@ impl Exchange {
         }
     }
 
-    /// Lets `pull` take output. It says whether the response has ended; if not, `waker` is woken when
-    /// there is more.
+    /// Lets `pull` take output under the shard's lock. Both give true once the response has ended.
+    /// Until then, `waker` is woken when there is more.
     pub(super) fn pull(
         &mut self,
         waker: &Waker,
         pull: impl FnOnce(&mut Endpoint, ExchangeId) -> bool,
     ) -> bool {
-        self.id = self.id.filter(|&id| {
-            self.server.with_shard(self.shard, |shard| {
-                let ended = pull(&mut shard.endpoint, id);
-                if ended {
-                    shard.readers.remove(id);
-                } else {
-                    shard.readers.insert(id, waker.clone());
-                }
-                !ended
-            })
+        let Some(id) = self.id else {
+            return true;
+        };
+        let has_ended = self.server.with_shard(self.shard, |shard| {
+            let has_ended = pull(&mut shard.endpoint, id);
+            if has_ended {
+                shard.readers.remove(id);
+            } else {
+                shard.readers.insert(id, waker.clone());
+            }
+            has_ended
         });
-        self.id.is_none()
+        if has_ended {
+            self.id = None;
+        }
+        has_ended
+    }
+
+    /// [`Self::pull`], for an HTTP response. `frame` is given the function that polls its output.
+    pub(super) fn pull_response(
+        &mut self,
+        waker: &Waker,
+        now: Time,
+        frame: impl FnOnce(&mut dyn FnMut(&mut Vec<u8>) -> Output) -> bool,
+    ) -> bool {
+        self.pull(waker, |endpoint, id| {
+            frame(&mut |out| endpoint.poll_output(now, id, out))
+        })
     }
 }
 

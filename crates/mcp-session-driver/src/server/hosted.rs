@@ -5,14 +5,21 @@ use std::future::poll_fn;
 use std::io;
 use std::task::{Context, Poll, ready};
 
-use mcp_session_core::server::{Caller, Output, Reason, Refusal, RequestHead, Response, Screened};
+use mcp_session_core::server::{
+    Caller, Output, Reason, Received, Refusal, RequestHead, Response, Screened, Unidentified,
+    Upload,
+};
 pub use mcp_session_core::server::{LINGER, ResponseHead};
+use mcp_session_core::{Grace, Time};
 
 use super::exchange::Exchange;
+use super::lifecycle::Registration;
 #[cfg(feature = "websocket")]
 pub use super::websocket::Upgrade;
-use super::{Server, buffers};
+use super::{Server, buffers, intake, turns};
 use crate::clock;
+use crate::runtime::BoxFuture;
+use crate::wait::yield_now;
 
 thread_local!(static NEXT_HOME: Cell<usize> = const { Cell::new(0) });
 
@@ -45,7 +52,7 @@ pub trait RequestBody {
     /// The length, where the request declares it.
     fn declared_len(&self) -> Option<usize>;
 
-    /// Appends the next bytes to `buffer`, and says whether they were the last.
+    /// Appends the next bytes to `buffer`, and gives true if they were the last.
     fn poll_append(&mut self, cx: &mut Context<'_>, buffer: &mut Vec<u8>)
     -> Poll<io::Result<bool>>;
 }
@@ -76,13 +83,11 @@ impl ResponseBody {
 
     /// Waits for the head. `None` if the exchange ends without one.
     pub(super) async fn after_head(exchange: Exchange) -> Option<(ResponseHead, Self)> {
-        let (mut head, mut body) = (
-            None,
-            Self {
-                ready: Vec::new(),
-                rest: Some(exchange),
-            },
-        );
+        let mut head = None;
+        let mut body = Self {
+            ready: Vec::new(),
+            rest: Some(exchange),
+        };
         poll_fn(|cx| {
             body.pull(cx, &mut head);
             if head.is_some() || body.rest.is_none() {
@@ -114,18 +119,20 @@ impl ResponseBody {
     }
 
     fn pull(&mut self, cx: &Context<'_>, head: &mut Option<ResponseHead>) {
-        let Self { ready, rest } = self;
-        rest.take_if(|exchange| {
-            let now = clock::now();
-            exchange.pull(cx.waker(), |endpoint, id| {
-                loop {
-                    match endpoint.poll_output(now, id, ready) {
-                        Output::Head(first) => *head = Some(first),
-                        output => return output == Output::End,
-                    }
+        let Some(exchange) = &mut self.rest else {
+            return;
+        };
+        let has_ended = exchange.pull_response(cx.waker(), clock::now(), |poll| {
+            loop {
+                match poll(&mut self.ready) {
+                    Output::Head(first) => *head = Some(first),
+                    output => return output == Output::End,
                 }
-            })
+            }
         });
+        if has_ended {
+            self.rest = None;
+        }
     }
 }
 
@@ -137,173 +144,184 @@ impl std::fmt::Debug for ResponseBody {
     }
 }
 
-/// A body that is being read, with its share of the buffer budget.
-struct Received<'s> {
-    server: &'s Server,
-    bytes: Vec<u8>,
-    held: usize,
-}
-
-impl Drop for Received<'_> {
-    fn drop(&mut self) {
-        self.server.0.totals.hold(&mut self.held, 0);
+/// Serves one request. The error is a response that needs no exchange.
+pub(super) async fn serve(
+    server: &Server,
+    request: Request,
+    body: &mut impl RequestBody,
+) -> Result<(ResponseHead, ResponseBody), Response> {
+    let head = request.head.clone();
+    let refuse = |refusal| intake::refuse(server, &head, &refusal);
+    let upload = match screen(server, &request, body.declared_len())? {
+        Screened::Endpoint(unidentified) => {
+            let caller = authenticate(server, &unidentified, request.caller).await?;
+            unidentified.identify(&server.0.gate, caller)
+        }
+        Screened::OtherPath(upload) => upload,
+        Screened::Preflight(response) => return Err(response),
+    };
+    let mut admitted = match receive(server, upload, body).await.map_err(refuse)? {
+        Received::Admitted(admitted) => admitted,
+        Received::OtherPath(_, body) => {
+            let answer = intake::answer_other_path(server, &head, body);
+            return Err(Box::pin(intake::within_hook_timeout(server, &head, answer)).await?);
+        }
+    };
+    let exchange = Exchange::open(server, clock::now(), &mut admitted, next_home(server));
+    drop(admitted);
+    let exchange = exchange.map_err(refuse)?;
+    if poll_fn(|cx| Poll::Ready(turns::should_yield_before_writing(server, cx.waker()))).await {
+        yield_now().await;
     }
+    let response = ResponseBody::after_head(exchange).await;
+    response.ok_or_else(|| Response::new(500))
 }
 
-impl Server {
-    /// Serves one request, with every check, hook and limit that a connection of our own gets. The server
-    /// must have a runtime: see [`Self::attach`]. Dropping the future counts as a disconnect.
-    ///
-    /// ```
-    /// use mcp_session_driver::hosted::Request;
-    /// use mcp_session_driver::{RequestHead, Server};
-    ///
-    /// async fn ping(server: &Server) -> u16 {
-    ///     let head = RequestHead::new("POST", "/mcp", [("content-type", &b"application/json"[..])]);
-    ///     let mut body = &br#"{"jsonrpc":"2.0","id":1,"method":"ping"}"#[..];
-    ///     let (head, _body) = server.handle(Request::new(head), &mut body).await;
-    ///     head.status()
-    /// }
-    /// ```
-    pub async fn handle(
-        &self,
-        request: Request,
-        body: &mut impl RequestBody,
-    ) -> (ResponseHead, ResponseBody) {
-        let head = request.head.clone();
-        let response = match self.route(request, body).await {
-            Ok(exchange) => {
-                self.wait_for_writing_turn().await;
-                match ResponseBody::after_head(exchange).await {
-                    Some(response) => return response,
-                    None => Response::new(500),
-                }
-            }
+/// Agrees to a switch to WebSocket. The error is the response to send in its place.
+#[cfg(feature = "websocket")]
+pub(super) async fn upgrade(server: &Server, request: Request) -> Result<Upgrade, Response> {
+    let Screened::Endpoint(unidentified) = screen(server, &request, Some(0))? else {
+        // It is for another path, where it is a request like any other.
+        return Err(match serve(server, request, &mut &[][..]).await {
             Err(response) => response,
-        };
-        ResponseBody::whole(self.0.gate.reply_to(&head, response))
-    }
+            Ok(_) => Response::new(500),
+        });
+    };
+    let caller = authenticate(server, &unidentified, request.caller).await?;
+    unidentified
+        .upgrade(caller)
+        .and_then(|upgrade| Upgrade::agree(server, next_home(server), &upgrade))
+        .map_err(|refusal| intake::refuse(server, &request.head, &refusal))
+}
 
-    /// Like [`Self::handle`], for a request that [wants a WebSocket](RequestHead::wants_websocket) on a
-    /// connection that the host can hand over. The error is the response to send in place of the switch.
-    #[cfg(feature = "websocket")]
-    pub async fn handle_upgrade(
-        &self,
-        request: Request,
-    ) -> Result<Upgrade, (ResponseHead, ResponseBody)> {
-        let head = request.head.clone();
-        let accept = |caller| {
-            self.accept_upgrade(self.next_home(), &head, &caller)
-                .map_err(|refusal| self.refuse(&head, &refusal))
-        };
-        let upgrade = self.identify(request, &mut &[][..]).await.and_then(accept);
-        upgrade.map_err(|response| ResponseBody::whole(self.0.gate.reply_to(&head, response)))
+fn screen(server: &Server, request: &Request, len: Option<usize>) -> Result<Screened, Response> {
+    if !server.is_attached() {
+        let cause = "the server has no runtime: call `Server::attach` before `Server::handle`";
+        tracing::error!("{cause}");
+        return Err(Response::new(500).body("text/plain", cause));
     }
+    let screened = if request.routed {
+        server.0.gate.screen_routed(&request.head, len)
+    } else {
+        server.0.gate.screen(&request.head, len)
+    };
+    screened.map_err(|refusal| intake::refuse(server, &request.head, &refusal))
+}
 
-    /// The error is a response that needs no exchange.
-    async fn route(
-        &self,
-        request: Request,
+/// Adds what the hook says of the caller to what the host has `seen`.
+async fn authenticate(
+    server: &Server,
+    request: &Unidentified,
+    seen: Caller,
+) -> Result<Caller, Response> {
+    if server.0.hooks.authenticate.is_none() {
+        return Ok(seen);
+    }
+    let head = request.head();
+    let verdict = intake::within_hook_timeout(server, head, intake::authenticate(server, head));
+    Ok(Box::pin(verdict).await??.or(seen))
+}
+
+/// Requests that name no session take the shards in turn.
+fn next_home(server: &Server) -> usize {
+    let turn = NEXT_HOME.get();
+    NEXT_HOME.set(turn.wrapping_add(1));
+    turn % server.0.shards.len()
+}
+
+/// Reads `body` to its end, and passes the request through the rest of the gate.
+async fn receive(
+    server: &Server,
+    upload: Upload,
+    body: &mut impl RequestBody,
+) -> Result<Received, Refusal> {
+    let mut reader = BodyReader {
+        server,
+        upload,
+        registration: None,
+        stall: None,
+    };
+    let mut last = poll_fn(|cx| reader.poll(cx, body)).await?;
+    let received = reader.upload.finish(clock::now(), &server.0.gate, &last);
+    buffers::take_back(&mut last);
+    received
+}
+
+struct BodyReader<'s> {
+    server: &'s Server,
+    upload: Upload,
+    /// Only a body that comes in pieces needs one.
+    registration: Option<Box<Registration>>,
+    stall: Option<Stall>,
+}
+
+/// A wait for the next piece of a body.
+struct Stall {
+    deadline: Time,
+    grace: Grace,
+    timer: BoxFuture<()>,
+}
+
+impl BodyReader<'_> {
+    /// Pushes each piece into the upload, except the last, which it gives.
+    fn poll(
+        &mut self,
+        cx: &mut Context<'_>,
         body: &mut impl RequestBody,
-    ) -> Result<Exchange, Response> {
-        let head = request.head.clone();
-        let refuse = |refusal| self.refuse(&head, &refusal);
-        let caller = self.identify(request, body).await?;
-        let mut received = self.receive(body, false).await.map_err(refuse)?;
-        let now = clock::now();
-        let admitted = self
-            .0
-            .gate
-            .admit(now, head.clone(), &received.bytes, caller);
-        buffers::take_back(&mut received.bytes);
-        drop(received);
-        self.open_exchange(now, &mut admitted.map_err(refuse)?, self.next_home())
-            .map_err(refuse)
-    }
-
-    /// Who is calling the endpoint, if the head passes the gate and the authentication hook.
-    async fn identify(
-        &self,
-        request: Request,
-        body: &mut impl RequestBody,
-    ) -> Result<Caller, Response> {
-        let (
-            Request {
-                head,
-                caller,
-                routed,
-            },
-            gate,
-        ) = (request, &self.0.gate);
-        let refuse = |refusal| self.refuse(&head, &refusal);
-        let len = body.declared_len();
-        let screened = if routed {
-            gate.screen_routed(&head, len)
-        } else {
-            gate.screen(&head, len)
-        };
-        match screened.map_err(refuse)? {
-            Screened::Endpoint if self.0.hooks.authenticate.is_none() => Ok(caller),
-            Screened::Endpoint => Ok(Box::pin(self.authenticate(head)).await?.or(caller)),
-            Screened::Preflight(response) => Err(response),
-            Screened::OtherPath => {
-                let bytes =
-                    std::mem::take(&mut self.receive(body, true).await.map_err(refuse)?.bytes);
-                Err(Box::pin(self.answer_other_path(head.clone(), bytes))
-                    .await
-                    .unwrap_or_else(refuse))
+    ) -> Poll<Result<Vec<u8>, Refusal>> {
+        let mut piece = buffers::borrow();
+        self.account(cx)?;
+        while let Poll::Ready(appended) = body.poll_append(cx, &mut piece) {
+            let broken = |error| Reason::Framing.because(format!("the body broke off: {error}"));
+            if appended.map_err(broken)? {
+                return Poll::Ready(Ok(piece));
             }
+            self.upload
+                .push(clock::now(), &self.server.0.gate, &piece)?;
+            piece.clear();
+            self.stall = None;
+            self.account(cx)?;
+        }
+        buffers::take_back(&mut piece);
+        self.poll_stall(cx).map(Err)
+    }
+
+    /// Counts the body against the buffer budget, and fails if it must give way.
+    fn account(&mut self, cx: &Context<'_>) -> Result<(), Refusal> {
+        let bytes = self.upload.buffered();
+        if bytes == 0 && self.registration.is_none() {
+            return Ok(());
+        }
+        let registration = self.registration.get_or_insert_with(|| {
+            let holder = self.upload.holder(&self.server.0.gate);
+            Box::new(Registration::for_upload(self.server, holder))
+        });
+        registration.watch(cx);
+        registration.hold(bytes, bytes);
+        match registration.take_eviction() {
+            Some(limit) => Err(Refusal::overloaded(limit.name())),
+            None => Ok(()),
         }
     }
 
-    fn refuse(&self, head: &RequestHead, refusal: &Refusal) -> Response {
-        self.note_refusal(refusal);
-        self.0.gate.refuse(head, refusal)
-    }
-
-    /// Requests that name no session take the shards in turn.
-    fn next_home(&self) -> usize {
-        NEXT_HOME.replace(NEXT_HOME.get().wrapping_add(1)) % self.0.shards.len()
-    }
-
-    async fn receive(
-        &self,
-        body: &mut impl RequestBody,
-        other_path: bool,
-    ) -> Result<Received<'_>, Refusal> {
-        let (gate, totals) = (&self.0.gate, &self.0.totals);
-        let mut received = Received {
-            server: self,
-            bytes: Vec::new(),
-            held: 0,
-        };
-        let Received { bytes, held, .. } = &mut received;
-        let mut stalled = None;
-        poll_fn(|cx| {
-            buffers::borrow_into(bytes);
-            while let Poll::Ready(appended) = body.poll_append(cx, bytes) {
-                let is_last = appended.map_err(|error| {
-                    Reason::Framing.because(format!("the body broke off: {error}"))
-                })?;
-                if other_path {
-                    gate.check_other_body(bytes.len())?;
-                }
-                if is_last {
-                    return Poll::Ready(gate.check_body(bytes.len(), 0));
-                }
-                stalled = None;
-                totals.hold(held, bytes.len());
-                gate.check_body(bytes.len(), totals.buffered_bytes())?;
+    /// Gives the refusal, once the body has made no progress for too long.
+    fn poll_stall(&mut self, cx: &mut Context<'_>) -> Poll<Refusal> {
+        let server = self.server;
+        let stall = self.stall.get_or_insert_with(|| {
+            let patience = self.upload.patience(&server.config().limits);
+            Stall {
+                deadline: clock::now() + patience,
+                grace: Grace::default(),
+                timer: server.sleep(patience),
             }
-            if bytes.is_empty() {
-                buffers::take_back(bytes);
+        });
+        loop {
+            ready!(stall.timer.as_mut().poll(cx));
+            let now = clock::now();
+            if stall.grace.has_passed(now, stall.deadline) {
+                return Poll::Ready(self.upload.time_out(now, &server.0.gate));
             }
-            let stalled =
-                stalled.get_or_insert_with(|| self.sleep(gate.config().limits.body_timeout));
-            ready!(stalled.as_mut().poll(cx));
-            Poll::Ready(Err(Refusal::timed_out()))
-        })
-        .await?;
-        Ok(received)
+            stall.timer = server.sleep(stall.grace.extend(stall.deadline) - now);
+        }
     }
 }

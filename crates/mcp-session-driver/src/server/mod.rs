@@ -8,10 +8,13 @@ mod connection;
 mod exchange;
 mod executor;
 mod handler;
+mod hooks;
 pub mod hosted;
+mod intake;
 mod lifecycle;
 mod pipe;
 mod router;
+mod serve;
 mod shards;
 mod stored;
 mod turns;
@@ -20,7 +23,7 @@ mod usage;
 mod websocket;
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub use accept::bind;
 pub use builder::{Builder, SessionEvent};
@@ -46,7 +49,7 @@ struct Shared {
     shards: Box<[shards::PaddedShard]>,
     totals: usage::Totals,
     lifecycle: lifecycle::Lifecycle,
-    executor: OnceLock<Box<dyn executor::Executor>>,
+    executor: executor::Slot,
     refusals: Mutex<BTreeMap<Reason, u64>>,
     stored: Option<Arc<stored::Stored>>,
 }

@@ -2,319 +2,314 @@
 
 use std::future::poll_fn;
 use std::io::{self, ErrorKind};
-use std::pin::pin;
 use std::task::{Context, Poll};
-use std::time::Duration;
 
-use mcp_session_core::Time;
-use mcp_session_core::pipe::Lines;
-use mcp_session_core::server::{Caller, Output, Pipe, PipeMessage, Refusal, RequestHead};
+use mcp_session_core::server::{
+    Caller, LINGER, Output, Phase, Pipe, PipeMessage, Refusal, RequestHead,
+};
+use mcp_session_core::{Grace, Time};
 
 use super::Server;
 use super::exchange::Exchange;
-use super::lifecycle::{Phase, Ticket};
+use super::lifecycle::Registration;
 use crate::alarm::Alarm;
 use crate::clock;
-use crate::pipe::{Framing, Link};
+use crate::pipe::{Farewell, Framing, Link};
 use crate::runtime::{Runtime, Socket};
 
 /// The messages of a burst share a write, up to this many.
-const MESSAGES_PER_TURN: usize = 64;
-/// A peer that is always ready gets this many turns before the thread's other tasks get one.
-const TURNS_BEFORE_YIELD: usize = 8;
-/// How long a peer has to take a goodbye and return it.
-const LINGER: Duration = Duration::from_secs(5);
+const MESSAGES_PER_ROUND: usize = 64;
+/// A peer that is always ready gets this many rounds before the thread's other tasks get a turn.
+const ROUNDS_PER_TURN: usize = 8;
 
-/// A pipe that is open in its shard, until this is dropped.
-pub(super) struct Opened {
+/// Serves `pipe` on `link`, until either ends.
+pub(super) async fn run<R: Runtime, S: Socket, F: Framing>(
+    runtime: R,
+    registration: Registration,
+    mut pipe: OpenPipe,
+    link: Link<S, F>,
+) -> io::Result<()> {
+    let mut transport = Transport {
+        registration,
+        alarm: Alarm::new(runtime),
+        link,
+        last_write: clock::now(),
+        grace: Grace::default(),
+        is_evicted: false,
+    };
+    let served = poll_fn(|cx| pipe.poll(cx, &mut transport)).await;
+    drop(pipe);
+    // A byte stream has no way to say why it failed, and an evicted peer's output must go at once.
+    let cannot_say_why = F::HALF_CLOSES || transport.is_evicted && transport.link.unwritten() > 0;
+    if served.is_err() && cannot_say_why {
+        return served;
+    }
+    served.and(transport.close().await)
+}
+
+/// The session's side of the loop. The pipe is open in its shard until this is dropped.
+pub(super) struct OpenPipe {
     pipe: Pipe,
     exchange: Exchange,
     shard: usize,
+    input: Input,
 }
 
-impl Server {
-    /// Serves one client on a byte stream, one message to a line. This is what an adapter's `serve_stdio`
-    /// and `serve_pipe` call.
-    ///
-    /// It returns once the input has ended and every call has its response, or once [`Self::shut_down`] has
-    /// drained it. Whoever can write to the stream is `caller`: the authentication hook does not run.
-    pub async fn serve_pipe_on<R: Runtime>(
-        &self,
-        runtime: R,
-        socket: impl Socket,
-        caller: Caller,
-    ) -> io::Result<()> {
-        self.attach(&runtime);
-        let ticket = Ticket::new(self);
-        ticket.wake_on_shutdown().await;
-        let home = self.0.lifecycle.connections() % self.0.shards.len();
-        let opened = self
-            .open_pipe(home, &RequestHead::default(), &caller)
-            .map_err(io::Error::other)?;
-        let link = Link::new(
-            socket,
-            Lines::new(self.config().limits.message_bytes),
-            Vec::new(),
-        );
-        let (mut serving, mut draining) = (
-            pin!(self.run_pipe(runtime, opened, link)),
-            pin!(Some(self.drain())),
-        );
-        poll_fn(|cx| {
-            // There may be no accept loop to see a shutdown through.
-            if self.0.lifecycle.phase() != Phase::Serving
-                && draining
-                    .as_mut()
-                    .as_pin_mut()
-                    .is_some_and(|drain| drain.poll(cx).is_ready())
-            {
-                draining.set(None);
-            }
-            serving.as_mut().poll(cx)
-        })
-        .await
-    }
+enum Input {
+    Open,
+    /// The message is held back, at most until this time. Nothing is read meanwhile.
+    Paused(Box<PipeMessage>, Time),
+    Ended,
+}
 
-    pub(super) fn open_pipe(
-        &self,
+/// Whether a round left work that can be done at once. If not, the task is woken when there is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Progress {
+    More,
+    Waiting,
+}
+
+impl OpenPipe {
+    pub(super) fn new(
+        server: &Server,
         shard: usize,
         head: &RequestHead,
         caller: &Caller,
-    ) -> Result<Opened, Refusal> {
-        let pipe = self.with_room(shard, |shard| {
-            shard
-                .endpoint
-                .open_pipe(clock::now(), head.clone(), caller.clone())
+    ) -> Result<Self, Refusal> {
+        let pipe = server.with_room(shard, |shard| {
+            let endpoint = &mut shard.endpoint;
+            endpoint.open_pipe(clock::now(), head.clone(), caller.clone())
         })?;
-        Ok(Opened {
-            exchange: Exchange::new(self, shard, pipe.exchange()),
+        Ok(Self {
+            exchange: Exchange::new(server, shard, pipe.exchange()),
             pipe,
             shard,
+            input: Input::Open,
         })
     }
 
-    pub(super) async fn run_pipe<R: Runtime, S: Socket, F: Framing>(
-        &self,
-        runtime: R,
-        opened: Opened,
-        link: Link<S, F>,
-    ) -> io::Result<()> {
-        let mut port = Port {
-            server: self,
-            alarm: Alarm::new(runtime),
-            link,
-            last_write: clock::now(),
-            held: 0,
-        };
-        let mut flow = Flow {
-            opened,
-            waiting: None,
-            input_is_over: false,
-        };
-        let served = poll_fn(|cx| flow.poll(cx, &mut port)).await;
-        drop(flow);
-        if served.is_err() && F::HALF_CLOSES {
-            return served;
-        }
-        served.and(port.close().await)
-    }
-}
-
-/// The socket's side of the loop.
-struct Port<'s, R: Runtime, S, F> {
-    server: &'s Server,
-    alarm: Alarm<R>,
-    link: Link<S, F>,
-    last_write: Time,
-    /// This pipe's share of the buffer budget.
-    held: usize,
-}
-
-/// The session's side.
-struct Flow {
-    opened: Opened,
-    /// A message that is held back, and until when. Nothing is read meanwhile.
-    waiting: Option<(PipeMessage, Time)>,
-    input_is_over: bool,
-}
-
-impl Flow {
     fn poll<R: Runtime, S: Socket, F: Framing>(
         &mut self,
         cx: &mut Context<'_>,
-        port: &mut Port<'_, R, S, F>,
+        transport: &mut Transport<R, S, F>,
     ) -> Poll<io::Result<()>> {
-        for _ in 0..TURNS_BEFORE_YIELD {
+        transport.registration.watch(cx);
+        for _ in 0..ROUNDS_PER_TURN {
             let now = clock::now();
-            let mut again = self.take_input(cx, now, port)?;
-            let mut flushed = port.write(cx, now)?;
-            if flushed {
-                let (Opened { pipe, exchange, .. }, mut output) = (&mut self.opened, Output::End);
-                port.link.send(|out| {
-                    exchange.pull(cx.waker(), |endpoint, _| {
-                        output = endpoint.poll_pipe(now, pipe, out);
-                        output == Output::End
-                    })
-                });
+            transport.check_eviction()?;
+            let mut progress = self.take_input(cx, now, transport)?;
+            let mut written = transport.poll_write(cx, now)?;
+            if written.is_ready() {
+                let output = transport.link.send(|out| self.pull(cx, now, out));
                 if output == Output::End {
                     return Poll::Ready(Ok(()));
                 }
-                again |=
-                    output == Output::More || self.waiting.is_some() && port.link.unwritten() > 0;
-                flushed = port.write(cx, now)?;
+                // Output may have made room for the message that is held back.
+                let may_resume = self.paused_until().is_some() && transport.link.unwritten() > 0;
+                if output == Output::More || may_resume {
+                    progress = Progress::More;
+                }
+                written = transport.poll_write(cx, now)?;
             }
-            let until = self
-                .waiting
-                .as_ref()
-                .map_or(Time::NEVER, |&(_, until)| until);
-            if !(again || port.is_late(cx, now, flushed, until)?) {
-                return Poll::Pending;
+            if progress == Progress::Waiting {
+                let resume_at = self.paused_until().unwrap_or(Time::NEVER);
+                let due = match written {
+                    Poll::Ready(()) => transport.poll_keep_alive(cx, now, resume_at),
+                    Poll::Pending => transport.poll_write_deadline(cx, now, resume_at)?,
+                };
+                if due.is_pending() {
+                    return Poll::Pending;
+                }
             }
         }
         cx.waker().wake_by_ref();
         Poll::Pending
     }
 
-    /// Says whether more input may be ready. If not, the task is woken when it is.
+    fn paused_until(&self) -> Option<Time> {
+        match self.input {
+            Input::Paused(_, until) => Some(until),
+            Input::Open | Input::Ended => None,
+        }
+    }
+
+    fn pull(&mut self, cx: &Context<'_>, now: Time, out: &mut Vec<u8>) -> Output {
+        let mut output = Output::End;
+        self.exchange.pull(cx.waker(), |endpoint, _| {
+            output = endpoint.poll_pipe(now, &self.pipe, out);
+            output == Output::End
+        });
+        output
+    }
+
+    /// Serves the messages that are at hand, and reads at most once.
     fn take_input<R: Runtime, S: Socket, F: Framing>(
         &mut self,
         cx: &mut Context<'_>,
         now: Time,
-        port: &mut Port<'_, R, S, F>,
-    ) -> io::Result<bool> {
-        let (server, Opened { pipe, shard, .. }) = (port.server, &mut self.opened);
+        transport: &mut Transport<R, S, F>,
+    ) -> io::Result<Progress> {
+        let server = transport.registration.server();
+        let link = &mut transport.link;
         let mut has_read = false;
-        for _ in 0..MESSAGES_PER_TURN {
-            let mut message = match self.waiting.take() {
-                Some((message, _)) => Some(message),
-                None => port
-                    .link
-                    .pop(|incoming| server.0.gate.admit_message(now, pipe, incoming))?,
+        for _ in 0..MESSAGES_PER_ROUND {
+            let message = match std::mem::replace(&mut self.input, Input::Open) {
+                Input::Paused(message, _) => Some(*message),
+                Input::Open => {
+                    link.pop(|incoming| server.0.gate.admit_message(now, &self.pipe, incoming))?
+                }
+                Input::Ended => {
+                    self.input = Input::Ended;
+                    return Ok(Progress::Waiting);
+                }
             };
-            if message.is_none() {
-                if port.link.input_ended() {
-                    if !std::mem::replace(&mut self.input_is_over, true) {
-                        server.with_shard(*shard, |shard| {
-                            shard.endpoint.handle_end_of_input(now, pipe)
-                        });
-                    }
-                    return Ok(false);
+            if let Some(message) = message {
+                self.serve(server, now, message);
+                if self.paused_until().is_some() {
+                    return Ok(Progress::Waiting);
                 }
+            } else if link.input_ended() {
+                self.input = Input::Ended;
+                server.with_shard(self.shard, |shard| {
+                    shard.endpoint.handle_end_of_input(now, &self.pipe);
+                });
+            } else if has_read {
                 // What has been answered goes out before the next read.
-                if has_read || !port.read(cx)? {
-                    return Ok(has_read);
-                }
+                return Ok(Progress::More);
+            } else if link.poll_read::<R>(cx)?.is_ready() {
                 has_read = true;
-                continue;
-            }
-            let served = server.with_room(*shard, |shard| {
-                // The output is polled next, so this task needs no waking.
-                shard.readers.remove(pipe.exchange());
-                let Some(message) = message.take() else {
-                    return Ok(());
-                };
-                match shard.endpoint.delay_for(now, pipe, &message) {
-                    Some(until) => self.waiting = Some((message, until)),
-                    None => shard.endpoint.handle_message(now, pipe, message)?,
-                }
-                Ok(())
-            });
-            served.unwrap_or_else(|refusal| server.note_refusal(&refusal));
-            if self.waiting.is_some() {
-                return Ok(false);
+            } else {
+                return Ok(Progress::Waiting);
             }
         }
-        Ok(true)
+        Ok(Progress::More)
+    }
+
+    /// Gives `message` to the endpoint, or holds it back if the endpoint asks for that.
+    fn serve(&mut self, server: &Server, now: Time, message: PipeMessage) {
+        let mut message = Some(message);
+        let served = server.with_room(self.shard, |shard| {
+            // The output is polled next, so this task needs no waking.
+            shard.readers.remove(self.pipe.exchange());
+            let Some(message) = message.take() else {
+                return Ok(());
+            };
+            match shard.endpoint.delay_for(now, &mut self.pipe, &message) {
+                Some(until) => self.input = Input::Paused(Box::new(message), until),
+                None => shard.endpoint.handle_message(now, &self.pipe, message)?,
+            }
+            Ok(())
+        });
+        if let Err(refusal) = served {
+            server.note_refusal(&refusal);
+        }
     }
 }
 
-impl<R: Runtime, S: Socket, F: Framing> Port<'_, R, S, F> {
-    /// Says whether anything came.
-    fn read(&mut self, cx: &mut Context<'_>) -> io::Result<bool> {
-        let (shared, unread) = (&self.server.0, self.link.unread());
-        // Only a large message that is still arriving is worth ending a pipe for.
-        if unread > shared.gate.config().limits.head_bytes {
-            shared
-                .gate
-                .check_buffered(unread, shared.totals.buffered_bytes())
-                .map_err(io::Error::other)?;
-        }
-        Ok(self.link.poll_read::<R>(cx)?.is_ready())
+/// The socket's side of the loop.
+struct Transport<R: Runtime, S, F> {
+    registration: Registration,
+    alarm: Alarm<R>,
+    link: Link<S, F>,
+    last_write: Time,
+    grace: Grace,
+    is_evicted: bool,
+}
+
+impl<R: Runtime, S: Socket, F: Framing> Transport<R, S, F> {
+    fn phase(&self) -> Phase {
+        self.registration.server().0.lifecycle.phase()
     }
 
-    /// Says whether everything is out.
-    fn write(&mut self, cx: &mut Context<'_>, now: Time) -> io::Result<bool> {
+    fn check_eviction(&mut self) -> io::Result<()> {
+        let Some(limit) = self.registration.take_eviction() else {
+            return Ok(());
+        };
+        self.is_evicted = true;
+        let refusal = Refusal::overloaded(limit.name());
+        self.registration.server().note_refusal(&refusal);
+        Err(io::Error::other(refusal))
+    }
+
+    /// Ready once everything is out. It also counts what is held against the buffer budget.
+    fn poll_write(&mut self, cx: &mut Context<'_>, now: Time) -> io::Result<Poll<()>> {
         let before = self.link.unwritten();
-        let flushed = self.link.poll_write(cx)?.is_ready();
+        let written = self.link.poll_write(cx)?;
         if self.link.unwritten() < before {
             self.last_write = now;
         }
-        self.server
-            .0
-            .totals
-            .hold(&mut self.held, self.link.unread() + self.link.unwritten());
-        Ok(flushed)
+        let bytes = self.link.buffered();
+        self.registration.hold(bytes, bytes);
+        Ok(written)
     }
 
-    /// Acts on the write and keep-alive deadlines. Says whether one of them or `other` has passed.
-    fn is_late(
+    /// Breaks a silence that has lasted too long. Ready if it did, or if `other` has come.
+    fn poll_keep_alive(&mut self, cx: &mut Context<'_>, now: Time, other: Time) -> Poll<()> {
+        let due = self.last_write + self.registration.server().config().limits.keep_alive;
+        if due <= now {
+            self.link.keep_alive();
+            self.last_write = now;
+            return Poll::Ready(());
+        }
+        self.poll_alarm(cx, due.min(other))
+    }
+
+    /// Fails if the peer has read nothing for too long. Ready if it is time to look again.
+    fn poll_write_deadline(
         &mut self,
         cx: &mut Context<'_>,
         now: Time,
-        flushed: bool,
         other: Time,
-    ) -> io::Result<bool> {
-        let limits = &self.server.config().limits;
-        let own = self.last_write
-            + if flushed {
-                limits.keep_alive
-            } else {
-                limits.write_timeout
-            };
-        if !flushed && (own <= now || self.server.0.lifecycle.phase() == Phase::Stopped) {
-            return Err(io::Error::new(
-                ErrorKind::TimedOut,
-                "the client has stopped reading",
-            ));
+    ) -> io::Result<Poll<()>> {
+        let due = self.last_write + self.registration.server().config().limits.write_timeout;
+        if self.grace.has_passed(now, due) || self.phase() == Phase::Stopped {
+            let cause = "the client has stopped reading";
+            return Err(io::Error::new(ErrorKind::TimedOut, cause));
         }
-        if own <= now {
-            self.link.keep_alive();
-            self.last_write = now;
-            return Ok(true);
-        }
-        Ok(self.alarm.is_late(cx, own.min(other)))
+        Ok(self.poll_alarm(cx, self.grace.extend(due).min(other)))
     }
 
+    fn poll_alarm(&mut self, cx: &mut Context<'_>, deadline: Time) -> Poll<()> {
+        if self.alarm.is_late(cx, deadline) {
+            Poll::Ready(())
+        } else {
+            Poll::Pending
+        }
+    }
+
+    /// Says goodbye, writes the rest, and gives the peer a little time to close its own side.
     async fn close(&mut self) -> io::Result<()> {
-        self.link.say_goodbye();
-        poll_fn(|cx| {
-            loop {
-                let now = clock::now();
-                if self.write(cx, now)? && self.link.poll_close(cx)?.is_ready() {
-                    return Poll::Ready(io::Result::Ok(()));
-                }
-                if !self.is_late(cx, now, false, Time::NEVER)? {
-                    return Poll::Pending;
-                }
-            }
-        })
-        .await?;
+        let farewell = match self.phase() {
+            _ if self.is_evicted => Farewell::Overloaded,
+            Phase::Serving => Farewell::Done,
+            _ => Farewell::ShuttingDown,
+        };
+        self.link.say_farewell(farewell);
+        poll_fn(|cx| self.poll_close(cx)).await?;
+        if F::HALF_CLOSES {
+            return Ok(());
+        }
         let deadline = clock::now() + LINGER;
         poll_fn(|cx| {
-            let over = F::HALF_CLOSES || self.server.0.lifecycle.phase() == Phase::Stopped;
-            if over || self.alarm.is_late(cx, deadline) {
-                Poll::Ready(())
-            } else {
-                self.link.poll_linger(cx)
+            if self.phase() == Phase::Stopped || self.alarm.is_late(cx, deadline) {
+                return Poll::Ready(());
             }
+            self.link.poll_linger(cx)
         })
         .await;
         Ok(())
     }
-}
 
-impl<R: Runtime, S, F> Drop for Port<'_, R, S, F> {
-    fn drop(&mut self) {
-        self.server.0.totals.hold(&mut self.held, 0);
+    fn poll_close(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        loop {
+            let now = clock::now();
+            self.check_eviction()?;
+            if self.poll_write(cx, now)?.is_ready() && self.link.poll_close(cx)?.is_ready() {
+                return Poll::Ready(Ok(()));
+            }
+            if self.poll_write_deadline(cx, now, Time::NEVER)?.is_pending() {
+                return Poll::Pending;
+            }
+        }
     }
 }

@@ -7,15 +7,15 @@ use std::future::poll_fn;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::{Poll, Waker};
 
-use mcp_session_core::Time;
 use mcp_session_core::server::{Admitted, Endpoint, Event, ExchangeId, SessionId, Usage};
+use mcp_session_core::{Grace, Time};
 use mcp_session_handler::Waiters;
 use slotmap::SecondaryMap;
 use smallvec::SmallVec;
 
 use super::stored::StoredShard;
 use super::usage::warn_of_limit;
-use super::{Server, SessionEvent, lock};
+use super::{Server, SessionEvent, hooks, lock};
 use crate::clock;
 use crate::runtime::Runtime;
 
@@ -213,8 +213,7 @@ impl Server {
         let event = match event {
             Event::Call(call) => return self.start_call(shard, call, run_here),
             Event::Notification(message) => {
-                self.run_application(|| self.0.handler.notified(self, message));
-                return;
+                return hooks::tell(self, |server| server.0.handler.notified(server, message));
             }
             Event::Cancelled(_, reason) => return tracing::debug!(?reason, "a call was cancelled"),
             Event::SessionOpened(info) => {
@@ -250,8 +249,12 @@ impl Server {
 
     fn report(&self, event: SessionEvent) {
         self.run_application(|| self.0.handler.session_event(&event));
-        if let Some(hook) = &self.0.hooks.on_session {
-            self.run_application(|| hook(event));
+        if self.0.hooks.on_session.is_some() {
+            hooks::tell(self, |server| {
+                if let Some(hook) = &server.0.hooks.on_session {
+                    hook(event);
+                }
+            });
         }
     }
 
@@ -263,13 +266,18 @@ impl Server {
     ) -> impl Future<Output = ()> + Send + use<R> {
         let server = Arc::downgrade(&self.0);
         let mut sleep = Box::pin(None);
+        let mut grace = Grace::default();
         poll_fn(move |cx| {
             while let Some(server) = server.upgrade().map(Server) {
                 let alarm = server.with_shard(index, |shard| {
-                    shard.endpoint.handle_timeout(clock::now());
+                    let now = clock::now();
+                    let deadline = shard.endpoint.deadline().unwrap_or(Time::NEVER);
+                    if grace.has_passed(now, deadline) {
+                        shard.endpoint.handle_timeout(now);
+                    }
                     shard.timekeeper = Some(cx.waker().clone());
                     shard.alarm = shard.endpoint.deadline().unwrap_or(Time::NEVER);
-                    shard.alarm
+                    grace.extend(shard.alarm)
                 });
                 sleep.set(Some(runtime.sleep_until(clock::instant(alarm))));
                 if sleep

@@ -1,8 +1,7 @@
 //! When a task lets the others on its thread go first.
 
 use std::cell::Cell;
-use std::future::poll_fn;
-use std::task::{Poll, Waker};
+use std::task::Waker;
 use std::time::Duration;
 
 use mcp_session_core::Time;
@@ -13,34 +12,17 @@ use crate::clock;
 /// Requests from different tasks that are closer than this have most likely queued for the thread.
 const BUSY_GAP: Duration = Duration::from_micros(100);
 
-/// Lets the executor's other tasks run.
-pub(super) async fn yield_now() {
-    yield_if(|_| true).await;
-}
-
-fn yield_if(wanted: impl FnOnce(&Waker) -> bool) -> impl Future<Output = ()> {
-    let mut wanted = Some(wanted);
-    poll_fn(move |cx| {
-        if !wanted.take().is_some_and(|wanted| wanted(cx.waker())) {
-            return Poll::Ready(());
-        }
-        cx.waker().wake_by_ref();
-        Poll::Pending
-    })
-}
-
-impl Server {
-    /// On a busy thread, lets the other requests that are ready be handled before this one's response is
-    /// written. The writes then come in a run, so the kernel wakes a local reader once for many, and each
-    /// kind of work finds its code in the cache. That saves a tenth to a third of a small call's cost.
-    ///
-    /// On a quiet thread a yield would only wake another worker, and where handlers block it would move the
-    /// call to another thread.
-    pub(super) fn wait_for_writing_turn(&self) -> impl Future<Output = ()> {
-        yield_if(|task| {
-            !self.executor().handlers_block() && is_busy(task.data().addr(), clock::now())
-        })
-    }
+/// Whether the task should let the other requests that are ready be handled before it writes its
+/// response. On a busy thread the writes then come in a run, so the kernel wakes a local reader once
+/// for many, and each kind of work finds its code in the cache. That saves a tenth to a third of a
+/// small call's cost.
+///
+/// On a quiet thread a yield would only wake another worker. Where handlers block, it would move the
+/// call to another thread.
+pub(super) fn should_yield_before_writing(server: &Server, task: &Waker) -> bool {
+    // Under a host such as hyper, only the waker tells one connection from another. If it does not,
+    // the cost is one yield too many or too few.
+    !server.executor().handlers_block() && is_busy(task.data().addr(), clock::now())
 }
 
 fn is_busy(task: usize, now: Time) -> bool {

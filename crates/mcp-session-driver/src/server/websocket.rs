@@ -1,77 +1,93 @@
 //! Turns an HTTP request into a pipe (RFC 6455, section 4.2).
 
-use mcp_session_core::server::{Caller, Reason, Refusal, RequestHead};
+use mcp_session_core::server::{self as core, Holder, Refusal};
 use tungstenite::handshake::derive_accept_key;
 use tungstenite::protocol::Role;
 
 use super::Server;
-use super::lifecycle::Ticket;
-use super::pipe::Opened;
+use super::lifecycle::Registration;
+use super::pipe::{self, OpenPipe};
 use crate::pipe::Link;
-use crate::pipe::websocket::{Frames, SUBPROTOCOL};
+use crate::pipe::websocket::Frames;
 use crate::runtime::{Runtime, Socket};
 
 /// A switch to WebSocket that has been agreed to. Dropping it ends its session.
 pub struct Upgrade {
     server: Server,
-    opened: Opened,
+    pipe: OpenPipe,
+    holder: Holder,
     accept: String,
-    names_subprotocol: bool,
+    subprotocol: Option<&'static str>,
 }
 
 impl Upgrade {
+    /// Opens the session, in `shard`.
+    pub(super) fn agree(
+        server: &Server,
+        shard: usize,
+        request: &core::Upgrade,
+    ) -> Result<Self, Refusal> {
+        Ok(Self {
+            server: server.clone(),
+            pipe: OpenPipe::new(server, shard, request.head(), request.caller())?,
+            holder: server.0.gate.holder_of(request.head(), request.caller()),
+            accept: derive_accept_key(request.key().as_bytes()),
+            subprotocol: request.subprotocol(),
+        })
+    }
+
     /// The headers of the `101 Switching Protocols` response.
     pub fn headers(&self) -> impl Iterator<Item = (&'static str, &str)> {
-        [
+        let always = [
             ("connection", "upgrade"),
             ("upgrade", "websocket"),
-            ("sec-websocket-accept", &self.accept),
-        ]
-        .into_iter()
-        .chain(
-            self.names_subprotocol
-                .then_some(("sec-websocket-protocol", SUBPROTOCOL)),
-        )
+            ("sec-websocket-accept", self.accept.as_str()),
+        ];
+        let subprotocol = self
+            .subprotocol
+            .map(|name| ("sec-websocket-protocol", name));
+        always.into_iter().chain(subprotocol)
     }
 
-    /// Serves the client on `socket`, once the host has sent the response. This needs a task to itself.
+    /// Serves the client on `socket`, once the host has sent the response.
     pub async fn serve(self, runtime: impl Runtime, socket: impl Socket) {
-        let ticket = Ticket::new(&self.server);
-        ticket.wake_on_shutdown().await;
-        self.run(runtime, socket, Vec::new(), Vec::new()).await;
+        let registration = Registration::for_connection(&self.server, self.holder.clone());
+        self.run(runtime, socket, registration, Vec::new(), Vec::new())
+            .await;
     }
 
-    pub(super) fn response(&self) -> Vec<u8> {
-        let lines = self
-            .headers()
-            .flat_map(|(name, value)| [name, ": ", value, "\r\n"]);
-        String::from_iter(
-            ["HTTP/1.1 101 Switching Protocols\r\n"]
-                .into_iter()
-                .chain(lines)
-                .chain(["\r\n"]),
-        )
-        .into()
-    }
-
-    /// `input` is what followed the request's head, and `output` goes ahead of the first frame.
-    pub(super) async fn run(
+    /// Sends the response on a connection of our own, and serves the client there. `input` is what
+    /// followed the request's head.
+    pub(super) async fn take_over(
         self,
         runtime: impl Runtime,
         socket: impl Socket,
+        mut registration: Registration,
+        input: Vec<u8>,
+    ) {
+        let mut response = String::from("HTTP/1.1 101 Switching Protocols\r\n");
+        for (name, value) in self.headers() {
+            response.extend([name, ": ", value, "\r\n"]);
+        }
+        response += "\r\n";
+        registration.set_holder(&self.holder);
+        registration.set_idle(false);
+        self.run(runtime, socket, registration, input, response.into())
+            .await;
+    }
+
+    /// `output` goes ahead of the first frame.
+    async fn run(
+        self,
+        runtime: impl Runtime,
+        socket: impl Socket,
+        registration: Registration,
         input: Vec<u8>,
         output: Vec<u8>,
     ) {
-        let frames = Frames::new(
-            Role::Server,
-            self.server.config().limits.message_bytes,
-            input,
-        );
-        if let Err(cause) = self
-            .server
-            .run_pipe(runtime, self.opened, Link::new(socket, frames, output))
-            .await
-        {
+        let limit = self.server.config().limits.message_bytes;
+        let link = Link::new(socket, Frames::new(Role::Server, limit, input), output);
+        if let Err(cause) = pipe::run(runtime, registration, self.pipe, link).await {
             tracing::debug!(%cause, "a WebSocket ended");
         }
     }
@@ -80,48 +96,5 @@ impl Upgrade {
 impl std::fmt::Debug for Upgrade {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Upgrade").finish_non_exhaustive()
-    }
-}
-
-impl Server {
-    /// `head` has passed the gate and authentication.
-    pub(super) fn accept_upgrade(
-        &self,
-        shard: usize,
-        head: &RequestHead,
-        caller: &Caller,
-    ) -> Result<Upgrade, Refusal> {
-        let require = |holds: bool, what: &str| {
-            holds
-                .then_some(())
-                .ok_or_else(|| Reason::Upgrade.because(format!("a WebSocket upgrade needs {what}")))
-        };
-        let key = head.header("sec-websocket-key").unwrap_or_default();
-        let has_body = head.header("transfer-encoding").is_some()
-            || head.items("content-length").any(|len| len != "0");
-        let offered = || head.items("sec-websocket-protocol");
-        let asks_for_mcp = offered().any(|name| name == SUBPROTOCOL);
-        require(
-            head.items("connection")
-                .any(|item| item.eq_ignore_ascii_case("upgrade")),
-            "`Connection: Upgrade`",
-        )?;
-        require(
-            head.header("sec-websocket-version") == Some("13"),
-            "`Sec-WebSocket-Version: 13`",
-        )?;
-        require(key.len() == 24, "a Sec-WebSocket-Key of 16 bytes in base64")?;
-        require(!has_body, "an empty body")?;
-        require(
-            asks_for_mcp || offered().next().is_none(),
-            "the subprotocol `mcp`",
-        )?;
-
-        Ok(Upgrade {
-            server: self.clone(),
-            opened: self.open_pipe(shard, head, caller)?,
-            accept: derive_accept_key(key.as_bytes()),
-            names_subprotocol: asks_for_mcp,
-        })
     }
 }

@@ -79,7 +79,12 @@ pub(super) fn check_param_headers(
     handler: &impl ServerHandler,
     call: &Call,
 ) -> Result<(), RpcError> {
-    if call.method() != "tools/call" || !call.dialect().facts(call.version()).mirrors_headers {
+    if call.method() != "tools/call" {
+        return Ok(());
+    }
+    let is_mirror = |(name, _): (&str, &str)| name.starts_with("mcp-param-");
+    let are_required = call.dialect().facts(call.version()).mirrors_headers;
+    if !are_required && !call.head().headers().any(is_mirror) {
         return Ok(());
     }
     let tool = call.name().and_then(|name| handler.get_tool(&name));

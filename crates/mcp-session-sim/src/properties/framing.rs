@@ -36,14 +36,18 @@ fn ours(gate: &Gate, bytes: &[u8], piece_len: usize) -> (Vec<Option<Parsed>>, Ve
     for piece in bytes.chunks(piece_len) {
         connection.receive(now, piece);
         loop {
-            match connection.step(now, gate, 0, &mut out) {
+            match connection.step(now, gate) {
                 Step::OtherPath(head, body) => {
                     requests.push(Some((head.method().to_owned(), body)));
-                    connection.respond(now, gate, Response::new(200), &mut out);
+                    connection.respond(now, gate, Response::new(200));
                 }
-                Step::Refused(_) => requests.push(None),
+                Step::Refused(..) => requests.push(None),
+                Step::Write => {
+                    out.extend_from_slice(connection.output());
+                    connection.handle_written(now, usize::MAX);
+                }
                 Step::Read => break,
-                Step::Close => return (requests, out),
+                Step::CloseWrite | Step::Close => return (requests, out),
                 step => panic!("nothing asked for {step:?}"),
             }
         }

@@ -35,6 +35,13 @@ pub fn resolution(bytes: &[u8]) {
     }
 
     let [session, connection, query, body, params, cursor] = values;
+    // A comma in a header joins two values, which the gate compares before resolution begins.
+    if [session, connection, cursor]
+        .iter()
+        .any(|value| value.contains(','))
+    {
+        return;
+    }
     let is_get = choice % 2 == 1;
     let mut config = Config::new("resolution", "1");
     config.carriers.rotate_left(usize::from(choice / 2) % 6);
@@ -63,6 +70,7 @@ pub fn resolution(bytes: &[u8]) {
         ("Mcp-Session-Id", session),
         ("X-Connection-ID", connection),
         ("Last-Event-ID", cursor),
+        ("Content-Type", "application/json"),
     ];
     let headers = headers.map(|(name, value)| (name, value.as_bytes()));
     let head = RequestHead::new(

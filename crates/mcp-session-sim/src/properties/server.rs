@@ -141,6 +141,9 @@ impl Bench {
     fn wait(&mut self, span: Duration) {
         self.now = self.now + span;
         self.run();
+        // After such a jump, the server leaves a little time for input that may be waiting.
+        self.now = self.now + Duration::from_secs(2);
+        self.run();
     }
 
     fn finish_held(&mut self) {

@@ -173,7 +173,9 @@ impl Raw {
             self.asked_to_subscribe = true;
             return self.post(Vec::new(), &headers, &body, pace, ledger, dialer);
         }
-        headers.push_str("Mcp-Method: tools/call\r\nMcp-Name: t\r\n");
+        if stateless {
+            headers.push_str("Mcp-Method: tools/call\r\nMcp-Name: t\r\n");
+        }
         let has_batches = match self.kind {
             Kind::Streamable(version) => version <= Version::V2025_03_26,
             _ => !stateless,

@@ -7,7 +7,7 @@ use super::room::Need;
 use crate::handshake::{Offer, ServerState, assumed_version};
 use crate::jsonrpc::{Kind, Payload};
 use crate::replay::{self, Resume};
-use crate::resolution::{self, Decision, Request};
+use crate::resolution::{Decision, Request};
 use crate::server::call::{NewCall, Scope};
 use crate::server::delivery::Start;
 use crate::server::event::{SessionKey, StreamKey};
@@ -139,8 +139,7 @@ impl Endpoint {
     }
 
     pub(super) fn holder_of(&self, request: RequestParts<'_>) -> Holder {
-        let forwarded = resolution::client_address(&request, &self.cx.config().trusted_proxies);
-        Holder::new(request.shared_principal(), forwarded.or(request.peer()))
+        request.holder(self.cx.config())
     }
 
     /// An exchange that this input has opened.

@@ -166,6 +166,12 @@ impl Endpoint {
         }
         fairness::enforce_limits(shards);
     }
+
+    /// Counts and reports a limit that was reached outside the endpoint, by connections or their
+    /// buffers, in the same way as its own.
+    pub fn note_limit(&mut self, now: Time, limit: SharedLimit, holder: &Holder) {
+        self.at(now, |this| this.report_limit(limit, holder));
+    }
 }
 
 /// Admission.

@@ -427,14 +427,6 @@ impl Exchange {
     }
 }
 
-impl Accept {
-    /// Whether the client can be given an event stream where JSON would do. One that merely allows it, as with
-    /// `*/*`, may not be able to read it.
-    pub(crate) fn prefers_sse(self) -> bool {
-        self.sse && (self.names_sse || !self.json)
-    }
-}
-
 /// The HTTP status that 2026-07-28 gives each error.
 fn stateless_status(code: i64) -> u16 {
     match code {

@@ -1,6 +1,6 @@
 //! Lets pages on allowed origins read our responses.
 
-use super::Gate;
+use super::{Gate, origin};
 use crate::server::http::Header;
 use crate::server::{Refusal, RequestHead, Response, ResponseHead};
 
@@ -40,23 +40,23 @@ impl Gate {
         request: &RequestHead,
         response: &mut ResponseHead,
     ) {
-        let Some(origin) = request
-            .get(Header::Origin)
-            .filter(|origin| self.allows_origin(origin))
-        else {
+        let Some(page) = request.get(Header::Origin) else {
             return;
         };
+        if !origin::is_allowed(&self.config, page) {
+            return;
+        }
         if response
             .headers()
             .any(|(name, _)| name.eq_ignore_ascii_case("access-control-allow-origin"))
         {
             return;
         }
-        response.add("access-control-allow-origin", origin.to_owned());
+        response.add("access-control-allow-origin", page.to_owned());
         response.add("access-control-expose-headers", EXPOSED);
         response.add("vary", "Origin");
         // Only an origin that was named may spend the user's cookies.
-        if self.lists_origin(origin) {
+        if origin::is_listed(&self.config, page) {
             response.add("access-control-allow-credentials", "true");
         }
     }

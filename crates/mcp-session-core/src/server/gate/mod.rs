@@ -1,19 +1,36 @@
 //! The one gate in front of every dialect. It holds no state, so it runs outside any lock.
+//!
+//! Every host takes an HTTP request through the same steps. Each step gives the value that the next
+//! one needs, so none can be left out:
+//!
+//! 1. [`Gate::screen`] checks the head, and gives an [`Unidentified`] request.
+//! 2. The host authenticates it, and [`Unidentified::identify`] gives an [`Upload`].
+//! 3. The host pushes the body into that, and [`Upload::finish`] gives an [`Admitted`] request.
+//!
+//! A message from a pipe has no head, and takes only the last step: [`Gate::admit_message`].
 
+mod accept;
 mod admit;
+mod admitted;
 mod cors;
+mod era;
+mod origin;
 mod pipe;
 mod resolve;
 mod screen;
 mod seal;
+mod upgrade;
+mod upload;
 
-pub use admit::Admitted;
-pub(super) use admit::{Action, Post};
+pub(super) use accept::Accept;
+pub use admitted::Admitted;
+pub(super) use admitted::{Action, Post};
 pub(super) use resolve::RequestParts;
-pub(super) use screen::Accept;
-pub use screen::Screened;
+pub use screen::{Screened, Unidentified};
+pub use upgrade::Upgrade;
+pub use upload::{Received, Upload};
 
-use super::{Config, Reply};
+use super::{Caller, Config, Holder, Reply, RequestHead};
 use crate::entropy::Entropy;
 use crate::handshake::Introduction;
 use crate::json::one_line;
@@ -57,6 +74,11 @@ impl Gate {
     /// The settings.
     pub fn config(&self) -> &Config {
         &self.config
+    }
+
+    /// Whom a request counts against, where the limits are shared.
+    pub fn holder_of(&self, head: &RequestHead, caller: &Caller) -> Holder {
+        RequestParts::without_body(head, caller).holder(&self.config)
     }
 
     pub(super) fn introduction(&self, version: Version) -> Reply {

@@ -33,7 +33,8 @@ impl Gate {
     fn admit_text(&self, now: Time, pipe: &Pipe, text: &[u8]) -> Result<Admitted, Refusal> {
         let mut post = self.parse(text)?;
         let (version, _) = self
-            .check_post(now, None, &pipe.caller, &mut post)
+            .check_ids(&post)
+            .and_then(|()| self.check_post(now, None, &pipe.caller, &mut post))
             .map_err(|refusal| refusal.answering(post.sole_request_id()))?;
         Ok(Admitted {
             version,

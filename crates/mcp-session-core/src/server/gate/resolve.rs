@@ -6,9 +6,11 @@ use std::sync::Arc;
 
 use super::{Action, Admitted};
 use crate::jsonrpc::{Envelope, Field, Kind};
-use crate::resolution::{Carrier, Decision, Fallbacks, Request, Resolution, SessionTable};
+use crate::resolution::{
+    Carrier, Decision, Fallbacks, Request, Resolution, SessionTable, client_address,
+};
 use crate::server::http::Header;
-use crate::server::{Caller, Reason, Refusal, RequestHead, SessionId};
+use crate::server::{Caller, Config, Holder, Reason, Refusal, RequestHead, SessionId};
 
 /// The parts of a request that can name or suggest its session.
 #[derive(Clone, Copy)]
@@ -44,6 +46,12 @@ impl<'a> RequestParts<'a> {
     /// The principal, in a form that can be kept without a copy.
     pub(crate) fn shared_principal(&self) -> Option<&'a Arc<str>> {
         self.caller?.principal.as_ref()
+    }
+
+    /// Whom the request counts against.
+    pub(crate) fn holder(&self, config: &Config) -> Holder {
+        let forwarded = client_address(self, &config.trusted_proxies);
+        Holder::new(self.shared_principal(), forwarded.or(self.peer()))
     }
 }
 

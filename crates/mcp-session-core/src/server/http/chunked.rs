@@ -1,14 +1,16 @@
 //! Strict decoding of the chunked transfer coding (RFC 9112, section 7.1).
 
-use crate::server::{Limits, Reason, Refusal};
+use crate::Time;
+use crate::server::{Gate, Reason, Refusal, Upload};
 
-/// A byte at a time outside the data, so that trickled input is never read twice.
+/// Outside the data it reads a byte at a time, so that trickled input is never read twice.
 #[derive(Debug, Default)]
 pub(super) struct Chunked {
-    pub(super) body: Vec<u8>,
     at: At,
+    /// The bytes of the current chunk that are still to come.
     size: usize,
-    /// Bytes of size lines and trailers since the last data, which carry no body and so need their own bound.
+    /// Bytes of size lines and trailers since the last data. They carry no body, so they need a
+    /// bound of their own.
     overhead: usize,
 }
 
@@ -35,44 +37,46 @@ impl Chunked {
         self.at == At::Done
     }
 
-    /// Decodes from the front of `input`, and says how many bytes it used. `check_len` is given the length
-    /// that the body is known to reach.
+    /// Decodes from the front of `input` into `upload`, and gives the number of bytes that it used.
     pub(super) fn decode(
         &mut self,
+        now: Time,
+        gate: &Gate,
         input: &[u8],
-        limits: &Limits,
-        check_len: impl Fn(usize) -> Result<(), Refusal>,
+        upload: &mut Upload,
     ) -> Result<usize, Refusal> {
-        let mut rest = input;
-        while let Some((&byte, after)) = rest.split_first().filter(|_| !self.is_done()) {
+        let mut used = 0;
+        while used < input.len() && !self.is_done() {
+            let rest = &input[used..];
             if self.at == At::Data {
-                let data;
-                (data, rest) = rest.split_at(self.size.min(rest.len()));
-                self.body.extend_from_slice(data);
+                let data = &rest[..self.size.min(rest.len())];
+                upload.push(now, gate, data)?;
+                used += data.len();
                 self.size -= data.len();
                 self.overhead = 0;
-                self.at = if self.size == 0 { At::DataCr } else { At::Data };
+                if self.size == 0 {
+                    self.at = At::DataCr;
+                }
                 continue;
             }
-            rest = after;
+            used += 1;
             self.overhead += 1;
-            self.at = self
-                .after(byte)
-                .filter(|_| self.overhead <= limits.head_bytes)
-                .ok_or_else(|| Reason::Framing.because("the chunked body is malformed"))?;
-            check_len(self.body.len().saturating_add(self.size))?;
+            self.at = match self.after(rest[0]) {
+                Some(next) if self.overhead <= gate.config().limits.head_bytes => next,
+                _ => return Err(Reason::Framing.because("the chunked body is malformed")),
+            };
+            upload.expect(gate, self.size)?;
         }
-        Ok(input.len() - rest.len())
+        Ok(used)
     }
 
+    /// The state that follows `byte`, or `None` if it is not allowed here.
     fn after(&mut self, byte: u8) -> Option<At> {
         let is_text = byte == b'\t' || !byte.is_ascii_control();
         Some(match (self.at, byte) {
             (At::SizeStart | At::Size, _) if byte.is_ascii_hexdigit() => {
-                self.size = self
-                    .size
-                    .saturating_mul(16)
-                    .saturating_add(char::from(byte).to_digit(16)? as usize);
+                let digit = char::from(byte).to_digit(16)? as usize;
+                self.size = self.size.saturating_mul(16).saturating_add(digit);
                 At::Size
             }
             (At::Size | At::SizeSpace, b' ' | b'\t') => At::SizeSpace,

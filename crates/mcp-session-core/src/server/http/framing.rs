@@ -5,9 +5,9 @@ use std::mem::MaybeUninit;
 use std::time::SystemTime;
 
 use super::{Header, RequestHead, ResponseHead};
-use crate::Time;
 use crate::json::JsonWriter;
 use crate::server::{Reason, Refusal};
+use crate::{Time, is_token};
 
 /// What a request's head says about the exchange's framing.
 #[derive(Clone, Copy, Debug, Default)]
@@ -21,9 +21,43 @@ pub(super) struct Framing {
     pub(super) head_only: bool,
 }
 
+/// Reads the head at the front of `input` into `head`, and gives its length too. `None` means that
+/// it is not all there. The first `searched` bytes are known to hold no end.
+#[inline]
+pub(super) fn read_head(
+    input: &[u8],
+    searched: usize,
+    limit: usize,
+    head: &mut RequestHead,
+) -> Result<Option<(Framing, usize)>, Refusal> {
+    let starts_with_method = input
+        .first()
+        .is_none_or(|&byte| is_token(char::from(byte).encode_utf8(&mut [0; 2])));
+    if !starts_with_method {
+        return Err(Reason::Framing
+            .because("the request is not HTTP/1.1: is the URL https, where this port is http?"));
+    }
+    let input = &input[..input.len().min(limit)];
+    // A head nearly always arrives whole.
+    if searched == 0
+        && let Ok(parsed) = parse_head(input, head)
+    {
+        return Ok(Some(parsed));
+    }
+    // Any other is judged only once its end is found, so that the verdict does not depend on how
+    // the head was split.
+    match head_len(input, searched) {
+        Some(len) => parse_head(&input[..len], head).map(Some),
+        None if input.len() == limit => {
+            Err(Refusal::head_too_large(limit, !input.contains(&b'\n')))
+        }
+        None => Ok(None),
+    }
+}
+
 /// The length of the head at the front of `input`, if it is all there. `searched` bytes are known to
 /// hold no end.
-pub(super) fn head_len(input: &[u8], searched: usize) -> Option<usize> {
+fn head_len(input: &[u8], searched: usize) -> Option<usize> {
     memchr::memchr_iter(b'\n', &input[searched..])
         .map(|at| searched + at)
         .find(|&at| input[..at].ends_with(b"\n\r") || input[..at].ends_with(b"\n"))
@@ -31,11 +65,10 @@ pub(super) fn head_len(input: &[u8], searched: usize) -> Option<usize> {
 }
 
 /// Reads the head at the front of `bytes` into `head`, and gives its length too.
-pub(super) fn parse_head(
-    bytes: &[u8],
-    head: &mut RequestHead,
-) -> Result<(Framing, usize), Refusal> {
-    let (mut few, mut many) = ([const { MaybeUninit::uninit() }; 48], Vec::new());
+fn parse_head(bytes: &[u8], head: &mut RequestHead) -> Result<(Framing, usize), Refusal> {
+    // Room for the headers is on the stack, unless there are unusually many.
+    let mut few = [const { MaybeUninit::uninit() }; 48];
+    let mut many = Vec::new();
     let mut request = httparse::Request::new(&mut []);
     let mut parsed = request.parse_with_uninit_headers(bytes, &mut few);
     if parsed == Err(httparse::Error::TooManyHeaders) {
@@ -83,7 +116,7 @@ pub(super) fn parse_head(
             others.map(|(name, value)| (name, value.as_bytes())),
         );
     }
-    if !http_1_0 && head.all(Header::Host).next().is_none() {
+    if !http_1_0 && !head.has(Header::Host) {
         return Err(Reason::Framing.because("an HTTP/1.1 request must have a Host header"));
     }
     let keep_alive = !head.lists(Header::Connection, "close")
@@ -113,12 +146,14 @@ fn split_absolute(target: &str) -> Option<(&str, &str)> {
 
 /// Any doubt here is refused: a proxy in front of us might have settled it the other way.
 fn body_len(head: &RequestHead, http_1_0: bool) -> Result<Option<usize>, Refusal> {
-    if let Some(name) = head.repeated(&[
-        Header::ContentLength,
-        Header::TransferEncoding,
-        Header::Host,
-    ]) {
-        return Err(Reason::Framing.because(format!("the {name} header appears twice")));
+    for (header, name) in [
+        (Header::ContentLength, "content-length"),
+        (Header::TransferEncoding, "transfer-encoding"),
+        (Header::Host, "host"),
+    ] {
+        if head.is_repeated(header) {
+            return Err(Reason::Framing.because(format!("the {name} header appears twice")));
+        }
     }
     match (
         head.all(Header::ContentLength).next(),
@@ -164,7 +199,8 @@ impl Date {
     fn at(&mut self, now: Time) -> &[u8; 29] {
         let since_epoch = now - Time::EPOCH;
         let second = Some(since_epoch.as_secs() as u32);
-        if std::mem::replace(&mut self.second, second) != second {
+        if self.second != second {
+            self.second = second;
             let date = httpdate::HttpDate::from(SystemTime::UNIX_EPOCH + since_epoch);
             write!(&mut self.text[..], "{date}").expect("an HTTP date is 29 bytes long");
         }
@@ -202,7 +238,8 @@ impl Framing {
     }
 }
 
-/// Makes one chunk of whatever `fill` appends, without moving it: the size has a fixed width.
+/// Makes one chunk of whatever `fill` appends. The size has a fixed width, so that it can be filled
+/// in afterwards without moving the data.
 pub(super) fn chunk<T>(out: &mut Vec<u8>, fill: impl FnOnce(&mut Vec<u8>) -> T) -> T {
     const SIZE_LINE: &str = "000000\r\n";
     let start = out.len();

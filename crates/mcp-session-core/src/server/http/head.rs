@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use crate::header::one_copy;
 use crate::json::Span;
 
 /// The headers that the session layer reads, recognised once so that finding one compares no text.
@@ -53,6 +54,21 @@ impl Header {
     const fn bit(self) -> u16 {
         1 << self as u16
     }
+
+    /// Whether the header has one value, which holds no comma. Equal copies of it count as one.
+    fn is_single(self) -> bool {
+        matches!(
+            self,
+            Self::ConnectionId
+                | Self::ContentLength
+                | Self::ContentType
+                | Self::Host
+                | Self::LastEventId
+                | Self::Origin
+                | Self::ProtocolVersion
+                | Self::SessionId
+        )
+    }
 }
 
 /// A request's method, target and headers. Cloning it is cheap.
@@ -68,8 +84,61 @@ struct Parts {
     lines: Vec<Line>,
     /// Where each known header first appears in `lines`.
     first: [u32; Header::Other as usize + 1],
+    /// The known headers that appear, as a set of [`Header::bit`]s.
     present: u16,
+    /// Those that have more than one line.
     repeated: u16,
+    /// Where a header that must have one value first shows a second, in `lines`.
+    conflict: Option<u32>,
+}
+
+impl Parts {
+    /// `name` and `value` are slices of `source`, which `text` starts with.
+    #[inline]
+    fn add_line(&mut self, source: &str, name: &str, value: &[u8]) {
+        let name = span_in(source, name.as_bytes());
+        let header = Header::named(&self.text.as_bytes()[source.len()..][name.range()]);
+        let mut value = span_in(source, value.trim_ascii());
+        let index = self.lines.len() as u32;
+        let is_repeated = self.present & header.bit() != 0;
+        if header.is_single() {
+            let mut text = &source[value.range()];
+            if text.as_bytes().contains(&b',') {
+                text = one_copy(text);
+                value = span_in(source, text.as_bytes());
+                // Only a media type's quoted parameter may have a comma of its own.
+                if text.contains(',') && !(header == Header::ContentType && text.contains('"')) {
+                    self.conflict.get_or_insert(index);
+                }
+            }
+            if is_repeated {
+                let first = &self.lines[self.first[header as usize] as usize];
+                if source[first.value.range()] == *text {
+                    return;
+                }
+                self.conflict.get_or_insert(index);
+            }
+        }
+        if is_repeated {
+            self.repeated |= header.bit();
+        } else {
+            self.first[header as usize] = index;
+            self.present |= header.bit();
+        }
+        self.lines.push(Line {
+            header,
+            name,
+            value,
+        });
+    }
+}
+
+fn span_in(source: &str, part: &[u8]) -> Span {
+    if part.is_empty() {
+        Span::default()
+    } else {
+        Span::within(source.as_bytes(), part)
+    }
 }
 
 struct Line {
@@ -89,17 +158,19 @@ impl RequestHead {
         let mut source = Vec::with_capacity(1000);
         let mut add = |part: &[u8]| {
             let start = source.len();
-            match part.is_ascii() {
-                true => source.extend_from_slice(part),
-                false => source.extend_from_slice(String::from_utf8_lossy(part).as_bytes()),
+            if part.is_ascii() {
+                source.extend_from_slice(part);
+            } else {
+                source.extend_from_slice(String::from_utf8_lossy(part).as_bytes());
             }
             start..source.len()
         };
-        let (method, target) = (add(method.as_bytes()), add(target.as_bytes()));
+        let method = add(method.as_bytes());
+        let target = add(target.as_bytes());
         let mut lines = SmallVec::<[_; 24]>::new();
-        headers
-            .into_iter()
-            .for_each(|(name, value)| lines.push((add(name.as_bytes()), add(value))));
+        for (name, value) in headers {
+            lines.push((add(name.as_bytes()), add(value)));
+        }
         let source = simdutf8::basic::from_utf8(&source).expect("each part was made text");
         let headers = lines
             .iter()
@@ -125,35 +196,19 @@ impl RequestHead {
         let Some(parts) = Arc::get_mut(&mut self.0) else {
             return;
         };
-        let span = |part: &[u8]| {
-            if part.is_empty() {
-                Span::default()
-            } else {
-                Span::within(source.as_bytes(), part)
-            }
-        };
         parts.text.clear();
         parts.text.reserve_exact(2 * source.len());
         parts.text.extend([source, source]);
-        let lower = &mut parts.text[source.len()..];
-        lower.make_ascii_lowercase();
-        (parts.method, parts.target) = (span(method.as_bytes()), span(target.as_bytes()));
-        (parts.present, parts.repeated) = (0, 0);
+        parts.text[source.len()..].make_ascii_lowercase();
+        parts.method = span_in(source, method.as_bytes());
+        parts.target = span_in(source, target.as_bytes());
+        parts.present = 0;
+        parts.repeated = 0;
+        parts.conflict = None;
         parts.lines.clear();
         parts.lines.reserve_exact(headers.len());
         for (name, value) in headers {
-            let name = span(name.as_bytes());
-            let header = Header::named(&lower.as_bytes()[name.range()]);
-            if parts.present & header.bit() == 0 {
-                parts.first[header as usize] = parts.lines.len() as u32;
-            }
-            parts.repeated |= parts.present & header.bit();
-            parts.present |= header.bit();
-            parts.lines.push(Line {
-                header,
-                name,
-                value: span(value.trim_ascii()),
-            });
+            parts.add_line(source, name, value);
         }
     }
 
@@ -181,10 +236,10 @@ impl RequestHead {
 
     fn split_target(&self) -> (&str, &str) {
         let target = self.target();
-        target
-            .bytes()
-            .position(|byte| byte == b'?')
-            .map_or((target, ""), |at| (&target[..at], &target[at + 1..]))
+        match target.bytes().position(|byte| byte == b'?') {
+            Some(at) => (&target[..at], &target[at + 1..]),
+            None => (target, ""),
+        }
     }
 
     /// Every header in order, with its name in lower case.
@@ -202,9 +257,17 @@ impl RequestHead {
             .map(|(_, value)| value)
     }
 
-    /// The token of an `Authorization: Bearer` header.
+    /// The value of a header that has only one, however often a stack has added it. `None` if the
+    /// header is absent, or its lines differ.
+    pub fn single(&self, name: &str) -> Option<&str> {
+        let mut values = self.all_named(name).map(one_copy);
+        let first = values.next()?;
+        values.all(|other| other == first).then_some(first)
+    }
+
+    /// The token of an `Authorization: Bearer` header. Two that differ give `None`.
     pub fn bearer_token(&self) -> Option<&str> {
-        let (scheme, token) = self.header("authorization")?.split_once(' ')?;
+        let (scheme, token) = self.single("authorization")?.split_once(' ')?;
         scheme
             .eq_ignore_ascii_case("bearer")
             .then(|| token.trim_ascii())
@@ -232,15 +295,19 @@ impl RequestHead {
     }
 
     #[inline]
+    pub(in crate::server) fn has(&self, header: Header) -> bool {
+        self.0.present & header.bit() != 0
+    }
+
+    #[inline]
     pub(in crate::server) fn all(&self, header: Header) -> impl Iterator<Item = &str> {
         let first = self.0.first[header as usize] as usize;
-        let lines = match (
-            self.0.present & header.bit(),
-            self.0.repeated & header.bit(),
-        ) {
-            (0, _) => &[][..],
-            (_, 0) => &self.0.lines[first..=first],
-            _ => &self.0.lines[first..],
+        let lines = if !self.has(header) {
+            &[][..]
+        } else if self.0.repeated & header.bit() == 0 {
+            &self.0.lines[first..=first]
+        } else {
+            &self.0.lines[first..]
         };
         lines
             .iter()
@@ -268,29 +335,29 @@ impl RequestHead {
     /// Whether a comma-separated header has `token`, in any case.
     #[inline]
     pub(in crate::server) fn lists(&self, header: Header, token: &str) -> bool {
-        self.0.present & header.bit() != 0
+        self.has(header)
             && self
                 .list(header)
                 .any(|item| item.eq_ignore_ascii_case(token.as_bytes()))
     }
 
-    /// The name of the first of `headers` that appears more than once.
+    /// The name of the first header that must have one value, and has two that differ.
     #[inline]
-    pub(in crate::server) fn repeated(&self, headers: &[Header]) -> Option<&str> {
-        let header = *headers
-            .iter()
-            .find(|header| self.0.repeated & header.bit() != 0)?;
-        self.0
-            .lines
-            .iter()
-            .find(|line| line.header == header)
-            .map(|line| self.name(line))
+    pub(in crate::server) fn conflicting_header(&self) -> Option<&str> {
+        Some(self.name(&self.0.lines[self.0.conflict? as usize]))
     }
 
+    #[inline]
+    pub(super) fn is_repeated(&self, header: Header) -> bool {
+        self.0.repeated & header.bit() != 0
+    }
+
+    /// The length of the head as it was sent.
     pub(in crate::server) fn text_len(&self) -> usize {
         self.0.text.len() / 2
     }
 
+    /// The memory that the head holds.
     pub(in crate::server) fn len(&self) -> usize {
         self.0.text.len() + self.0.lines.len() * size_of::<Line>()
     }

@@ -1,5 +1,6 @@
 //! HTTP as a server sees it: heads and responses for any host, and HTTP/1.1 framing for one with bytes.
 
+mod buffer;
 mod chunked;
 mod connection;
 mod framing;

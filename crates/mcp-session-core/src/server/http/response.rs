@@ -120,12 +120,9 @@ impl Response {
     /// A response with no body. A status outside 200 to 599 becomes 500. A 401 that is given no challenge
     /// gets `WWW-Authenticate: Bearer`.
     pub fn new(status: u16) -> Self {
+        let is_valid = (200..600).contains(&status);
         Self {
-            head: ResponseHead::new(if (200..600).contains(&status) {
-                status
-            } else {
-                500
-            }),
+            head: ResponseHead::new(if is_valid { status } else { 500 }),
             body: Vec::new(),
         }
     }
@@ -151,6 +148,11 @@ impl Response {
         self.body = body.into();
         self.head.content = Content::Other(self.body.len());
         self.header("content-type", content_type)
+    }
+
+    /// The status and headers.
+    pub fn head(&self) -> &ResponseHead {
+        &self.head
     }
 
     /// The head and the body, for a host that frames HTTP itself.

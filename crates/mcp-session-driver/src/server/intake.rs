@@ -1,0 +1,83 @@
+//! What the driver adds to the core's gate, for its own connections and a host's alike: the
+//! application's hooks, and the record of each request that ends before it reaches a shard.
+
+use mcp_session_core::Excerpt;
+use mcp_session_core::server::{Admitted, Caller, Reason, Refusal, RequestHead, Response};
+
+use super::Server;
+use super::exchange::Exchange;
+use super::hooks;
+use super::hosted::ResponseBody;
+use crate::clock;
+use crate::wait::unless;
+
+/// Asks the application who sent a request. The error is the response that turns it down.
+pub(super) async fn authenticate(server: &Server, head: &RequestHead) -> Result<Caller, Response> {
+    let Some(hook) = &server.0.hooks.authenticate else {
+        return Ok(Caller::default());
+    };
+    match hooks::run(server, || hook(head.clone())).await {
+        Ok(Ok(caller)) => Ok(caller),
+        Ok(Err(response)) => {
+            let reason = Reason::of_hook(response.head().status());
+            let refusal = reason.because("the `authenticate` hook turned it down");
+            refused(server, Some(head), &refusal);
+            Err(response)
+        }
+        Err(refusal) => Err(refuse(server, head, &refusal)),
+    }
+}
+
+/// Asks the application for the response to a request for another path.
+pub(super) async fn answer_other_path(
+    server: &Server,
+    head: &RequestHead,
+    body: Vec<u8>,
+) -> Response {
+    let answer = match &server.0.hooks.other_paths {
+        Some(hook) => hooks::run(server, || hook(head.clone(), body)).await,
+        None => Ok(None),
+    };
+    match answer {
+        Ok(Some(response)) => response,
+        Ok(None) => refuse(server, head, &server.0.gate.no_such_path()),
+        Err(refusal) => refuse(server, head, &refusal),
+    }
+}
+
+/// Bounds the wait for a hook. The core does this for a connection of our own.
+pub(super) async fn within_hook_timeout<T>(
+    server: &Server,
+    head: &RequestHead,
+    hook: impl Future<Output = T>,
+) -> Result<T, Response> {
+    // The timer is set only if the hook has to wait.
+    let timeout = async { server.sleep(server.config().limits.hook_timeout).await };
+    let outcome = unless(timeout, hook).await;
+    outcome.ok_or_else(|| refuse(server, head, &Refusal::hook_timed_out()))
+}
+
+/// Records a refusal, and gives its response.
+pub(super) fn refuse(server: &Server, head: &RequestHead, refusal: &Refusal) -> Response {
+    refused(server, Some(head), refusal);
+    server.0.gate.refuse(head, refusal)
+}
+
+/// Records a refusal. There is no `head` if that could not be read.
+pub(super) fn refused(server: &Server, head: Option<&RequestHead>, refusal: &Refusal) {
+    let path = head.map(|head| tracing::field::display(Excerpt(head.path())));
+    let _request = tracing::info_span!("request", path).entered();
+    server.note_refusal(refusal);
+    if let Some(stand_in) = refusal.stand_in() {
+        serve_stand_in(server, stand_in.clone());
+    }
+}
+
+/// Fails the server's request whose answer was refused.
+fn serve_stand_in(server: &Server, mut stand_in: Admitted) {
+    if let Ok(exchange) = Exchange::open(server, clock::now(), &mut stand_in, 0) {
+        // If another node has the session, the exchange must last until that has been told.
+        let response = async { _ = ResponseBody::after_head(exchange).await };
+        server.executor().spawn(Box::pin(response));
+    }
+}
