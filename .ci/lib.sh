@@ -38,13 +38,14 @@ use_conda() {
   PATH=$dir/bin:$PATH
 }
 
-# use_debian PROGRAM: installs the Debian package of that name, if the program is missing.
+# use_debian PROGRAM [PACKAGE...]: if the program is missing, installs the Debian packages, by default the one of its name.
 use_debian() {
   PATH=$PATH:/usr/sbin
   have "$1" && return
-  ((EUID == 0)) || die "install $1"
+  (($# == 1)) || shift
+  ((EUID == 0)) || die "install $*"
   apt-get -qq update
-  DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends "$1" >/dev/null
+  DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends "$@" >/dev/null
 }
 
 # Node 22 or later, with the packages of interop/package.json and their programs on PATH.
@@ -88,11 +89,43 @@ use_wasm() {
   export CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_LINKER=cc
 }
 
+# A compiler that can check for macOS and build for Windows. Its builds have a folder of their own.
+use_cross_compiler() {
+  use_debian x86_64-w64-mingw32-gcc gcc-mingw-w64-x86-64-win32
+  use_conda rust-src=1.96.0 rust=1.96.0 rust-std-aarch64-apple-darwin=1.96.0
+  # conda-forge's rustc looks for conda's own C compiler, which build scripts do not need.
+  export CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_LINKER=cc
+  CROSS_TARGET=$TARGET/desktops
+}
+
+# cargo_for_windows SUBCOMMAND ARGUMENT...: needs use_cross_compiler. To run tests it needs use_wine too.
+cargo_for_windows() {
+  # conda-forge has no standard library for Windows, so cargo builds one.
+  RUSTC_BOOTSTRAP=1 CARGO_PROFILE_DEV_DEBUG=false CARGO_TARGET_X86_64_PC_WINDOWS_GNU_RUNNER=wine \
+    cargo "$1" --locked --quiet -Zbuild-std --target x86_64-pc-windows-gnu --target-dir "$CROSS_TARGET" "${@:2}"
+}
+
+# A new Windows under Wine, which ends with the step. It needs use_cross_compiler. WINEPATH is a folder on its PATH.
+use_wine() {
+  use_debian wine wine wine64
+  export WINEPREFIX=$SCRATCH/wine WINEPATH=$SCRATCH/bin WINEDEBUG=-all WINEDLLOVERRIDES='mscoree,mshtml='
+  mkdir "$WINEPATH"
+  # Without this library a Rust program exits at once, silently and with status 0.
+  x86_64-w64-mingw32-gcc -shared -o "$WINEPATH/bcryptprimitives.dll" .ci/bcryptprimitives.c -ladvapi32
+  wineboot --init 2>"$SCRATCH/wineboot.log"
+}
+
 # use_everything [release]: builds the demo programs, unless EVERYTHING_SERVER names another build to check.
 use_everything() {
   [[ -v EVERYTHING_SERVER ]] && return
   cargo build --locked --quiet -p everything --all-features --profile "${1:-dev}"
   EVERYTHING_SERVER=$TARGET/${1:-debug}/everything-server
+}
+
+# use_program: builds `mcp-session`, and sets MCP_SESSION to its path.
+use_program() {
+  cargo build --locked --quiet -p mcp-session-cli
+  export MCP_SESSION=$TARGET/debug/mcp-session
 }
 
 # make_certificate NAME: a self-signed one for 127.0.0.1, as NAME.key and NAME.pem in SCRATCH.
@@ -140,6 +173,11 @@ on_each_runtime() {
 clean_up() {
   local status=$?
   jobs -pr | xargs -r kill 2>/dev/null || true
+  if [[ -d $SCRATCH/wine ]]; then
+    # This ends only the processes of the step's own prefix.
+    WINEPREFIX=$SCRATCH/wine wineserver --kill || true
+    WINEPREFIX=$SCRATCH/wine wineserver --wait
+  fi
   ((status == 0)) || find "$SCRATCH" -name '*.log' -size +0 -exec tail -v -n 20 {} + >&2
   rm -rf "$SCRATCH"
 }
