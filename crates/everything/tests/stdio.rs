@@ -152,6 +152,38 @@ fn it_exits_when_nobody_reads_its_output() {
     }
 }
 
+/// Node hands its own streams to a child in this mode.
+#[cfg(unix)]
+#[test]
+fn streams_that_are_inherited_in_non_blocking_mode_are_waited_for() {
+    use std::os::fd::OwnedFd;
+    use std::os::unix::net::UnixStream;
+
+    let text = "x".repeat(2_000_000);
+    for runtime in RUNTIMES {
+        let (mut ours, theirs) = UnixStream::pair().unwrap();
+        theirs.set_nonblocking(true).unwrap();
+        let child = Command::new(env!("CARGO_BIN_EXE_everything-server"))
+            .args(["--stdio", "--runtime", runtime])
+            .stdin(OwnedFd::from(theirs.try_clone().unwrap()))
+            .stdout(OwnedFd::from(theirs))
+            .stderr(Stdio::null())
+            .spawn()
+            .unwrap();
+        let _program = Program {
+            child,
+            output: None,
+        };
+        let mut replies = BufReader::new(ours.try_clone().unwrap()).lines();
+        // Between the two calls the input is empty, and each reply is more than the stream holds.
+        for id in 0..2 {
+            writeln!(ours, "{}", rpc::echo(id, &text)).unwrap();
+            let reply: Value = replies.next().unwrap().unwrap().parse().unwrap();
+            assert!(text_of(&reply) == text);
+        }
+    }
+}
+
 #[cfg(unix)]
 #[test]
 fn a_signal_drains_it_while_its_input_is_open() {

@@ -179,9 +179,7 @@ fn the_application_hears_a_session_open_and_expire(host: Host) {
     );
     let site = host.serve(server.on_session(move |event| _ = tell.send(event)).build());
     let opened = site.fetch(Request::post(&rpc::initialize(rpc::LATEST)));
-    let mut events = [(); 2].map(|()| heard.recv_timeout(Duration::from_secs(60)).unwrap());
-    // They come from different threads.
-    events.sort_by_key(|event| matches!(event, SessionEvent::Ended(..)));
+    let events = [(); 2].map(|()| heard.recv_timeout(Duration::from_secs(60)).unwrap());
     let [
         SessionEvent::Opened(info),
         SessionEvent::Ended(_, EndReason::HandshakeTimeout),

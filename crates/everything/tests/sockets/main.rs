@@ -1,7 +1,9 @@
 //! The server over real sockets. Each case is written once, and runs on every host that it applies to.
 
+mod buffering;
 mod connections;
 mod handlers;
+mod hooks;
 mod host;
 mod resume;
 mod router;

@@ -22,6 +22,8 @@ on_hosts!([tokio, smol, std, #[cfg(feature = "axum")] axum]:
     a_silence_is_broken_by_a_ping,
     a_burst_of_pings_is_answered_in_full,
     a_shutdown_lets_calls_finish_and_closes,
+    a_frame_counts_for_what_has_arrived_and_not_for_what_it_declares,
+    a_stalled_frame_gives_way_when_the_buffers_run_out,
 );
 
 struct Peer(WebSocket<TcpStream>);
@@ -174,4 +176,30 @@ fn a_shutdown_lets_calls_finish_and_closes(host: Host) {
     );
     drop(peer);
     site.join();
+}
+
+/// The start of a masked text frame that declares `len` bytes.
+fn frame_header(len: u64) -> Vec<u8> {
+    [&[0x81, 0x80 | 127][..], &len.to_be_bytes(), &[0; 4]].concat()
+}
+
+fn a_frame_counts_for_what_has_arrived_and_not_for_what_it_declares(host: Host) {
+    let site = host.start();
+    let mut peer = Peer::connect(*site);
+    peer.send(&rpc::echo(1, &"x".repeat(1 << 20)));
+    peer.read().unwrap();
+    eventually(|| site.server.stats().buffered_bytes == 0);
+
+    let partial = [frame_header(31 << 20), vec![b' '; 500_000]].concat();
+    peer.0.get_mut().write_all(&partial).unwrap();
+    eventually(|| (400_000..600_000).contains(&site.server.stats().buffered_bytes));
+}
+
+fn a_stalled_frame_gives_way_when_the_buffers_run_out(host: Host) {
+    let site = host.configured(|config| config.limits.buffered_bytes = 1_000_000);
+    let mut peer = Peer::connect(*site);
+    let partial = [frame_header(31 << 20), vec![b' '; 1_000_000]].concat();
+    peer.0.get_mut().write_all(&partial).unwrap();
+    assert_eq!(peer.read(), Err(CloseCode::Again));
+    assert_eq!(site.fetch(Request::post(&rpc::ping(1))).status, 200);
 }
