@@ -7,6 +7,9 @@ const MIB: usize = 1024 * KIB;
 const MINUTE: Duration = Duration::from_secs(60);
 
 /// Sizes, counts and time-outs. Memory follows the bytes that arrived, never a declared length.
+///
+/// When a limit on the whole server is reached, the cost falls on the [`Holder`](super::Holder) who
+/// has the most of it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Limits {
@@ -25,11 +28,13 @@ pub struct Limits {
     pub write_timeout: Duration,
     /// How long a connection may sit between requests: 2 min, which outlasts the common proxies' pools.
     pub idle_connection_timeout: Duration,
-    /// Requests being read or served, and output not yet written, in all: 1 GiB, then 503.
+    /// Requests being read or served, and output not yet written, in all: 1 GiB. Then the heaviest
+    /// holder gets 503, and loses what it is slow to send or to read.
     pub buffered_bytes: usize,
-    /// Open connections: 100,000, then accepting pauses.
+    /// Open connections: 100,000. Then accepting pauses, and after a second each new connection takes
+    /// the place of one of the heaviest holder's.
     pub connections: usize,
-    /// Running calls and subscriptions in all: 100,000, then 503.
+    /// Running calls and subscriptions in all: 100,000, then 503 for the heaviest holder.
     pub calls: usize,
     /// A further cap on each of those two, on a runtime where each may need a thread: 10,000.
     pub threads: usize,
@@ -39,7 +44,7 @@ pub struct Limits {
     pub id_bytes: usize,
     /// Messages in one batch: 1,024, then 400.
     pub batch_len: usize,
-    /// Sessions: 100,000. Then the longest idle one goes, unfinished handshakes first; if none is idle, 503.
+    /// Sessions: 100,000. Then each new one takes the place of one of the heaviest holder's.
     pub sessions: usize,
     /// One session's capabilities, client description, resource subscriptions and attached value: 256 KiB.
     pub session_state_bytes: usize,
@@ -62,7 +67,8 @@ pub struct Limits {
     pub queue_bytes: usize,
     /// Written notifications that one session keeps for replay: 16 MiB, then the oldest go.
     pub session_replay_bytes: usize,
-    /// Everything kept for replay: 256 MiB. Then the oldest notifications go, and responses last.
+    /// Everything kept for replay: 256 MiB. Then the heaviest holder's oldest notifications go, and its
+    /// responses last.
     pub replay_bytes: usize,
     /// How long a stream that has ended or lost its listener can be resumed: 5 min.
     pub replay_time: Duration,
@@ -120,11 +126,8 @@ impl Default for Limits {
 impl Limits {
     /// Logs are trimmed a segment at a time, so a segment must be a small part of any budget.
     pub(super) fn segment_bytes(&self) -> usize {
-        (self
-            .session_replay_bytes
-            .min(self.replay_bytes)
-            .min(self.queue_bytes)
-            / 32)
-            .min(32 * KIB)
+        let replay_budget = self.session_replay_bytes.min(self.replay_bytes);
+        let smallest_budget = replay_budget.min(self.queue_bytes);
+        (smallest_budget / 32).min(32 * KIB)
     }
 }
