@@ -3,6 +3,8 @@
 #[cfg(feature = "axum")]
 mod axum_host;
 mod fixtures;
+#[cfg(feature = "oauth")]
+mod issuer_options;
 #[cfg(feature = "rmcp")]
 mod rmcp_tools;
 mod runtime;
@@ -12,6 +14,8 @@ mod tools;
 
 #[cfg(feature = "axum")]
 pub use axum_host::serve_with_axum;
+#[cfg(feature = "oauth")]
+pub use issuer_options::IssuerOptions;
 use mcp_session_driver::{Config, Router, json};
 #[cfg(feature = "rmcp")]
 pub use rmcp_tools::rmcp_handler;
@@ -40,4 +44,5 @@ pub fn router() -> Router {
 #[doc = include_str!("../../../README.md")]
 #[doc = include_str!("../../../docs/client.md")]
 #[doc = include_str!("../../../docs/server.md")]
+#[cfg_attr(feature = "oauth", doc = include_str!("../../../docs/oauth.md"))]
 struct Manual;

@@ -50,8 +50,8 @@ pub mod prelude {
     pub use mcp_session_core::mirror::ParamHeaders;
     pub use mcp_session_core::server::{
         AskError, Caller, CancelReason, Carrier, Change, Config, Content, EndReason, Fallback, Gap,
-        Input, Limits, Message, Progress, Reason, Reply, RequestHead, Response, SendError,
-        SessionId, SessionInfo, SharedLimit, StateKey,
+        Input, Limits, Message, ParsedRequest, Progress, Reason, Refusal, Reply, RequestHead,
+        Response, SendError, SessionId, SessionInfo, SharedLimit, StateKey,
     };
     pub use mcp_session_core::{Dialect, Json, LogLevel, RpcError, Version};
     pub use mcp_session_handler::{InvalidTool, Tool};

@@ -42,20 +42,29 @@ impl Scopes {
     }
 }
 
-/// Leaves out whatever RFC 6749 does not allow as a scope, so that a set is safe in a header or a log.
+/// Each item is split at white space.
 impl<T: AsRef<str>> FromIterator<T> for Scopes {
     fn from_iter<I: IntoIterator<Item = T>>(items: I) -> Self {
-        let is_allowed = |byte: u8| byte.is_ascii_graphic() && byte != b'"' && byte != b'\\';
         let mut scopes = BTreeSet::new();
         for item in items {
-            for scope in item.as_ref().split_whitespace() {
-                if scope.bytes().all(is_allowed) {
-                    scopes.insert(scope.to_owned());
-                }
-            }
+            scopes.extend(item.as_ref().split_whitespace().map(escape));
         }
         Self(scopes)
     }
+}
+
+/// Percent-encodes what RFC 6749 does not allow in a scope, so that a set is safe in a header or a log.
+/// If such a scope were left out, a server that requires it would admit everyone.
+fn escape(scope: &str) -> String {
+    let mut escaped = String::new();
+    for byte in scope.bytes() {
+        if byte.is_ascii_graphic() && byte != b'"' && byte != b'\\' {
+            escaped.push(byte.into());
+        } else {
+            escaped += &format!("%{byte:02X}");
+        }
+    }
+    escaped
 }
 
 impl From<Vec<String>> for Scopes {

@@ -310,6 +310,16 @@ fn a_broad_scope_implies_narrow_ones() {
 }
 
 #[test]
+fn a_scope_that_oauth_does_not_allow_is_required_all_the_same() {
+    let mut config = Config::new(RESOURCE, ISSUER);
+    config.scopes = Scopes::parse("l\u{e4}sa\"");
+    assert_eq!(config.scopes.to_string(), "l%C3%A4sa%22");
+    let mut world = World::with(config);
+    assert!(world.check(&token(json!({"scope": "read"}))).is_err());
+    assert!(world.check(&token(json!({"scope": "l\u{e4}sa\""}))).is_ok());
+}
+
+#[test]
 fn an_introspected_token_must_be_active_and_for_this_server() {
     let resource = Resource::new(Config::new(RESOURCE, ISSUER)).unwrap();
     let verdict = |changes| {
@@ -372,7 +382,7 @@ fn challenges_lead_to_the_metadata_and_name_the_scopes() {
     );
 
     let (status, challenge) =
-        challenge_of(resource.require(None, &Scopes::parse("write")).unwrap_err());
+        challenge_of(resource.refuse(&Rejection::InsufficientScope(Scopes::parse("write"))));
     assert!(status == 403 && challenge.is_insufficient_scope());
     assert_eq!(challenge.scopes, Scopes::parse("read write"));
 }

@@ -11,6 +11,7 @@
 //! | Cargo feature | Adds |
 //! |---|---|
 //! | `axum`, on by default | the path that a nested router strips, and the peer's address, from axum's extensions |
+//! | `oauth` | the module `oauth`, for [`Builder`]'s method of that name |
 //! | `websocket` | WebSocket, on HTTP/1.1 connections that hyper hands over |
 //! | `validation`, on by default | the enforcement of each tool's input and output schema |
 //! | `schemars` | `Tool::of`, which derives a tool's schema from the type of its arguments |
@@ -31,6 +32,9 @@ use http::request::Parts;
 pub use mcp_session_driver::prelude::*;
 use mcp_session_driver::runtime::Runtime;
 use mcp_session_tokio::Tokio;
+#[cfg(feature = "oauth")]
+#[doc(inline)]
+pub use mcp_session_tokio::oauth;
 pub use response::Body;
 
 /// A [`Server`] as a service. Clones share it.

@@ -144,7 +144,9 @@ async fn operate_for(workers: Vec<Worker>, duration: Duration) -> Result<Vec<Wor
 
 async fn connect(server: &Server, workload: Workload, listed_tools: usize) -> Result<Vec<Worker>> {
     let call = Arc::new(match workload.operation {
-        Operation::SmallEcho | Operation::GatewayEcho => Call::echo(samples::SHORT_TEXT, None),
+        Operation::SmallEcho | Operation::GatewayEcho | Operation::TokenEcho => {
+            Call::echo(samples::SHORT_TEXT, None)
+        }
         Operation::NestedEcho => Call::echo(samples::SHORT_TEXT, Some(samples::nested())),
         Operation::Echo { bytes } => Call::echo(&samples::document(bytes), None),
         Operation::Count { n, interval_ms } => Call::count(n, interval_ms),
@@ -153,10 +155,10 @@ async fn connect(server: &Server, workload: Workload, listed_tools: usize) -> Re
         Operation::Resume { logged, .. } => Call::count(logged, 0),
         Operation::Handshake => Call::initialize(),
     });
-    let headers = if workload.operation == Operation::GatewayEcho {
-        samples::gateway_headers()
-    } else {
-        String::new()
+    let headers = match workload.operation {
+        Operation::GatewayEcho => samples::gateway_headers(),
+        Operation::TokenEcho => samples::token_header(),
+        _ => String::new(),
     };
     let mut workers = Vec::new();
     for _ in 0..workload.connections {

@@ -114,6 +114,9 @@ impl Bench {
         if job.workload.dialect == Dialect::Stdio {
             flags.push("--stdio");
         }
+        if job.workload.operation == Operation::TokenEcho {
+            flags.extend(samples::ISSUER_FLAGS);
+        }
         let extra_tools;
         let (tools_file, mut tools) = (NamedTempFile::new()?, Vec::new());
         if let Operation::List { at_least } = job.workload.operation {

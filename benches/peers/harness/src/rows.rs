@@ -22,6 +22,8 @@ pub enum Operation {
     },
     NestedEcho,
     GatewayEcho,
+    /// With an access token that the server has to accept.
+    TokenEcho,
     Count {
         n: u32,
         interval_ms: u32,
@@ -174,6 +176,10 @@ pub fn all() -> Vec<Row> {
             .only(&[Ours, Rmcp]).against(Baseline::Peer(Rmcp))
     };
     let (smol, std): (&[_], &[_]) = (&["--runtime", "smol"], &["--runtime", "std"]);
+    let anonymous = |name, title| in_set("oauth")(name, title, stateless).only(&[Ours]);
+    let with_token = |name, title, baseline| {
+        in_set("oauth")(name, title, of(TokenEcho)).only(&[Ours]).against(Baseline::Row(baseline)).target(0.834)
+    };
 
     vec![
         main("stateless", "small call, stateless", stateless).target(3.0),
@@ -237,6 +243,15 @@ pub fn all() -> Vec<Row> {
             .only(&[Ours, Rmcp]).against(Baseline::Peer(Rmcp)).target(2.0),
         stacks("stdio-16", "small call over stdio, 16 in flight", stdio(16))
             .only(&[Ours, Rmcp]).against(Baseline::Peer(Rmcp)).target(2.0),
+
+        anonymous("anonymous", "anonymous call"),
+        with_token("token", "call with a token that was seen before", "anonymous"),
+        anonymous("anonymous-smol", "anonymous call on smol").flags(smol),
+        with_token("token-smol", "call with such a token on smol", "anonymous-smol").flags(smol),
+        anonymous("anonymous-std", "anonymous call on std").flags(std),
+        with_token("token-std", "call with such a token on std", "anonymous-std").flags(std),
+        anonymous("anonymous-axum", "anonymous call through axum").flags(&["--host", "axum"]),
+        with_token("token-axum", "call with such a token through axum", "anonymous-axum").flags(&["--host", "axum"]),
 
         store("memory", "small call in a session, no store", Store::Memory, session),
         like_memory(store("file", "small call in a session, in a file", Store::File, session)),

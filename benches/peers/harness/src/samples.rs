@@ -56,6 +56,19 @@ pub fn gateway_headers() -> String {
         + &others.collect::<String>()
 }
 
+/// A JWT with RS256 and the usual claims, which expires in 2100. Its private key was not kept.
+pub fn token_header() -> String {
+    let token = include_str!("../token/token.txt").trim();
+    format!("Authorization: Bearer {token}\r\n")
+}
+
+/// The flags with which the demo server accepts that token, and fetches nothing.
+pub const ISSUER_FLAGS: [&str; 3] = [
+    "--issuer=https://login.example",
+    "--resource=https://bench.example/mcp",
+    concat!("--jwks=", include_str!("../token/keys.json")),
+];
+
 /// The definitions of 200 tools.
 pub fn tools() -> Vec<Value> {
     let tool = |n| {

@@ -55,6 +55,9 @@ struct Options {
     /// Also allow this name in the Host header
     #[arg(long, value_name = "HOST")]
     allow_host: Vec<String>,
+    #[cfg(feature = "oauth")]
+    #[command(flatten)]
+    oauth: everything::IssuerOptions,
     #[cfg(feature = "store")]
     #[command(flatten)]
     store: everything::StoreOptions,
@@ -161,6 +164,8 @@ fn build(options: &Options) -> Result<Server, Box<dyn Error>> {
             everything::add_made_up_tools(everything::router(), options.extra_tools),
         ),
     };
+    #[cfg(feature = "oauth")]
+    let builder = options.oauth.add_to(builder, options.runtime)?;
     #[cfg(feature = "store")]
     let builder = options
         .store

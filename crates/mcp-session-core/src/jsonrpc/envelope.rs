@@ -330,6 +330,17 @@ impl<T: Deref<Target = str>> Envelope<T> {
     pub(crate) fn present(&self, field: Field) -> Option<Json<'_>> {
         self.field(field).filter(|value| !value.is_null())
     }
+
+    /// The tool or prompt that a request names, or the resource's URI.
+    #[inline]
+    pub(crate) fn name(&self) -> Option<std::borrow::Cow<'_, str>> {
+        let field = if self.method().starts_with("resources/") {
+            Field::Uri
+        } else {
+            Field::Name
+        };
+        self.field(field)?.string()
+    }
 }
 
 impl Envelope<Arc<str>> {

@@ -23,7 +23,8 @@ pub struct Caller {
     pub peer: Option<SocketAddr>,
     /// Anything else that handlers should see, such as a token's claims.
     pub extension: Option<Arc<dyn Any + Send + Sync>>,
-    /// When the caller's credentials expire.
+    /// When the caller's credentials expire. Its streams close then, except those of calls that could
+    /// not be resumed, and a WebSocket closes once its calls have ended.
     pub expires_at: Option<crate::Time>,
 }
 
@@ -63,7 +64,7 @@ impl Caller {
 
 struct Both([Arc<dyn Any + Send + Sync>; 2]);
 
-fn find_extension<T: Any>(extension: &Arc<dyn Any + Send + Sync>) -> Option<&T> {
+pub(super) fn find_extension<T: Any>(extension: &Arc<dyn Any + Send + Sync>) -> Option<&T> {
     extension.downcast_ref().or_else(|| {
         extension
             .downcast_ref::<Both>()?

@@ -9,6 +9,7 @@
 //! ```
 
 mod call;
+mod check;
 mod config;
 mod context;
 mod delivery;
@@ -36,6 +37,7 @@ mod timers;
 mod usage;
 mod watchers;
 
+pub use check::ParsedRequest;
 pub use config::{Config, StateKey};
 pub use drain::{Drain, Phase};
 pub use endpoint::Endpoint;

@@ -82,16 +82,16 @@ pub struct PipeMessage {
     pub(super) verdict: Result<Admitted, Refusal>,
     /// The ID of a response that could not be read, so that its request need not wait.
     pub(super) unread_answer: Option<Box<str>>,
+    /// What the host's own check says of a message that the gate has admitted.
+    pub(super) host_verdict: Result<(), Refusal>,
 }
 
 impl PipeMessage {
     /// Lets the host's own `check` refuse a message that the gate has admitted.
     #[must_use]
     pub fn checked(mut self, check: impl FnOnce(&Admitted) -> Result<(), Refusal>) -> Self {
-        if let Ok(request) = &self.verdict
-            && let Err(refusal) = check(request)
-        {
-            self.verdict = Err(refusal.answering_to(request));
+        if let (Ok(request), Ok(())) = (&self.verdict, &self.host_verdict) {
+            self.host_verdict = check(request);
         }
         self
     }

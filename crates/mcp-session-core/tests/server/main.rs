@@ -3,6 +3,7 @@
 mod annotations;
 mod connections;
 mod deferred;
+mod expiry;
 mod fairness;
 mod framing;
 mod gate;

@@ -329,6 +329,36 @@ fn at_the_end_of_input_nothing_waits_for_an_answer_or_past_the_drain_timeout() {
 }
 
 #[test]
+fn a_pipe_takes_no_more_once_its_credentials_expire_and_closes_after_its_calls() {
+    let mut line = Line::new();
+    let mut caller = Caller::default();
+    caller.expires_at = Some(Time::EPOCH + seconds(10));
+    let pipe = line
+        .endpoint
+        .pipe(line.pipe.session(), RequestHead::default(), caller);
+    line.pipe = pipe.unwrap();
+    let call = line.start(&modern(&rpc::echo(1, "")));
+    assert!(line.read().is_empty());
+
+    line.now = line.endpoint.deadline().unwrap();
+    assert_eq!(line.now, Time::EPOCH + seconds(10));
+    line.endpoint.handle_timeout(line.now);
+    line.send(&modern(&rpc::echo(2, "")));
+    assert!(
+        !line
+            .events()
+            .iter()
+            .any(|event| matches!(event, Event::Call(_)))
+    );
+    let refusal = line.one();
+    assert_eq!(refusal["id"], 2);
+    assert!(refusal["error"]["message"].to_string().contains("expired"));
+    line.respond(&call, Reply::text("done"));
+    assert_eq!((rpc::text_of(&line.one()), line.ended), ("done", true));
+    line.assert_nothing_is_left();
+}
+
+#[test]
 fn a_disconnect_cancels_every_call_and_ends_the_session() {
     let mut line = Line::new();
     line.subscribe("s");

@@ -15,6 +15,10 @@ pub(crate) fn seconds(count: u64) -> Duration {
     Duration::from_secs(count)
 }
 
+fn start() -> Time {
+    Time::EPOCH + seconds(1_800_000_000)
+}
+
 #[derive(Default)]
 pub(crate) struct Wire {
     pub(crate) received: Vec<u8>,
@@ -50,7 +54,7 @@ impl World {
         change(&mut config);
         Self {
             server: Server::new(config, [1; 32]),
-            now: Time::EPOCH + seconds(1_800_000_000),
+            now: start(),
             peer: ([127, 0, 0, 1], 50_000).into(),
             wires: BTreeMap::new(),
             calls: VecDeque::new(),
@@ -66,11 +70,7 @@ impl World {
                 Action::Write(id) => self.write(id),
                 Action::CloseWrite(id) | Action::Close(id) => self.wire(id).closed = true,
                 Action::Authenticate(id, head) => {
-                    self.server.identify(
-                        now,
-                        id,
-                        head.bearer_token().map(Caller::new).unwrap_or_default(),
-                    );
+                    self.server.identify(now, id, caller_of(&head));
                 }
                 Action::OtherPath(id, _, body) => {
                     self.server.answer(
@@ -353,6 +353,15 @@ impl World {
     pub(crate) fn assert_untouched(&mut self) {
         assert_eq!((self.handled, self.stats()), (0, Stats::default()));
     }
+}
+
+/// The token is the principal's name, and `X-Expires` says after how many seconds of the test it expires.
+fn caller_of(head: &RequestHead) -> Caller {
+    let mut caller = head.bearer_token().map(Caller::new).unwrap_or_default();
+    if let Some(count) = head.header("x-expires") {
+        caller.expires_at = Some(start() + seconds(count.parse().unwrap()));
+    }
+    caller
 }
 
 pub(crate) fn id_of(session: &str) -> SessionId {

@@ -3,6 +3,7 @@
 use std::marker::PhantomData;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use mcp_session_core::Time;
 use mcp_session_core::server::{Caller, RequestHead, Response};
 use mcp_session_oauth::http::HeaderMap;
 use mcp_session_oauth::server::{Check, Config, Rejection, Resource, Verifier};
@@ -13,6 +14,7 @@ use super::{POLL_INTERVAL, perform, sleep, wall_time, within};
 use crate::client::net::Connector;
 use crate::clock;
 use crate::runtime::{BoxFuture, Runtime};
+use crate::server::Protection;
 
 type HookError = Box<dyn std::error::Error + Send + Sync>;
 type Introspect = dyn Fn(String) -> BoxFuture<Result<Value, HookError>> + Send + Sync;
@@ -68,20 +70,23 @@ impl<R: Runtime + Default> ResourceServer<R> {
         &self.resource
     }
 
-    /// Says who sent a request, or gives its challenge. This is for an `authenticate` hook that takes other
-    /// credentials besides.
+    /// Says who sent a request, or gives its challenge. This is for a server that takes other credentials
+    /// in place of a token. It calls this from its `authenticate` hook, and does without `Builder::oauth`.
     pub async fn authenticate(&self, head: &RequestHead) -> Result<Caller, Response> {
         let verdict = match head.bearer_token() {
-            Some(token) => self.verify(token).await,
+            Some(token) => self.verify_token(token).await,
             None => Err(Rejection::NoToken),
         };
-        verdict.map_err(|rejection| {
-            tracing::debug!("refused a token: {rejection}");
-            self.resource.refuse(&rejection)
-        })
+        match verdict {
+            Ok(caller) => Ok(on_server_clock(caller, wall_time(), clock::now())),
+            Err(rejection) => {
+                tracing::debug!("refused a token: {rejection}");
+                Err(self.resource.refuse(&rejection))
+            }
+        }
     }
 
-    async fn verify(&self, token: &str) -> Result<Caller, Rejection> {
+    async fn verify_token(&self, token: &str) -> Result<Caller, Rejection> {
         let mut check = self.verifier().check(token, false, wall_time());
         loop {
             check = match check {
@@ -138,6 +143,30 @@ impl<R: Runtime + Default> ResourceServer<R> {
     fn verifier(&self) -> MutexGuard<'_, Verifier> {
         self.verifier.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+impl<R: Runtime + Default> Protection for ResourceServer<R> {
+    fn recognize(&self, head: &RequestHead, now: Time) -> Option<Caller> {
+        let wall = wall_time();
+        let caller = self.verifier().recognize(head.bearer_token()?, wall)?;
+        Some(on_server_clock(caller, wall, now))
+    }
+
+    fn verify(&self, head: RequestHead) -> BoxFuture<Result<Caller, Response>> {
+        let server = self.clone();
+        Box::pin(async move { server.authenticate(&head).await })
+    }
+
+    fn metadata(&self, head: &RequestHead) -> Option<Response> {
+        self.resource.metadata(head)
+    }
+}
+
+/// A token expires by the wall clock, and streams close by the server's, which does not follow when
+/// the wall clock is set back.
+fn on_server_clock(mut caller: Caller, wall: Time, now: Time) -> Caller {
+    caller.expires_at = caller.expires_at.map(|expiry| now + (expiry - wall));
+    caller
 }
 
 impl<R> Clone for ResourceServer<R> {

@@ -104,7 +104,8 @@ impl OAuth {
     }
 
     /// Replaces both the browser and the loopback port, as a web or mobile application must. `authorize`
-    /// shows the login, and gives the URL under `redirect_uri` to which the user came back.
+    /// shows the login, and gives the URL under `redirect_uri` to which the user came back. That must be
+    /// HTTPS or loopback.
     pub fn authorize_with<F>(
         mut self,
         redirect_uri: &str,

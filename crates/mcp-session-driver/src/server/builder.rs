@@ -4,9 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
 use mcp_session_core::server::{
-    Caller, Config, EndReason, Endpoint, Gap, Gate, RequestHead, Response, SessionInfo,
+    Caller, Config, EndReason, Endpoint, Gap, Gate, ParsedRequest, Refusal, RequestHead, Response,
+    SessionInfo,
 };
 
+use super::intake::Protection;
 use super::shards::PaddedShard;
 use super::stored::Stored;
 use super::{Handler, Server, Shared};
@@ -16,10 +18,13 @@ use crate::store::Store;
 
 type Authenticate = dyn Fn(RequestHead) -> BoxFuture<Result<Caller, Response>> + Send + Sync;
 type OtherPaths = dyn Fn(RequestHead, Vec<u8>) -> BoxFuture<Option<Response>> + Send + Sync;
+type Check = dyn Fn(&ParsedRequest<'_>) -> Result<(), Refusal> + Send + Sync;
 
 #[derive(Default)]
 pub(super) struct Hooks {
+    pub(super) protection: Option<Box<dyn Protection>>,
     pub(super) authenticate: Option<Box<Authenticate>>,
+    pub(super) checks: Vec<Box<Check>>,
     pub(super) other_paths: Option<Box<OtherPaths>>,
     pub(super) on_session: Option<Box<dyn Fn(SessionEvent) + Send + Sync>>,
     /// How many threads are in a hook that may block.
@@ -94,6 +99,46 @@ impl Builder {
             // The hook is called at the first poll, where it may block.
             Box::pin(async move { hook(head).await })
         }));
+        self
+    }
+
+    /// Requires a token from an OAuth issuer, and serves the metadata by which clients find that
+    /// issuer. Handlers get the token's [`Claims`](crate::oauth::Claims) as an extension of the call.
+    ///
+    /// If there is an [`authenticate`](Self::authenticate) hook too, a request must pass both.
+    #[cfg(feature = "oauth")]
+    pub fn oauth<R: crate::runtime::Runtime + Default>(
+        mut self,
+        server: crate::oauth::ResourceServer<R>,
+    ) -> Self {
+        let resource = server.resource().clone();
+        self.config.allowed_hosts.push(resource.host().to_owned());
+        self.hooks.protection = Some(Box::new(server));
+        if !resource.config().tool_scopes.is_empty() {
+            let check_scopes = move |request: &ParsedRequest<'_>| resource.check(request);
+            self.hooks.checks.insert(0, Box::new(check_scopes));
+        }
+        self
+    }
+
+    /// Adds a check that can refuse one request, after it is parsed and before it has any effect. It
+    /// sees no cancellation and no answer. It must not wait.
+    ///
+    /// ```
+    /// use mcp_session_driver::{Config, Refusal, Router, Server};
+    ///
+    /// let server = Server::builder(Config::new("notes", "1.0.0"), Router::new())
+    ///     .check(|request| match (request.name().as_deref(), request.principal()) {
+    ///         (Some("erase"), None) => Err(Refusal::forbidden("log in to erase notes")),
+    ///         _ => Ok(()),
+    ///     })
+    ///     .build();
+    /// ```
+    pub fn check(
+        mut self,
+        check: impl Fn(&ParsedRequest<'_>) -> Result<(), Refusal> + Send + Sync + 'static,
+    ) -> Self {
+        self.hooks.checks.push(Box::new(check));
         self
     }
 

@@ -129,10 +129,10 @@ impl<R: Runtime, S: Socket> Driver<'_, R, S> {
             }
             Step::Write => return self.poll_write(cx),
             Step::Wait => return self.poll_owed(cx),
-            Step::Authenticate(head) if server.0.hooks.authenticate.is_none() => {
-                return Poll::Ready(self.identify(&head, Caller::default()));
-            }
             Step::Authenticate(head) => {
+                if let Some(caller) = intake::recognize(server, &head, self.now) {
+                    return Poll::Ready(self.identify(&head, caller));
+                }
                 self.owed = Owed::Verdict(Box::pin(async move {
                     match intake::authenticate(server, &head).await {
                         Ok(caller) => Verdict::Serve(head, caller),

@@ -5,7 +5,7 @@ use std::task::Waker;
 use mcp_session_core::Time;
 use mcp_session_core::server::{Admitted, Endpoint, ExchangeId, Output, Refusal};
 
-use super::{Server, lifecycle};
+use super::{Server, intake, lifecycle};
 use crate::clock;
 
 /// A response that is being produced. Dropping it before its end counts as a disconnect.
@@ -25,6 +25,7 @@ impl Exchange {
         request: &mut Admitted,
         home: usize,
     ) -> Result<Self, Refusal> {
+        intake::check(server, request)?;
         lifecycle::free_buffers(server);
         let shard = match request.resolution().session() {
             Some(session) => server.shard_of(session),

@@ -214,10 +214,10 @@ async fn authenticate(
     request: &Unidentified,
     seen: Caller,
 ) -> Result<Caller, Response> {
-    if server.0.hooks.authenticate.is_none() {
-        return Ok(seen);
-    }
     let head = request.head();
+    if let Some(caller) = intake::recognize(server, head, clock::now()) {
+        return Ok(caller.or(seen));
+    }
     let verdict = intake::within_hook_timeout(server, head, intake::authenticate(server, head));
     Ok(Box::pin(verdict).await??.or(seen))
 }

@@ -1,31 +1,94 @@
 //! What the driver adds to the core's gate, for its own connections and a host's alike: the
 //! application's hooks, and the record of each request that ends before it reaches a shard.
 
-use mcp_session_core::Excerpt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
 use mcp_session_core::server::{Admitted, Caller, Reason, Refusal, RequestHead, Response};
+use mcp_session_core::{Excerpt, Time};
 
 use super::Server;
 use super::exchange::Exchange;
 use super::hooks;
 use super::hosted::ResponseBody;
 use crate::clock;
+use crate::runtime::BoxFuture;
 use crate::wait::unless;
 
-/// Asks the application who sent a request. The error is the response that turns it down.
+/// An OAuth resource server, with its runtime's type erased.
+pub(crate) trait Protection: Send + Sync {
+    /// The caller, if the request's token has passed before and is still good.
+    fn recognize(&self, head: &RequestHead, now: Time) -> Option<Caller>;
+
+    /// The caller, or the challenge.
+    fn verify(&self, head: RequestHead) -> BoxFuture<Result<Caller, Response>>;
+
+    /// The response, if the request is for the resource's metadata.
+    fn metadata(&self, head: &RequestHead) -> Option<Response>;
+}
+
+/// Who sent a request, if that is known with no hook and no wait. Otherwise [`authenticate`] says.
+#[inline]
+pub(super) fn recognize(server: &Server, head: &RequestHead, now: Time) -> Option<Caller> {
+    let hooks = &server.0.hooks;
+    if hooks.authenticate.is_some() {
+        return None;
+    }
+    match &hooks.protection {
+        Some(protection) => protection.recognize(head, now),
+        None => Some(Caller::default()),
+    }
+}
+
+/// Asks the resource server and the application who sent a request. The error is the response that
+/// turns it down.
 pub(super) async fn authenticate(server: &Server, head: &RequestHead) -> Result<Caller, Response> {
-    let Some(hook) = &server.0.hooks.authenticate else {
-        return Ok(Caller::default());
-    };
-    match hooks::run(server, || hook(head.clone())).await {
+    let mut caller = Caller::default();
+    if let Some(protection) = &server.0.hooks.protection {
+        let verify = || protection.verify(head.clone());
+        caller = match protection.recognize(head, clock::now()) {
+            Some(known) => known,
+            None => ask(server, head, "the resource server", verify).await?,
+        };
+    }
+    if let Some(hook) = &server.0.hooks.authenticate {
+        let named = ask(server, head, "the `authenticate` hook", || {
+            hook(head.clone())
+        })
+        .await?;
+        caller = named.or(caller);
+    }
+    Ok(caller)
+}
+
+/// Runs one step of authentication, and records its refusal under `name`.
+async fn ask(
+    server: &Server,
+    head: &RequestHead,
+    name: &str,
+    start: impl FnOnce() -> BoxFuture<Result<Caller, Response>>,
+) -> Result<Caller, Response> {
+    match hooks::run(server, start).await {
         Ok(Ok(caller)) => Ok(caller),
         Ok(Err(response)) => {
             let reason = Reason::of_hook(response.head().status());
-            let refusal = reason.because("the `authenticate` hook turned it down");
+            let refusal = reason.because(format!("{name} turned it down"));
             refused(server, Some(head), &refusal);
             Err(response)
         }
         Err(refusal) => Err(refuse(server, head, &refusal)),
     }
+}
+
+/// Runs the application's checks on what the gate has admitted.
+#[inline]
+pub(super) fn check(server: &Server, request: &Admitted) -> Result<(), Refusal> {
+    for check in &server.0.hooks.checks {
+        request.check(|parsed| {
+            catch_unwind(AssertUnwindSafe(|| check(parsed)))
+                .unwrap_or_else(|_| Err(Reason::HookFailed.because("the server's check failed")))
+        })?;
+    }
+    Ok(())
 }
 
 /// Asks the application for the response to a request for another path.
@@ -34,6 +97,11 @@ pub(super) async fn answer_other_path(
     head: &RequestHead,
     body: Vec<u8>,
 ) -> Response {
+    if let Some(protection) = &server.0.hooks.protection
+        && let Some(metadata) = protection.metadata(head)
+    {
+        return metadata;
+    }
     let answer = match &server.0.hooks.other_paths {
         Some(hook) => hooks::run(server, || hook(head.clone(), body)).await,
         None => Ok(None),

@@ -29,6 +29,8 @@ pub use accept::bind;
 pub use builder::{Builder, SessionEvent};
 pub use call::{Call, Session};
 pub use handler::Handler;
+#[cfg(feature = "oauth")]
+pub(crate) use intake::Protection;
 use mcp_session_core::server::{
     self as core, Change, Config, Gate, Reason, Refusal, SessionId, SharedLimit,
 };

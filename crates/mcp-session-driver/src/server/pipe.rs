@@ -9,9 +9,9 @@ use mcp_session_core::server::{
 };
 use mcp_session_core::{Grace, Time};
 
-use super::Server;
 use super::exchange::Exchange;
 use super::lifecycle::Registration;
+use super::{Server, intake};
 use crate::alarm::Alarm;
 use crate::clock;
 use crate::pipe::{Farewell, Framing, Link};
@@ -155,9 +155,10 @@ impl OpenPipe {
         for _ in 0..MESSAGES_PER_ROUND {
             let message = match std::mem::replace(&mut self.input, Input::Open) {
                 Input::Paused(message, _) => Some(*message),
-                Input::Open => {
-                    link.pop(|incoming| server.0.gate.admit_message(now, &self.pipe, incoming))?
-                }
+                Input::Open => link.pop(|incoming| {
+                    let message = server.0.gate.admit_message(now, &self.pipe, incoming);
+                    message.checked(|request| intake::check(server, request))
+                })?,
                 Input::Ended => {
                     self.input = Input::Ended;
                     return Ok(Progress::Waiting);

@@ -25,7 +25,7 @@ use super::saved::FailedLogin;
 use super::token_endpoint::{TokenEndpoint, TokenRequest};
 use super::{Config, Goal, Input, Lookup, Need, Saved, Step, Token, UnexpectedInput};
 use crate::discovery::{Discovered, Discovery, Progress};
-use crate::{Challenge, Error, ErrorResponse, Fetch, Fetched, Seed, Time};
+use crate::{Challenge, Error, ErrorResponse, Fetch, Fetched, Network, Seed, Time, Url};
 
 /// One run that meets a [`Need`]. The host takes each [`Step`] and answers it with an [`Input`], while it
 /// holds the lock on the server's entry in the store.
@@ -316,6 +316,10 @@ impl Flow {
     }
 
     fn handle_redirect_uri(&mut self, plan: Box<Plan>, uri: String) -> Next {
+        // The code travels to this URI, so the specification allows only HTTPS and loopback.
+        let url = Url::parse(&uri)
+            .map_err(|fault| Error::Invalid(format!("the redirect URI is not a URL: {fault}")))?;
+        Network::Loopback.check_url(&url)?;
         if let Some(login) = self.resumable_login(&plan).cloned()
             && login.terms().redirect_uri.as_ref() == Some(&uri)
         {

@@ -37,7 +37,7 @@ impl Plan {
             Some(metadata) => metadata.resource,
             None => canonical_uri(server),
         };
-        let client = Client::configured(config, &discovered.issuer);
+        let client = Client::configured(config, &discovered.issuer)?;
         Ok(Self {
             issuer: discovered.issuer,
             is_assumed: discovered.is_assumed,

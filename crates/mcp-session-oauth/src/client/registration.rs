@@ -42,15 +42,28 @@ pub(super) enum Registration {
 
 impl Client {
     /// The client that the settings give for this issuer, with no request.
-    pub(super) fn configured(config: &Config, issuer: &IssuerMetadata) -> Option<Self> {
+    pub(super) fn configured(
+        config: &Config,
+        issuer: &IssuerMetadata,
+    ) -> Result<Option<Self>, Error> {
         if let Some(credentials) = &config.credentials {
-            return Some(Self::registered_by_hand(credentials, issuer));
+            return Ok(Some(Self::registered_by_hand(credentials, issuer)));
         }
-        if issuer.client_id_metadata_document_supported != Some(true) {
-            return None;
+        match &config.client_metadata_url {
+            Some(url) if issuer.client_id_metadata_document_supported == Some(true) => {
+                Self::described_at(url).map(Some)
+            }
+            _ => Ok(None),
         }
-        Some(Self {
-            id: config.client_metadata_url.clone()?,
+    }
+
+    fn described_at(url: &str) -> Result<Self, Error> {
+        if !Url::parse(url).is_ok_and(|url| url.scheme() == "https" && url.path() != "/") {
+            let fault = "a client ID metadata document needs an https URL with a path";
+            return Err(Error::Invalid(fault.to_owned()));
+        }
+        Ok(Self {
+            id: url.to_owned(),
             authentication: Authentication::None,
             registration: Registration::MetadataDocument,
         })

@@ -43,6 +43,7 @@ impl ResourceMetadata {
 fn includes(resource: &Url, server: &Url) -> bool {
     let below = server.path().strip_prefix(bare_path(resource));
     resource.origin() == server.origin()
+        && resource.fragment().is_none()
         && below.is_some_and(|below| below.is_empty() || below.starts_with('/'))
 }
 
@@ -113,10 +114,17 @@ pub(crate) fn endpoint(name: &str, field: &Option<String>) -> Result<Url, Error>
     Url::parse(text).map_err(|_| malformed("is not a URL"))
 }
 
-/// Whether two identifiers lead to the same metadata. URL libraries add a final slash, so deployed servers
-/// often differ from their issuer by one. The well-known URLs drop it, so one party controls both forms.
+/// Issuers must be identical. The one allowance is the slash that URL libraries put after a bare host,
+/// by which many deployed servers differ from their issuer. It makes no other URL (RFC 3986, section 6.2.3).
 pub(crate) fn is_same_issuer(one: &str, other: &str) -> bool {
-    one.strip_suffix('/').unwrap_or(one) == other.strip_suffix('/').unwrap_or(other)
+    without_root_slash(one) == without_root_slash(other)
+}
+
+fn without_root_slash(issuer: &str) -> &str {
+    match issuer.strip_suffix('/') {
+        Some(origin) if origin.matches('/').count() == 2 => origin,
+        _ => issuer,
+    }
 }
 
 /// Where the metadata of the server at `server` may be, in the order to try.

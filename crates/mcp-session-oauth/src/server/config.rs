@@ -15,6 +15,8 @@ pub struct Config {
     pub audiences: Vec<String>,
     /// The scopes that every request needs. Challenges and the metadata name them.
     pub scopes: Scopes,
+    /// Pairs of a tool's name and the scopes that a call of it needs besides.
+    pub tool_scopes: Vec<(String, Scopes)>,
     /// Pairs of a broad scope and the narrower ones that it includes.
     pub implied_scopes: Vec<(String, Scopes)>,
     /// Where the issuer's keys are. By default its metadata says.
@@ -31,6 +33,7 @@ impl Config {
             issuer: issuer.into(),
             audiences: Vec::new(),
             scopes: Scopes::default(),
+            tool_scopes: Vec::new(),
             implied_scopes: Vec::new(),
             jwks_uri: None,
             jwks: None,

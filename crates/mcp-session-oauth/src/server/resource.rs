@@ -1,6 +1,6 @@
 //! The protected resource: its metadata, its challenges, and the callers that it admits.
 
-use mcp_session_core::server::{Caller, RequestHead, Response};
+use mcp_session_core::server::{Caller, ParsedRequest, Refusal, RequestHead, Response};
 use serde_json::{Map, Value, json};
 use url::Url;
 
@@ -30,6 +30,11 @@ impl Resource {
     /// The settings.
     pub fn config(&self) -> &Config {
         &self.config
+    }
+
+    /// The host in the resource's URL, which the server has to allow in `Host`.
+    pub fn host(&self) -> &str {
+        self.metadata_urls[0].host_str().unwrap_or_default()
     }
 
     /// The response, if `head` asks for the protected resource metadata (RFC 9728).
@@ -64,37 +69,63 @@ impl Resource {
         document
     }
 
-    /// The response that turns a request down, with the challenge of RFC 6750, section 3.
+    /// The response that turns a request down for its token.
     pub fn refuse(&self, rejection: &Rejection) -> Response {
-        let (status, error, scopes) = match rejection {
-            Rejection::Unavailable => {
-                let response = error_response(503, "temporarily_unavailable", rejection);
-                return response.header("retry-after", "5");
-            }
-            Rejection::InsufficientScope(scopes) => (403, "insufficient_scope", scopes),
-            _ => (401, "invalid_token", &self.config.scopes),
-        };
-        // No value needs escaping: URLs are percent-encoded, and neither scopes nor our messages have quotes.
+        let (status, error) = status_and_code(rejection);
+        let body = json!({"error": error, "error_description": rejection.to_string()});
+        let response = Response::new(status).body("application/json", body.to_string());
+        match rejection {
+            Rejection::Unavailable => response.header("retry-after", "5"),
+            _ => response.header("www-authenticate", self.challenge(rejection)),
+        }
+    }
+
+    /// RFC 6750, section 3. No value needs escaping: URLs are percent-encoded, and neither scopes nor our
+    /// messages have quotes.
+    fn challenge(&self, rejection: &Rejection) -> String {
         let mut challenge = format!("Bearer resource_metadata=\"{}\"", self.metadata_urls[0]);
+        // The scopes that every request needs are always named, for clients that would otherwise drop them
+        // when they step up.
+        let mut scopes = self.config.scopes.clone();
+        if let Rejection::InsufficientScope(needed) = rejection {
+            scopes.add(needed);
+        }
         if !scopes.is_empty() {
             challenge += &format!(", scope=\"{scopes}\"");
         }
         // A client that has sent no token has made no error.
         if *rejection != Rejection::NoToken {
+            let (_, error) = status_and_code(rejection);
             challenge += &format!(", error=\"{error}\", error_description=\"{rejection}\"");
         }
-        error_response(status, error, rejection).header("www-authenticate", challenge)
+        challenge
     }
 
-    /// Gives a 403 unless `claims` have all of `scopes`. Its challenge also names the scopes that every
-    /// request needs, for clients that would otherwise drop them when they step up.
-    pub fn require(&self, claims: Option<&Claims>, scopes: &Scopes) -> Result<(), Response> {
+    /// Refuses a call of a tool whose [scopes](Config::tool_scopes) the caller lacks.
+    pub fn check(&self, request: &ParsedRequest<'_>) -> Result<(), Refusal> {
+        if request.method() != "tools/call" {
+            return Ok(());
+        }
+        let called = request.name().unwrap_or_default();
+        let mut needed = Scopes::default();
+        for (tool, scopes) in &self.config.tool_scopes {
+            if *tool == called {
+                needed.add(scopes);
+            }
+        }
+        self.require(request, &needed)
+    }
+
+    /// Refuses `request` with 403 `insufficient_scope` unless its token has all of `scopes`. A client then
+    /// logs in again for them.
+    pub fn require(&self, request: &ParsedRequest<'_>, scopes: &Scopes) -> Result<(), Refusal> {
+        let claims = request.extension::<Claims>();
         if scopes.is_empty() || claims.is_some_and(|claims| claims.scopes().covers(scopes)) {
             return Ok(());
         }
-        let mut needed = scopes.clone();
-        needed.add(&self.config.scopes);
-        Err(self.refuse(&Rejection::InsufficientScope(needed)))
+        let rejection = Rejection::InsufficientScope(scopes.clone());
+        let refusal = Refusal::forbidden(rejection.to_string());
+        Err(refusal.with_header("www-authenticate", self.challenge(&rejection)))
     }
 
     /// The caller for an opaque token, given what introspection (RFC 7662) says of it. The response must be
@@ -120,9 +151,12 @@ impl Resource {
     }
 }
 
-fn error_response(status: u16, error: &str, rejection: &Rejection) -> Response {
-    let body = json!({"error": error, "error_description": rejection.to_string()});
-    Response::new(status).body("application/json", body.to_string())
+fn status_and_code(rejection: &Rejection) -> (u16, &'static str) {
+    match rejection {
+        Rejection::Unavailable => (503, "temporarily_unavailable"),
+        Rejection::InsufficientScope(_) => (403, "insufficient_scope"),
+        _ => (401, "invalid_token"),
+    }
 }
 
 /// The operator wrote these URLs, so they may be on any network.
@@ -130,5 +164,8 @@ pub(super) fn setting_url(name: &str, text: &str) -> Result<Url, Error> {
     let url = Url::parse(text)
         .map_err(|fault| Error::Invalid(format!("the {name} is not a URL: {fault}")))?;
     Network::Loopback.check_url(&url)?;
+    if url.fragment().is_some() {
+        return Err(Error::Invalid(format!("the {name} must have no fragment")));
+    }
     Ok(url)
 }

@@ -106,6 +106,18 @@ impl Verifier {
         })
     }
 
+    /// The caller, if `token` has passed before and nothing needs doing. This is the first step of
+    /// [`Self::check`], for a host that has a cheaper path where there is no waiting.
+    pub fn recognize(&self, token: &str, now: Time) -> Option<Caller> {
+        let caller = self.cache.get(token)?;
+        let is_current = caller.expires_at.is_some_and(|at| now < at)
+            && self
+                .source
+                .as_ref()
+                .is_none_or(|source| !source.is_stale(now));
+        is_current.then(|| caller.clone())
+    }
+
     /// Starts on `token`. A request waits for keys at most once: `has_waited` says whether it has.
     pub fn check(&mut self, token: &str, has_waited: bool, now: Time) -> Check {
         let known = self.cache.get(token);

@@ -65,6 +65,16 @@ fn an_issuer_may_be_listed_with_a_final_slash() {
 }
 
 #[test]
+fn a_final_slash_after_a_path_makes_another_issuer() {
+    let document = br#"{"issuer": "https://login.example/tenant/"}"#;
+    let parsed = mcp_session_oauth::discovery::IssuerMetadata::parse(
+        document,
+        "https://login.example/tenant",
+    );
+    assert!(matches!(parsed, Err(Error::IssuerMismatch { .. })));
+}
+
+#[test]
 fn a_challenge_that_names_an_inner_address_falls_back_on_the_well_known_url() {
     let mut world = World::new();
     let challenge = r#"Bearer resource_metadata="http://localhost:8000/metadata""#;

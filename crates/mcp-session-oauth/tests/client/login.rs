@@ -85,6 +85,33 @@ fn a_metadata_document_is_used_only_where_it_is_supported() {
 }
 
 #[test]
+fn a_metadata_document_must_be_at_an_https_url_with_a_path() {
+    for url in [
+        "http://app.example/client.json",
+        "https://app.example",
+        "app",
+    ] {
+        let mut world = World::new();
+        world.page(ISSUER_METADATA)["client_id_metadata_document_supported"] = json!(true);
+        world.config.client_metadata_url = Some(url.to_owned());
+        assert!(matches!(world.first_request(), Err(Error::Invalid(_))));
+    }
+}
+
+#[test]
+fn a_code_is_sent_back_only_over_https_or_loopback() {
+    for (uri, is_allowed) in [
+        ("https://app.example/back", true),
+        ("http://app.example/back", false),
+        ("app://back", false),
+    ] {
+        let mut world = World::new();
+        world.redirect_uri = Some(uri);
+        assert_eq!(world.first_request().is_ok(), is_allowed, "{uri}");
+    }
+}
+
+#[test]
 fn a_code_is_not_redeemed_unless_its_state_and_issuer_are_right() {
     let users: [User; 4] = [
         |_| Some(Ok("/callback?code=1&state=guess".to_owned())),

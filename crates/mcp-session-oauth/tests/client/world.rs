@@ -36,6 +36,8 @@ pub(crate) struct World {
     /// Fixed responses by URL. For a redirect, the value is its target.
     pub(crate) pages: BTreeMap<String, (u16, Value)>,
     pub(crate) user: User,
+    /// The application's own, in place of a loopback port.
+    pub(crate) redirect_uri: Option<&'static str>,
     pub(crate) requests: Vec<Fetch>,
     pub(crate) logins: Vec<Authorization>,
     /// The one refresh token that the issuer accepts.
@@ -59,6 +61,7 @@ impl World {
             store: Vec::new(),
             pages: BTreeMap::from([(RESOURCE_METADATA.to_owned(), (200, resource))]),
             user: consent,
+            redirect_uri: None,
             requests: Vec::new(),
             logins: Vec::new(),
             refresh_token: String::new(),
@@ -126,7 +129,8 @@ impl World {
                 Step::Fetch(fetch) => Input::Response(Ok(self.answer(fetch))),
                 Step::Listen { previous } => {
                     let free_port = format!("http://127.0.0.1:40{:02}/callback", self.flows);
-                    Input::RedirectUri(Ok(previous.unwrap_or(free_port)))
+                    let own = self.redirect_uri.map(str::to_owned);
+                    Input::RedirectUri(Ok(own.or(previous).unwrap_or(free_port)))
                 }
                 Step::Authorize(login) => {
                     let query = query(&login);

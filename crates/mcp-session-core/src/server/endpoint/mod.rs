@@ -289,7 +289,7 @@ impl Endpoint {
     ///
     /// Poll only when the connection can take more: that is what makes a sender wait for a slow reader.
     pub fn poll_output(&mut self, now: Time, id: ExchangeId, out: &mut Vec<u8>) -> Output {
-        self.at(now, |this| this.delivery.poll_output(&mut this.cx, id, out))
+        self.at(now, |this| this.poll_exchange(id, out))
     }
 
     /// When to call [`Self::handle_timeout`] next.

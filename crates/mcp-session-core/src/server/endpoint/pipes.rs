@@ -11,7 +11,7 @@ use crate::server::event::{SessionKey, StreamKey};
 use crate::server::exchange::State;
 use crate::server::gate::{Action, Post, RequestParts};
 use crate::server::{
-    Admitted, AskError, Caller, CancelReason, Holder, Output, Pipe, PipeMessage, Refusal,
+    Admitted, AskError, Caller, CancelReason, Holder, Output, Pipe, PipeMessage, Reason, Refusal,
     RequestHead, SessionId,
 };
 use crate::{Dialect, Json, Time};
@@ -102,10 +102,17 @@ impl Endpoint {
         pipe: &Pipe,
         message: PipeMessage,
     ) -> Result<(), Refusal> {
-        let live = self.find_pipe(pipe).filter(|live| !live.is_input_closed);
-        let live = live.ok_or_else(Refusal::unknown_session)?;
+        self.close_at_pipes_expiry(now, pipe);
+        let live = self.find_pipe(pipe).ok_or_else(Refusal::unknown_session)?;
+        let verdict = if pipe.caller.expires_at.is_some_and(|at| at <= now) {
+            Err(Reason::Unauthenticated.because("the credentials have expired: connect again"))
+        } else if live.is_input_closed {
+            return Err(Refusal::unknown_session());
+        } else {
+            message.host_verdict
+        };
         self.at(now, |this| match message.verdict {
-            Ok(request) => this.serve_message(live, &request),
+            Ok(request) => this.serve_message(live, &request, verdict),
             Err(refusal) => {
                 this.push_refusal(live, &refusal);
                 if let Some(id) = message.unread_answer {
@@ -142,6 +149,7 @@ impl Endpoint {
     /// Appends whole messages to `out`, each with a line feed at its end and nowhere else. Otherwise it is
     /// like [`Self::poll_output`], with no head.
     pub fn poll_pipe(&mut self, now: Time, pipe: &Pipe, out: &mut Vec<u8>) -> Output {
+        self.close_at_pipes_expiry(now, pipe);
         let overdue = self.find_pipe(pipe).filter(|live| live.close_at <= now);
         self.at(now, |this| {
             if let Some(live) = overdue {
@@ -158,6 +166,22 @@ impl Endpoint {
                 }
             }
         })
+    }
+
+    /// A pipe has no way to bring new credentials. When its own expire, it ends as if its input had.
+    fn close_at_pipes_expiry(&mut self, now: Time, pipe: &Pipe) {
+        let Some(expires_at) = pipe.caller.expires_at else {
+            return;
+        };
+        if self.find_pipe(pipe).is_none_or(|live| live.is_input_closed) {
+            return;
+        }
+        if expires_at <= now {
+            self.handle_end_of_input(now, pipe);
+        } else {
+            // This has the pipe polled at that time.
+            self.exchange(pipe.exchange()).close_by(expires_at);
+        }
     }
 
     fn find_pipe(&self, pipe: &Pipe) -> Option<LivePipe> {
@@ -177,11 +201,17 @@ impl Endpoint {
         })
     }
 
-    fn serve_message(&mut self, live: LivePipe, request: &Admitted) -> Result<(), Refusal> {
+    /// Serves a message that the gate has admitted, unless `verdict` refuses it.
+    fn serve_message(
+        &mut self,
+        live: LivePipe,
+        request: &Admitted,
+        verdict: Result<(), Refusal>,
+    ) -> Result<(), Refusal> {
         let Action::Post(post) = &request.action else {
             return Ok(());
         };
-        let Err(refusal) = self.try_message(live, request, post) else {
+        let Err(refusal) = verdict.and_then(|()| self.try_message(live, request, post)) else {
             return Ok(());
         };
         // Only its ID tells a call on a pipe that it is over, so each in a batch gets the error.

@@ -16,8 +16,8 @@ use crate::server::gate::{Action, Post, RequestParts};
 use crate::server::record::{Record, StreamKind};
 use crate::server::stream::SessionStreams;
 use crate::server::{
-    Admitted, Call, CallId, CancelReason, EndReason, Event, ExchangeId, Holder, Message, Reason,
-    Refusal, ResponseHead, SessionId, SessionInfo, SharedLimit,
+    Admitted, Call, CallId, CancelReason, EndReason, Event, ExchangeId, Holder, Message, Output,
+    Reason, Refusal, ResponseHead, SessionId, SessionInfo, SharedLimit,
 };
 use crate::{Dialect, Facts, Json, Time, Version};
 
@@ -70,17 +70,37 @@ impl Endpoint {
         let Some(exchange) = self.delivery.exchange(id) else {
             return;
         };
-        let cancelled = match exchange.stream() {
-            Some(key) if exchange.facts().disconnect_cancels => {
-                self.delivery.streams()[key].calls().collect()
-            }
-            _ => Vec::new(),
-        };
+        let cancelled = self.calls_that_end_with(exchange);
         self.at(now, |this| {
             this.delivery.remove(&mut this.cx, id);
             this.calls()
                 .cancel_all(cancelled, CancelReason::Disconnected);
         });
+    }
+
+    /// Polls an exchange. If the server closes it early, that cancels what a disconnect would.
+    pub(super) fn poll_exchange(&mut self, id: ExchangeId, out: &mut Vec<u8>) -> Output {
+        let cancelled = match self.delivery.exchange(id) {
+            Some(exchange) if exchange.close_at() <= self.cx.now => {
+                self.calls_that_end_with(exchange)
+            }
+            _ => return self.delivery.poll_output(&mut self.cx, id, out),
+        };
+        let output = self.delivery.poll_output(&mut self.cx, id, out);
+        if output == Output::End {
+            self.calls()
+                .cancel_all(cancelled, CancelReason::Disconnected);
+        }
+        output
+    }
+
+    fn calls_that_end_with(&self, exchange: &Exchange) -> Vec<CallId> {
+        match exchange.stream() {
+            Some(key) if exchange.facts().disconnect_cancels => {
+                self.delivery.streams()[key].calls().collect()
+            }
+            _ => Vec::new(),
+        }
     }
 
     /// For a host that finds endpoints by session ID: the next session to open gets `id`, and the endpoint
@@ -128,7 +148,33 @@ impl Endpoint {
             }
             (_, None, _) => Err(Refusal::unknown_session()),
         };
-        served.map_err(|refusal| refusal.answering(request.request_id()))
+        served.map_err(|refusal| refusal.answering(request.request_id()))?;
+        self.close_at_expiry(id, request);
+        Ok(())
+    }
+
+    /// Keeps a stream from outliving the credentials that opened it. Its client comes back with new ones.
+    ///
+    /// The exception is a call that its client could not resume. It was allowed when it began, and closing its
+    /// stream would lose its result, so that stream ends with the call.
+    fn close_at_expiry(&mut self, id: ExchangeId, request: &Admitted) {
+        let Some(expires_at) = request.caller.expires_at else {
+            return;
+        };
+        let Some(exchange) = self.delivery.exchange_mut(id) else {
+            return;
+        };
+        let is_listening = match &request.action {
+            Action::Post(post) => {
+                request.is_stateless() && post.first().method() == "subscriptions/listen"
+            }
+            Action::Get | Action::Delete => true,
+        };
+        if is_listening {
+            exchange.close_by(expires_at);
+        } else {
+            exchange.close_for_polling(expires_at);
+        }
     }
 
     fn resolve(&self, request: &mut Admitted) -> Decision<SessionId> {

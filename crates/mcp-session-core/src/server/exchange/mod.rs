@@ -60,7 +60,7 @@ pub(crate) struct Exchange {
     buffered: Charge,
 
     last_output: Time,
-    /// When to close early and let the client poll, or to end a pipe's calls.
+    /// When to close early, for the client to poll or to bring a new token, or when to end a pipe's calls.
     close_at: Time,
     alarm: Alarm,
 }
@@ -279,9 +279,10 @@ impl Exchange {
         if let State::Pipe {
             is_input_closed, ..
         } = &mut self.state
+            && !*is_input_closed
         {
             *is_input_closed = true;
-            self.close_at = self.close_at.min(deadline);
+            self.close_at = deadline;
         }
     }
 
@@ -359,8 +360,13 @@ impl Exchange {
     /// Closes the connection no later than `time`, if its client knows to come back.
     pub(crate) fn close_for_polling(&mut self, time: Time) {
         if self.facts.priming {
-            self.close_at = self.close_at.min(time);
+            self.close_by(time);
         }
+    }
+
+    /// Closes the connection no later than `time`, if it is an event stream by then.
+    pub(crate) fn close_by(&mut self, time: Time) {
+        self.close_at = self.close_at.min(time);
     }
 
     /// Tells the host to poll again at `deadline`, or as soon as there is output.

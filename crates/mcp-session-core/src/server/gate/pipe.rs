@@ -15,6 +15,7 @@ impl Gate {
                     return PipeMessage {
                         verdict: Ok(request),
                         unread_answer: None,
+                        host_verdict: Ok(()),
                     };
                 }
                 Err(refusal) => (refusal, Outline::of(text)),
@@ -27,6 +28,7 @@ impl Gate {
         PipeMessage {
             verdict: Err(refusal.or_answering(|| outline.id(Kind::Request))),
             unread_answer: outline.id(Kind::Response),
+            host_verdict: Ok(()),
         }
     }
 
