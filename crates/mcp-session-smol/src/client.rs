@@ -5,7 +5,7 @@
 //!
 //! smol::block_on(async {
 //!     let client = Client::connect("http://127.0.0.1:8808/mcp").await?;
-//!     println!("{}", client.request("tools/list", ()).await?);
+//!     println!("{}", client.list("tools/list").await?);
 //!     client.close().await;
 //!     Ok::<(), Error>(())
 //! })?;

@@ -87,6 +87,11 @@ impl Client {
         self.0.session_id()
     }
 
+    /// Sets or removes one of the extra headers, for all later HTTP requests.
+    pub fn set_header(&self, name: &str, value: Option<&str>) -> Result<(), Error> {
+        self.0.set_header(name, value)
+    }
+
     /// Calls a tool.
     pub fn call_tool(&self, name: &str, arguments: impl Serialize) -> Result<Reply, Error> {
         block_on_and_help(self.0.call_tool(name, arguments))
@@ -102,9 +107,14 @@ impl Client {
         block_on_and_help(self.0.call_tool_with_progress(name, arguments, on_progress))
     }
 
-    /// Sends a request of any method, such as `tools/list`. `()` stands for no parameters.
+    /// Sends a request of any method, such as `prompts/get`. `()` stands for no parameters.
     pub fn request(&self, method: &str, params: impl Serialize) -> Result<Reply, Error> {
         block_on_and_help(self.0.request(method, params))
+    }
+
+    /// Gets every page of a list such as `tools/list`, and returns them as one result.
+    pub fn list(&self, method: &str) -> Result<Reply, Error> {
+        block_on_and_help(self.0.list(method))
     }
 
     /// Sends a notification of any method, and waits until the server has taken it.

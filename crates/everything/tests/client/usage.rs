@@ -267,6 +267,8 @@ async fn a_forgotten_session_is_renewed<R: Runtime + Default>() {
             .parse::<Value>()
             .unwrap();
         client.call_tool("forget", ()).await.unwrap_err();
+        let stopped = client.call_tool("request_info", ()).await.unwrap_err();
+        assert_eq!(stopped, Error::SessionLost);
         let after = client
             .call_tool("request_info", ())
             .await
@@ -309,7 +311,7 @@ async fn the_token_provider_is_asked_again_with_the_challenge<R: Runtime + Defau
     let refused = Client::<R>::connect(&served.url).await.unwrap_err();
     assert_eq!(
         refused.to_string(),
-        "HTTP 401 (WWW-Authenticate: Bearer realm=fresh)"
+        "initialize: HTTP 401 (WWW-Authenticate: Bearer realm=fresh)"
     );
     let options = Options::new()
         .header("X-Tenant", "blue")

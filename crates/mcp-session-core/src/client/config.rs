@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use crate::{LogLevel, Version};
 
@@ -16,8 +16,27 @@ pub enum Revision {
     PreferSession,
     /// The newest that both sides speak.
     Newest,
+    /// `initialize` with this one first, and then whichever the server chooses. The probe comes only if
+    /// that is refused.
+    Prefer(Version),
     /// This one, or fail.
     Exactly(Version),
+}
+
+impl Revision {
+    pub(crate) fn allows(self, version: Version) -> bool {
+        !matches!(self, Self::Exactly(pinned) if pinned != version)
+    }
+
+    /// The version that it names, if that one opens with `initialize`.
+    pub(crate) fn handshake_version(self) -> Option<Version> {
+        match self {
+            Self::Prefer(version) | Self::Exactly(version) if version.has_handshake() => {
+                Some(version)
+            }
+            _ => None,
+        }
+    }
 }
 
 /// The client's settings. Start from the default, and assign what differs.
@@ -28,6 +47,8 @@ pub struct Config {
     pub client_info: Value,
     /// What the application can answer, such as `{"elicitation": {}}`. None by default.
     pub capabilities: Value,
+    /// Further members for the parameters of `initialize`, such as `_meta`.
+    pub initialize_extras: Map<String, Value>,
     /// Which revision to speak.
     pub revision: Revision,
     /// Go straight to HTTP+SSE, even if the server speaks something newer.
@@ -42,11 +63,19 @@ pub struct Config {
     pub token_retries: u32,
     /// Whether to open a session's stream for messages that belong to no call. On by default.
     pub listen: bool,
+    /// Whether tool calls go on in a new session as if nothing had happened, when the lost one had run a
+    /// tool. By default the next one fails with [`Error::SessionLost`](super::Error::SessionLost).
+    pub resend_in_new_session: bool,
+    /// Whether a server's process that crashes is started again. On by default.
+    pub restart: bool,
+    /// Whether to give an [`Output::Trace`](super::Output::Trace) for everything that is sent and received.
+    pub trace: bool,
     /// How long a call may go without progress: 60 s.
     pub call_timeout: Duration,
     /// How long a call may take, whatever its progress: 1 h.
     pub max_call_time: Duration,
-    /// How long to wait for an answer to `server/discover` before trying `initialize`: 5 s.
+    /// How long to wait for an answer to `server/discover` before trying `initialize`: 5 s. Calls wait
+    /// this long too for a new session to get its log level and its subscription.
     pub probe_timeout: Duration,
     /// How long each other step of the handshake may take: 30 s.
     pub handshake_timeout: Duration,
@@ -65,7 +94,7 @@ pub struct Config {
     /// Calls in flight, past which the others wait their turn: 256. Also the most requests that the
     /// server may have open.
     pub max_in_flight: usize,
-    /// How many times one call may be asked for more input: 32.
+    /// How many times one call may be asked for more input: 32. A round that asks for nothing does not count.
     pub max_input_rounds: u32,
 }
 
@@ -74,6 +103,7 @@ impl Default for Config {
         Self {
             client_info: json!({"name": "mcp-session", "version": env!("CARGO_PKG_VERSION")}),
             capabilities: json!({}),
+            initialize_extras: Map::new(),
             revision: Revision::default(),
             force_http_sse: false,
             log_level: None,
@@ -81,6 +111,9 @@ impl Default for Config {
             asks_for_tokens: false,
             token_retries: 1,
             listen: true,
+            resend_in_new_session: false,
+            restart: true,
+            trace: false,
             call_timeout: Duration::from_secs(60),
             max_call_time: Duration::from_secs(3600),
             probe_timeout: Duration::from_secs(5),

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use ureq_proto::http::Response;
 
-use super::TokenError;
-use crate::{Excerpt, RpcError, Time};
+use super::{Reply, TokenError};
+use crate::{Excerpt, Json, RpcError, Time};
 
 /// Why a call, or connecting, failed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -21,6 +21,12 @@ pub enum Error {
     /// The request was sent, and its answer is lost. It is not sent again, because it may have run.
     #[error("outcome unknown: {0}")]
     OutcomeUnknown(String),
+    /// The server lost the session, or its process was started again, after a tool had run there. This call did
+    /// not run, since it may rely on state that is gone. Later calls go to the new session.
+    #[error(
+        "the session's state is lost, so this call was not run; later calls go to a new session"
+    )]
+    SessionLost,
     /// No connection could be opened, so nothing was sent.
     #[error("cannot reach the server: {0}")]
     Unreachable(String),
@@ -53,21 +59,22 @@ pub enum Error {
 impl Error {
     /// Whether the server may have acted on the call, in whole or in part. If so, repeat it only if it is
     /// safe to run twice.
+    ///
+    /// It is `false` only where there is proof. A JSON-RPC error is none, whatever its code: the TypeScript SDK
+    /// answers -32602 after a tool has run and returned something malformed.
     pub fn may_have_run(&self) -> bool {
         match self {
-            Self::Unreachable(_) | Self::Token(_) | Self::Handshake(_) | Self::Invalid(_) => false,
-            Self::Rpc(error) => !matches!(
-                error.code,
-                RpcError::PARSE_ERROR
-                    | RpcError::INVALID_REQUEST
-                    | RpcError::METHOD_NOT_FOUND
-                    | RpcError::INVALID_PARAMS
-                    | RpcError::HEADER_MISMATCH
-                    | RpcError::MISSING_CAPABILITY
-                    | RpcError::UNSUPPORTED_VERSION
-            ),
-            // Some middleware answers 408 when the handler takes too long.
-            Self::Http(refusal) => matches!(refusal.status, ..400 | 408 | 500..),
+            Self::SessionLost
+            | Self::Unreachable(_)
+            | Self::Token(_)
+            | Self::Handshake(_)
+            | Self::Invalid(_) => false,
+            Self::Http(refusal) => match refusal.stage {
+                Stage::Opening(_) => false,
+                // Some middleware answers 408 when the handler takes too long.
+                Stage::FirstRequest => matches!(refusal.status, ..400 | 408 | 500..),
+                Stage::LaterRound => true,
+            },
             _ => true,
         }
     }
@@ -90,8 +97,40 @@ impl Error {
     }
 
     /// Whether the refusal is about who asks or how often, and so says nothing of the request itself.
-    pub(super) fn is_about_access(&self) -> bool {
-        matches!(self, Self::Token(_)) || matches!(self.status(), Some(401 | 403 | 407 | 429))
+    pub(crate) fn is_about_access(&self) -> bool {
+        matches!(self.status(), Some(401 | 403 | 407 | 429))
+    }
+
+    pub(crate) fn is_unavailable(&self) -> bool {
+        matches!(self, Self::Http(refusal) if refusal.unavailable_for().is_some())
+    }
+
+    /// The error of an opening that failed like this at `step`. It says that no call has run.
+    pub(crate) fn at_step(self, step: &'static str) -> Self {
+        match self {
+            Self::Http(mut refusal) => {
+                refusal.stage = Stage::Opening(step);
+                Self::Http(refusal)
+            }
+            Self::Unreachable(cause) => Self::Unreachable(format!("{cause} (at {step})")),
+            Self::Token(_) | Self::Invalid(_) => self,
+            error => Self::Handshake(vec![Attempt { step, error }]),
+        }
+    }
+
+    /// The error of a call that failed like this after the server had worked on an earlier round of it.
+    pub(super) fn after_a_round(self) -> Self {
+        match self {
+            Self::Http(mut refusal) => {
+                refusal.stage = Stage::LaterRound;
+                Self::Http(refusal)
+            }
+            error if error.may_have_run() => error,
+            Self::SessionLost => {
+                Self::OutcomeUnknown("the session was lost between two rounds".into())
+            }
+            error => Self::OutcomeUnknown(format!("the call's next round was not sent: {error}")),
+        }
     }
 }
 
@@ -111,13 +150,25 @@ pub struct HttpError {
     pub error: Option<RpcError>,
     /// The start of the body.
     pub body: String,
+    /// `error`, as the server wrote it.
+    error_text: Option<Box<str>>,
+    stage: Stage,
+}
+
+/// Which request was refused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Stage {
+    /// This step of the opening.
+    Opening(&'static str),
+    FirstRequest,
+    /// One that answers an input round.
+    LaterRound,
 }
 
 impl HttpError {
     /// For a host that makes a request of its own, such as a WebSocket's upgrade.
     pub fn of(response: &Response<Vec<u8>>, now: Time) -> Self {
-        super::http::fields::refusal(response, now)
-            .with_body(&String::from_utf8_lossy(response.body()))
+        super::http::fields::refusal(response, now).with_body(response.body())
     }
 
     /// Whether another token may help: after a 401, or the 403 that starts step-up authorization.
@@ -135,44 +186,65 @@ impl HttpError {
         }
     }
 
-    pub(super) fn new(status: u16, challenge: Option<String>, body: &str) -> Self {
+    pub(super) fn new(status: u16) -> Self {
         Self {
             status,
-            challenge,
+            challenge: None,
             retry_after: None,
             location: None,
             error: None,
             body: String::new(),
+            error_text: None,
+            stage: Stage::FirstRequest,
         }
-        .with_body(body)
     }
 
-    pub(super) fn with_body(self, body: &str) -> Self {
-        let error = crate::Json::new(body)
-            .ok()
-            .and_then(|body| body.get("error")?.parse().ok());
-        Self {
-            error,
-            body: body.chars().take(1024).collect(),
-            ..self
+    pub(super) fn with_body(mut self, body: &[u8]) -> Self {
+        let body = String::from_utf8_lossy(body);
+        if let Some(error) = Json::new(&body).ok().and_then(|body| body.get("error"))
+            && let Ok(parsed) = error.parse()
+        {
+            self.error = Some(parsed);
+            self.error_text = Some(error.text().into());
         }
+        self.body = body.chars().take(1024).collect();
+        self
+    }
+
+    /// The JSON-RPC error in the body, if it is the call's answer and not a gate's or a proxy's.
+    pub(super) fn servers_answer(&self) -> Option<Reply> {
+        if matches!(self.status, 401 | 403 | 407 | 429 | 501..) {
+            return None;
+        }
+        Some(Reply::of_error(Json::trusted(self.error_text.as_ref()?)))
     }
 }
 
 impl fmt::Display for HttpError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Stage::Opening(step) = self.stage {
+            write!(f, "{step}: ")?;
+        }
         write!(f, "HTTP {}", self.status)?;
-        self.location
-            .iter()
-            .try_for_each(|location| write!(f, " to {}", Excerpt(location)))?;
+        if let Some(location) = &self.location {
+            write!(f, " to {}", Excerpt(location))?;
+        }
         match (&self.error, self.body.trim()) {
             (Some(error), _) => write!(f, ": {error}")?,
             (None, "") => {}
+            (None, body) if body.starts_with('<') && body.to_ascii_lowercase().contains("html") => {
+                f.write_str(": an HTML page")?;
+                if let Some((_, rest)) = body.split_once("<title>") {
+                    let title = rest.split('<').next().unwrap_or_default();
+                    write!(f, " with the title {}", Excerpt(title.trim()))?;
+                }
+            }
             (None, body) => write!(f, ": {}", Excerpt(body))?,
         }
-        self.challenge
-            .iter()
-            .try_for_each(|challenge| write!(f, " (WWW-Authenticate: {challenge})"))
+        if let Some(challenge) = &self.challenge {
+            write!(f, " (WWW-Authenticate: {challenge})")?;
+        }
+        Ok(())
     }
 }
 
@@ -183,7 +255,7 @@ impl std::error::Error for HttpError {}
 #[error("{step}: {error}")]
 #[non_exhaustive]
 pub struct Attempt {
-    /// `server/discover`, `initialize` or `HTTP+SSE`.
+    /// Such as `server/discover`, `initialize` or `HTTP+SSE`.
     pub step: &'static str,
     /// How it failed.
     pub error: Error,

@@ -7,8 +7,9 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
+use super::request::close_object;
 use super::{CallId, Error};
-use crate::json::Scanner;
+use crate::json::{JsonWriter, Scanner};
 use crate::jsonrpc::{Envelope, Payload, meta};
 use crate::{Dialect, Json, RpcError, Version};
 
@@ -17,22 +18,11 @@ pub(super) type Message = Envelope<Arc<str>>;
 const MAX_DEPTH: usize = 128;
 const MAX_BATCH: usize = 1024;
 
-pub(super) fn parse(text: &str) -> Result<Payload<Arc<str>>, Error> {
+pub(super) fn parse(bytes: &[u8]) -> Result<Payload<Arc<str>>, Error> {
+    let text =
+        simdutf8::basic::from_utf8(bytes).map_err(|_| Error::BadReply("it is not UTF-8".into()))?;
     Payload::parse(Arc::from(text), MAX_DEPTH, MAX_BATCH)
         .map_err(|fault| Error::BadReply(fault.to_string()))
-}
-
-/// The result or the error of a response.
-pub(super) fn outcome(response: &Message) -> Result<Reply, Error> {
-    let Some(error) = response.error() else {
-        return Ok(Reply(
-            response.part(response.result().unwrap_or(Json::EMPTY_OBJECT)),
-        ));
-    };
-    Err(error.parse::<RpcError>().map_or_else(
-        |fault| Error::BadReply(format!("`error`: {fault}")),
-        Error::Rpc,
-    ))
 }
 
 /// The number in one of our IDs or tokens, which a server may have turned into a string or a float.
@@ -94,41 +84,85 @@ impl<'de> Deserialize<'de> for Part {
 
 /// The result of a call. It displays as JSON.
 #[derive(Clone, Debug)]
-pub struct Reply(pub(super) Part);
+pub struct Reply {
+    part: Part,
+    /// Whether `part` is a response's `error`, and not its `result`.
+    is_rpc_error: bool,
+}
 
 impl Reply {
-    pub(super) fn empty() -> Self {
-        Self(Part::copy_of(Json::EMPTY_OBJECT))
+    pub(super) fn new(result: Part) -> Self {
+        Self {
+            part: result,
+            is_rpc_error: false,
+        }
     }
 
-    /// The member whose key is `quoted`, unless it is plain that it can only be `usual`. Searching a long
-    /// result is far quicker than parsing it, and nearly always enough.
-    fn unless_usual(&self, quoted: &str, usual: &str) -> Option<Json<'_>> {
-        let text = self.json().text();
-        let is_unusual = |at: usize| {
-            !text[at + quoted.len()..]
-                .trim_start_matches([':', ' '])
-                .starts_with(usual)
-        };
-        // A key may be spelt with escapes for its letters.
-        let is_letter = |at: usize| matches!(text.as_bytes().get(at + 4), Some(b'4'..=b'7'));
-        let find = |needle| memchr::memmem::find_iter(text.as_bytes(), needle);
-        let may_differ =
-            text.len() < 256 || find(quoted).any(is_unusual) || find(r"\u00").any(is_letter);
-        may_differ.then(|| self.json().get(quoted.trim_matches('"')))?
+    pub(super) fn empty() -> Self {
+        Self::new(Part::copy_of(Json::EMPTY_OBJECT))
+    }
+
+    pub(super) fn of_value(result: &serde_json::Value) -> Self {
+        Self::new(Part::copy_of(Json::trusted(&result.to_string())))
+    }
+
+    pub(super) fn of_error(error: Json<'_>) -> Self {
+        Self {
+            part: Part::copy_of(error),
+            is_rpc_error: true,
+        }
+    }
+
+    pub(super) fn of_response(response: &Message) -> Self {
+        match response.error() {
+            Some(error) => Self::of_error(error),
+            None => Self::new(response.part(response.result().unwrap_or(Json::EMPTY_OBJECT))),
+        }
+    }
+
+    /// A copy of `object`, in which `write` writes each member's value. A member is left out if it writes nothing.
+    pub(super) fn rewrite(object: Json<'_>, write: impl Fn(&str, Json<'_>, &mut Vec<u8>)) -> Self {
+        let mut out = b"{".to_vec();
+        let mut new_value = Vec::new();
+        object.for_each_member(|key, value| {
+            write(key, value, &mut new_value);
+            if !new_value.is_empty() {
+                out.string(key).text(":").append(&mut new_value);
+                out.text(",");
+            }
+        });
+        close_object(&mut out);
+        Self::new(Part::copy_of(Json::trusted(&String::from_utf8_lossy(&out))))
+    }
+
+    pub(super) fn part(&self) -> &Part {
+        &self.part
+    }
+
+    /// Turns a JSON-RPC error into an [`Error`].
+    pub(super) fn into_result(self) -> Result<Self, Error> {
+        match self.rpc_error().map(Json::parse::<RpcError>) {
+            None => Ok(self),
+            Some(Ok(error)) => Err(Error::Rpc(error)),
+            Some(Err(fault)) => Err(Error::BadReply(format!("`error`: {fault}"))),
+        }
     }
 
     /// The `resultType`, unless it is absent or `complete`.
     pub(super) fn incomplete_type(&self) -> Option<String> {
-        let name = self
-            .unless_usual(r#""resultType""#, r#""complete""#)?
-            .string()?;
+        let name = self.json().get("resultType")?.string()?;
         (name != "complete").then(|| name.into_owned())
     }
 
     /// The result, as the server wrote it.
     pub fn json(&self) -> Json<'_> {
-        self.0.json()
+        self.part.json()
+    }
+
+    /// The JSON-RPC error that came in place of a result, as the server wrote it. Only the reply to a
+    /// [`Request::relayed`](super::Request::relayed) can have one.
+    pub fn rpc_error(&self) -> Option<Json<'_>> {
+        self.is_rpc_error.then(|| self.json())
     }
 
     /// Decodes the result, such as into a `serde_json::Value`.
@@ -145,8 +179,7 @@ impl Reply {
 
     /// Whether the tool ran and reports that it failed.
     pub fn is_error(&self) -> bool {
-        self.unless_usual(r#""isError""#, "false")
-            .is_some_and(|flag| flag.text() == "true")
+        self.json().get("isError").map(Json::text) == Some("true")
     }
 }
 
@@ -203,9 +236,8 @@ fn text_contents<'a>(result: Json<'a>) -> SmallVec<[Cow<'a, str>; 2]> {
 /// A `notifications/progress` for one call.
 #[derive(Clone, Debug)]
 pub struct Progress {
-    pub(super) params: Part,
-    /// The call that its token names.
-    pub(super) call: Option<CallId>,
+    params: Part,
+    call: Option<CallId>,
     progress: Option<f64>,
     total: Option<f64>,
 }
@@ -213,7 +245,9 @@ pub struct Progress {
 impl Progress {
     /// Reads the token and the numbers in one pass.
     pub(super) fn new(params: Part) -> Self {
-        let (mut call, mut progress, mut total) = (None, None, None);
+        let mut call = None;
+        let mut progress = None;
+        let mut total = None;
         // Of JSON's values, only numbers read as a float.
         let float = |value: Json<'_>| {
             value
@@ -223,7 +257,7 @@ impl Progress {
                 .filter(|float: &f64| float.is_finite())
         };
         params.json().for_each_member(|key, value| match key {
-            "progressToken" => call = number(value).map(CallId),
+            "progressToken" => call = number(value).map(CallId::new),
             "progress" => progress = float(value),
             "total" => total = float(value),
             _ => {}
@@ -234,6 +268,15 @@ impl Progress {
             progress,
             total,
         }
+    }
+
+    /// The call that its token names.
+    pub(super) fn call(&self) -> Option<CallId> {
+        self.call
+    }
+
+    pub(super) fn part(&self) -> &Part {
+        &self.params
     }
 
     /// How far the call has come.
@@ -260,23 +303,27 @@ impl Progress {
 /// A notification from the server.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Notification {
-    pub(super) call: Option<CallId>,
-    pub(super) method: Box<str>,
-    pub(super) params: Part,
+    call: Option<CallId>,
+    method: Box<str>,
+    params: Part,
 }
 
 /// A request from the server, such as for sampling, elicitation or roots. In 2026-07-28 it is one entry
 /// of a result's `inputRequests`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ServerRequest {
-    pub(super) call: Option<CallId>,
-    pub(super) method: Box<str>,
-    pub(super) params: Part,
+    call: Option<CallId>,
+    method: Box<str>,
+    params: Part,
 }
 
 macro_rules! accessors {
     ($($message:ty),*) => {$(
         impl $message {
+            pub(super) fn new(call: Option<CallId>, method: &str, params: Part) -> Self {
+                Self { call, method: method.into(), params }
+            }
+
             /// The method.
             pub fn method(&self) -> &str {
                 &self.method
@@ -299,12 +346,26 @@ accessors!(Notification, ServerRequest);
 /// What the handshake found.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ServerInfo {
-    pub(super) dialect: Dialect,
-    pub(super) version: Version,
-    pub(super) result: Part,
+    dialect: Dialect,
+    version: Version,
+    result: Part,
 }
 
 impl ServerInfo {
+    pub(crate) fn new(dialect: Dialect, version: Version, result: Json<'_>) -> Self {
+        Self {
+            dialect,
+            version,
+            result: Part::copy_of(result),
+        }
+    }
+
+    /// On a pipe, that is the dialect whatever the handshake found.
+    pub(super) fn on_pipe(mut self) -> Self {
+        self.dialect = Dialect::Pipe;
+        self
+    }
+
     /// How messages travel.
     pub fn dialect(&self) -> Dialect {
         self.dialect
@@ -366,7 +427,7 @@ mod tests {
             ),
             ("null", ""),
         ] {
-            assert_eq!(Reply(part(result)).text(), text, "{result}");
+            assert_eq!(Reply::new(part(result)).text(), text, "{result}");
         }
     }
 
@@ -380,7 +441,7 @@ mod tests {
                 (r#""a":{"isError":false},"isError" : true"#, true),
             ] {
                 assert_eq!(
-                    Reply(part(&format!(r#"{{"b":"{padding}",{rest}}}"#))).is_error(),
+                    Reply::new(part(&format!(r#"{{"b":"{padding}",{rest}}}"#))).is_error(),
                     is_error,
                     "{rest}"
                 );
@@ -395,7 +456,7 @@ mod tests {
             (step.call, step.progress(), step.total())
         };
         let whole = r#"{"total": 1E2, "progress": -0.5, "progressToken": "3"}"#;
-        assert_eq!(read(whole), (Some(CallId(3)), -0.5, Some(100.0)));
+        assert_eq!(read(whole), (Some(CallId::new(3)), -0.5, Some(100.0)));
         assert_eq!(read(r#"{"progress":"1","total":1e999}"#), (None, 0.0, None));
         assert_eq!(read(r#"{"progress":2,"total":null}"#), (None, 2.0, None));
     }

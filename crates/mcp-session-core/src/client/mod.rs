@@ -1,8 +1,11 @@
 //! The client, as a state machine: bytes and timestamps in; bytes, outputs and the next deadline out.
 //!
-//! [`Client`] is the HTTP transport, and [`PipeClient`] the one for stdio and WebSocket. Inside both, one
-//! protocol layer runs the handshake and tracks calls, input rounds and subscriptions. Over HTTP, the host
-//! only opens connections:
+//! It has two layers. The protocol layer runs the [handshake](crate::handshake), and tracks calls, input rounds
+//! and subscriptions. Below it, a transport carries messages and recovers from broken connections. [`Client`]
+//! has the HTTP transport, and [`PipeClient`] the one for stdio and WebSocket. What the two have in common is
+//! on [`ClientOver`].
+//!
+//! Over HTTP, the host only opens connections. `examples/client.rs` does so with real sockets.
 //!
 //! ```
 //! use mcp_session_core::Time;
@@ -31,23 +34,30 @@
 mod config;
 mod error;
 mod http;
+mod layers;
+mod listing;
 mod message;
 mod output;
 mod pipe;
 mod protocol;
 mod request;
+mod saved;
 mod timing;
 mod token;
+mod transport;
 
 pub use config::{Config, Revision};
 pub use error::{Attempt, Error, HttpError};
-pub use http::{Client, ConnectionId, Forwarding, Io, Origin, ResponsePiece, ResponseReader};
+pub use http::{ConnectionId, Forwarding, Http, Io, Origin, ResponsePiece, ResponseReader};
+pub use layers::{AnyClient, Client, ClientOver, PipeClient};
+pub use listing::Listing;
 pub use message::{Notification, Progress, Reply, ServerInfo, ServerRequest};
-pub use output::{CallId, Event, Output, RequestId};
-pub use pipe::PipeClient;
-pub use protocol::Unread;
+pub use output::{CallId, Event, Output, RequestId, Trace};
+pub use pipe::Pipe;
 pub use request::{Request, Subscription};
+pub use saved::Unread;
 pub use token::{Token, TokenError, TokenRequest};
+pub use transport::Transport;
 
 /// The `User-Agent` of every request, unless [`Config::headers`] has another.
 pub const USER_AGENT: &str = concat!("mcp-session/", env!("CARGO_PKG_VERSION"));

@@ -23,21 +23,24 @@ use crate::mirror;
 /// ```
 #[derive(Clone, Default)]
 pub struct Request {
-    pub(super) method: Cow<'static, str>,
+    method: Cow<'static, str>,
     /// What `Mcp-Name` repeats.
-    pub(super) name: Option<String>,
-    /// A JSON object, without the members that the next two fields hold.
-    pub(super) params: Vec<u8>,
-    /// `inputResponses` and `requestState`, each followed by a comma.
-    pub(super) round: Vec<u8>,
-    /// The application's own members of `_meta`, each followed by a comma.
-    pub(super) meta: Vec<u8>,
-    pub(super) sets_log_level: bool,
-    pub(super) wants_progress: bool,
-    pub(super) is_notification: bool,
-    pub(super) timeout: Option<Duration>,
+    name: Option<String>,
+    /// A JSON object, without the members that the next fields hold.
+    params: Vec<u8>,
+    /// `inputResponses` and `requestState`.
+    round: Members,
+    /// The application's own members of `_meta`.
+    meta: Members,
+    /// The members of `_meta` in which a relayed 2026-07-28 request describes its client.
+    own_identity: Option<Members>,
+    sets_log_level: bool,
+    wants_progress: bool,
+    is_notification: bool,
+    is_relayed: bool,
+    timeout: Option<Duration>,
     /// Reported as the call's outcome, so that the application has one place to look.
-    pub(super) fault: Option<Error>,
+    fault: Option<Error>,
 }
 
 impl Request {
@@ -49,15 +52,9 @@ impl Request {
             method: method.into(),
             ..Self::default()
         };
-        match serde_json::value::to_raw_value(&params)
-            .as_deref()
-            .map(Json::from)
-        {
-            Ok(params) if params.is_object() || params.is_null() => request.take_apart(params),
-            Ok(_) => {
-                request.fault = Some(Error::Invalid("parameters must be a JSON object".into()))
-            }
-            Err(fault) => request.fault = Some(unserialisable(fault)),
+        match serde_json::value::to_raw_value(&params) {
+            Ok(params) => request.take_apart(Json::from(&*params)),
+            Err(fault) => request.fault = Some(unserialisable(&fault)),
         }
         request
     }
@@ -65,18 +62,18 @@ impl Request {
     /// A `tools/call`. `arguments` must serialise as an object, or as `null` like `()`.
     pub fn tool(name: &str, arguments: impl Serialize) -> Self {
         let mut params = Vec::with_capacity(128);
-        let start = params
+        params
             .text(r#"{"name":"#)
             .string(name)
-            .text(r#","arguments":"#)
-            .len();
+            .text(r#","arguments":"#);
+        let start = params.len();
         let mut fault = params.value(&arguments).err().as_ref().map(unserialisable);
         if params[start..] == *b"null" {
             params.splice(start.., *b"{}");
-        } else if params.get(start) != Some(&b'{') {
-            fault.get_or_insert_with(|| {
-                Error::Invalid("a tool's arguments must be a JSON object".into())
-            });
+        } else if fault.is_none() && params.get(start) != Some(&b'{') {
+            fault = Some(Error::Invalid(
+                "a tool's arguments must be a JSON object".into(),
+            ));
         }
         params.text("}");
         Self {
@@ -90,75 +87,172 @@ impl Request {
 
     /// A notification of any method. It finishes, with an empty result, once the server has taken it.
     pub fn notification(method: impl Into<Cow<'static, str>>, params: impl Serialize) -> Self {
-        Self {
-            is_notification: true,
-            ..Self::new(method, params)
-        }
+        Self::new(method, params).into_notification()
+    }
+
+    /// A request that another client has made, to be passed on as it is.
+    ///
+    /// It has no time-out. Its result is not looked into, and a JSON-RPC error comes back as it was written:
+    /// as a [`Reply`](super::Reply) with an `rpc_error`. If `_meta` has a protocol version and the server speaks
+    /// 2026-07-28, the request keeps its own description of its client, and an input-required result is its
+    /// result. Otherwise this client plays the input rounds.
+    pub fn relayed(method: &str, params: Json<'_>) -> Self {
+        let mut request = Self {
+            method: method.to_owned().into(),
+            is_relayed: true,
+            timeout: Some(Duration::MAX),
+            ..Self::default()
+        };
+        request.take_apart(params);
+        request
+    }
+
+    /// Makes it a notification.
+    #[must_use]
+    pub fn into_notification(mut self) -> Self {
+        self.is_notification = true;
+        self
     }
 
     /// Asks for progress notifications. Each one restarts the time-out.
     #[must_use]
-    pub fn with_progress(self) -> Self {
-        Self {
-            wants_progress: true,
-            ..self
-        }
+    pub fn with_progress(mut self) -> Self {
+        self.wants_progress = true;
+        self
     }
 
     /// Replaces [`Config::call_timeout`](super::Config::call_timeout) for this call.
     #[must_use]
-    pub fn with_timeout(self, timeout: Duration) -> Self {
-        Self {
-            timeout: Some(timeout),
-            ..self
-        }
+    pub fn with_timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = Some(timeout);
+        self
+    }
+
+    /// The method.
+    pub fn method(&self) -> &str {
+        &self.method
+    }
+
+    /// The name of the tool or prompt, or the URI of the resource, where the method has one.
+    pub fn name(&self) -> Option<&str> {
+        self.name.as_deref()
+    }
+
+    /// Sets a member of `_meta` to a string, in place of any that the parameters have.
+    pub fn set_meta(&mut self, key: &str, value: &str) {
+        self.meta.remove(key);
+        self.meta.0.string(key).text(":").string(value).text(",");
     }
 
     fn take_apart(&mut self, params: Json<'_>) {
+        if !params.is_object() && !params.is_null() {
+            self.fault = Some(Error::Invalid("parameters must be a JSON object".into()));
+        }
         let name_key = mirror::name_source(&self.method)
             .map(|field| if field == Field::Uri { "uri" } else { "name" });
-        self.params.text("{");
+        let mut rest = Members::default();
+        rest.0.reserve(params.text().len());
         params.for_each_member(|key, value| match key {
-            "_meta" => value.for_each_member(|key, value| match key {
-                "progressToken" => self.wants_progress = true,
-                meta::PROTOCOL_VERSION | meta::CLIENT_CAPABILITIES | meta::CLIENT_INFO => {}
-                _ => {
-                    self.sets_log_level |= key == meta::LOG_LEVEL;
-                    member(&mut self.meta, key, value);
-                }
-            }),
-            "inputResponses" | "requestState" => member(&mut self.round, key, value),
+            "_meta" => self.take_meta(value),
+            "inputResponses" | "requestState" => self.round.push(key, value),
             _ => {
                 if Some(key) == name_key {
                     self.name = value.string().map(Cow::into_owned);
                 }
-                member(&mut self.params, key, value);
+                rest.push(key, value);
             }
         });
-        close_object(&mut self.params);
+        self.params = rest.into_object();
     }
 
-    pub(super) fn arguments(&self) -> Option<Json<'_>> {
-        Json::trusted(str::from_utf8(&self.params).ok()?).get("arguments")
+    fn take_meta(&mut self, members: Json<'_>) {
+        let mut identity = Members::default();
+        members.for_each_member(|key, value| match key {
+            "progressToken" => self.wants_progress = true,
+            meta::PROTOCOL_VERSION | meta::CLIENT_CAPABILITIES | meta::CLIENT_INFO => {
+                identity.push(key, value)
+            }
+            _ => {
+                self.sets_log_level |= key == meta::LOG_LEVEL;
+                self.meta.push(key, value);
+            }
+        });
+        if self.is_relayed && members.get(meta::PROTOCOL_VERSION).is_some() {
+            self.own_identity = Some(identity);
+        }
     }
 
-    /// Writes the parameters. `identity` is members for `_meta`, each followed by a comma.
+    pub(super) fn fault(&self) -> Option<&Error> {
+        self.fault.as_ref()
+    }
+
+    pub(super) fn timeout(&self) -> Option<Duration> {
+        self.timeout
+    }
+
+    pub(super) fn is_tool_call(&self) -> bool {
+        self.method == "tools/call"
+    }
+
+    pub(super) fn is_notification(&self) -> bool {
+        self.is_notification
+    }
+
+    pub(super) fn is_relayed(&self) -> bool {
+        self.is_relayed
+    }
+
+    pub(super) fn has_own_identity(&self) -> bool {
+        self.own_identity.is_some()
+    }
+
+    pub(super) fn wants_progress(&self) -> bool {
+        self.wants_progress
+    }
+
+    /// About how many bytes its parameters take.
+    pub(super) fn len(&self) -> usize {
+        self.params.len() + self.round.0.len() + self.meta.0.len()
+    }
+
+    pub(super) fn param(&self, key: &str) -> Option<Json<'_>> {
+        Json::trusted(str::from_utf8(&self.params).ok()?).get(key)
+    }
+
+    pub(super) fn set_round(&mut self, round: &Round) {
+        self.round = round.request_state.clone();
+        if !round.responses.0.is_empty() {
+            let responses = round.responses.clone().into_object();
+            self.round.0.text(r#""inputResponses":"#).extend(responses);
+            self.round.0.text(",");
+        }
+    }
+
+    /// Writes the parameters. In 2026-07-28, `defaults` has the members of `_meta` that describe this client,
+    /// and the one for its log level.
     pub(super) fn write_params(
         &self,
         out: &mut Vec<u8>,
         progress_token: u64,
-        identity: [&[u8]; 2],
+        defaults: Option<(&[u8], &[u8])>,
     ) {
+        let (identity, log_level): (&[u8], &[u8]) = match (defaults, &self.own_identity) {
+            _ if self.is_notification => (b"", b""),
+            (None, _) => (b"", b""),
+            (Some(_), Some(own)) => (&own.0, b""),
+            (Some((identity, _)), None) if self.sets_log_level => (identity, b""),
+            (Some(defaults), None) => defaults,
+        };
         out.extend_from_slice(self.params.strip_suffix(b"}").unwrap_or(b"{"));
-        if self.params.len() > 2 {
+        if self.params.len() > "{}".len() {
             out.text(",");
         }
-        out.extend_from_slice(&self.round);
-        if self.wants_progress || !self.meta.is_empty() || !identity[0].is_empty() {
-            out.text(r#""_meta":{"#).extend_from_slice(&self.meta);
-            identity
-                .iter()
-                .for_each(|members| out.extend_from_slice(members));
+        out.extend_from_slice(&self.round.0);
+        if self.wants_progress || !self.meta.0.is_empty() || !identity.is_empty() {
+            out.text(r#""_meta":{"#);
+            out.extend_from_slice(&self.meta.0);
+            out.extend_from_slice(identity);
+            out.extend_from_slice(log_level);
             if self.wants_progress {
                 out.text(r#""progressToken":"#).integer(progress_token);
             }
@@ -181,9 +275,50 @@ fn unserialisable(fault: &serde_json::Error) -> Error {
     Error::Invalid(format!("cannot write the parameters as JSON: {fault}"))
 }
 
-/// Appends `"key":value,`.
-pub(super) fn member(out: &mut Vec<u8>, key: &str, value: Json<'_>) {
-    out.string(key).text(":").json(value).text(",");
+/// What a call's next request says in answer to an input-required result.
+#[derive(Debug, Default)]
+pub(super) struct Round {
+    request_state: Members,
+    responses: Members,
+}
+
+impl Round {
+    pub(super) fn new(request_state: Option<Json<'_>>) -> Self {
+        let mut round = Self::default();
+        if let Some(state) = request_state {
+            round.request_state.push("requestState", state);
+        }
+        round
+    }
+
+    pub(super) fn add_response(&mut self, key: &str, response: Json<'_>) {
+        self.responses.push(key, response);
+    }
+}
+
+/// Members of a JSON object as text, each followed by a comma.
+#[derive(Clone, Debug, Default)]
+struct Members(Vec<u8>);
+
+impl Members {
+    fn push(&mut self, key: &str, value: Json<'_>) {
+        self.0.string(key).text(":").json(value).text(",");
+    }
+
+    fn remove(&mut self, unwanted: &str) {
+        let object = std::mem::take(self).into_object();
+        Json::trusted(&String::from_utf8_lossy(&object)).for_each_member(|key, value| {
+            if key != unwanted {
+                self.push(key, value);
+            }
+        });
+    }
+
+    fn into_object(mut self) -> Vec<u8> {
+        self.0.insert(0, b'{');
+        close_object(&mut self.0);
+        self.0
+    }
 }
 
 /// Ends an object whose last member may be followed by a comma.

@@ -15,14 +15,18 @@
 //! |---|---|
 //! | how the version is chosen | [`negotiate`] and [`Offer`], in `version.rs` |
 //! | the server's states and their transitions | [`ServerState`] and [`ServerHandshake`], in `server.rs` |
-//! | how a client finds out what a server speaks | `client.rs` |
+//! | how a client finds out what a server speaks | `ClientState` and `ClientHandshake`, in `client.rs` (cargo feature `client`) |
 //!
 //! ```
 #![doc = include_str!("../../examples/handshake.rs")]
 //! ```
 
+#[cfg(feature = "client")]
+mod client;
 mod server;
 mod version;
 
+#[cfg(feature = "client")]
+pub use client::{ClientHandshake, ClientState};
 pub use server::{AlreadyInitialized, Introduction, ServerHandshake, ServerState};
 pub use version::{MissingVersion, Offer, assumed_version, negotiate};

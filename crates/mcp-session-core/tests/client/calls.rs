@@ -170,10 +170,14 @@ fn endless_or_unanswered_input_rounds_end_the_call() {
     let call = wire.start();
     for _ in 0..4 {
         let post = wire.next();
+        let requests = json!({"a": {"method": "roots/list"}});
         wire.answer(
             &post,
-            json!({"resultType": "input_required", "requestState": ""}),
+            json!({"resultType": "input_required", "inputRequests": requests}),
         );
+        let (question, _) = wire.requests().pop().unwrap();
+        wire.client
+            .respond(question, Ok(Json::EMPTY_OBJECT), wire.now);
     }
     assert!(matches!(wire.error(call), Error::BadReply(_)));
     let (call, post) = wire.call();
@@ -182,7 +186,7 @@ fn endless_or_unanswered_input_rounds_end_the_call() {
         json!({"resultType": "input_required", "inputRequests": {"a": {"method": "roots/list"}}}),
     );
     wire.client.respond(
-        wire.requests()[0].0,
+        wire.requests().pop().unwrap().0,
         Err(RpcError::internal("no")),
         wire.now,
     );
@@ -277,4 +281,72 @@ fn a_call_does_not_time_out_while_the_host_has_paused_its_connection() {
     assert_eq!(wire.outcome(call), None);
     wire.wait(ms(1000));
     assert_eq!(wire.error(call), Error::TimedOut);
+}
+
+#[test]
+fn a_round_that_asks_for_nothing_is_repeated_with_back_off_until_the_call_times_out() {
+    for (needs, is_in_time) in [(ms(2000), true), (ms(50_000), true), (ms(90_000), false)] {
+        let mut wire = Wire::stateless(config(|_| ()));
+        let call = wire.start();
+        let mut requests = 0;
+        while wire.outcome(call).is_none() {
+            if let Some(post) = wire.sent.pop_front() {
+                assert_eq!(
+                    post.body["params"]["requestState"].is_string(),
+                    requests > 0
+                );
+                requests += 1;
+                let later = json!({"resultType": "input_required", "requestState": "later"});
+                let is_done = wire.now - Time::EPOCH >= needs;
+                wire.answer(&post, if is_done { json!({}) } else { later });
+            }
+            wire.wait(ms(10));
+        }
+        let expected = if is_in_time {
+            Ok(json!({}))
+        } else {
+            Err(Error::TimedOut)
+        };
+        assert_eq!(wire.outcome(call), Some(expected));
+        assert!(requests <= 6 + 2 * needs.as_secs(), "{requests} requests");
+    }
+}
+
+#[test]
+fn a_call_whose_later_round_is_refused_or_unsent_may_have_run() {
+    for status in [Some(401), Some(429), None] {
+        let mut wire = Wire::stateless(config(|_| ()));
+        let (call, post) = wire.call();
+        let later = json!({"resultType": "input_required", "requestState": "later"});
+        wire.reply(&post, 200, "Connection: close\r\n", post.result(later));
+        match status {
+            Some(status) => drop(wire.refuse_next(status)),
+            None => wire.refuses = true,
+        }
+        wire.wait(ms(50_000));
+        let error = wire.error(call);
+        assert!(error.may_have_run() && error.status() == status, "{error}");
+    }
+}
+
+#[test]
+fn the_code_of_a_header_mismatch_without_its_status_repeats_nothing() {
+    let mut wire = Wire::stateless(config(|_| ()));
+    let (call, post) = wire.call();
+    wire.reply(&post, 200, "", post.error(-32020, Value::Null));
+    assert!(wire.error(call).may_have_run());
+    wire.expect_silence();
+}
+
+#[test]
+fn a_call_does_not_time_out_while_a_person_logs_in() {
+    let mut wire = Wire::new(config(|it| it.asks_for_tokens = true));
+    let call = wire.start();
+    wire.wait(ms(300_000));
+    wire.client.set_token(Ok(Some(Token::new("t"))), wire.now);
+    wire.refuse_next(400);
+    wire.initialize("s1");
+    let post = wire.expect("tools/call");
+    wire.answer(&post, json!({}));
+    assert_eq!(wire.outcome(call), Some(Ok(json!({}))));
 }

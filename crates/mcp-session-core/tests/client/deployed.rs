@@ -5,7 +5,13 @@ use crate::wire::*;
 #[test]
 fn a_400_that_calls_the_session_id_invalid_renews_the_session_like_a_404() {
     let rpc = r#"{"jsonrpc":"2.0","id":null,"error":{"code":-32000,"message":"Bad Request: No valid session ID provided"}}"#;
-    for body in [rpc, "Invalid session ID", "Invalid or missing session ID"] {
+    for body in [
+        rpc,
+        "Bad Request: Server not initialized",
+        "Session not found",
+        "Invalid session ID",
+        "Invalid or missing session ID",
+    ] {
         let mut wire = Wire::session(config(|_| ()));
         let (call, post) = wire.call();
         wire.reply(&post, 400, "", body);
@@ -52,16 +58,11 @@ fn a_stateless_server_that_missed_the_probe_is_asked_again_however_it_refuses_in
 #[test]
 fn only_a_refusal_that_precedes_any_work_says_that_the_call_did_not_run() {
     let mut wire = Wire::session(config(|_| ()));
-    for (code, may_have_run) in [
-        (-32601, false),
-        (-32602, false),
-        (-32603, true),
-        (-32800, true),
-        (7, true),
-    ] {
+    // The TypeScript SDK answers -32602 when a tool has run and returned something malformed.
+    for code in [-32600, -32601, -32602, -32603, -32020, -32021, -32800, 7] {
         let (call, post) = wire.call();
         wire.reply(&post, 200, "", post.error(code, Value::Null));
-        assert_eq!(wire.error(call).may_have_run(), may_have_run, "{code}");
+        assert!(wire.error(call).may_have_run(), "{code}");
     }
     // tower-http answers 408 when a handler takes too long.
     for (status, may_have_run) in [

@@ -144,6 +144,8 @@ fn every_call_ends_once_and_is_sent_again_only_after_a_refusal() {
                 );
             }
         }
+        // Time-outs wait for as long as a token does.
+        wire.client.set_token(Ok(None), wire.now);
         wire.wait(ms(200_000));
         for call in calls {
             results += u32::from(

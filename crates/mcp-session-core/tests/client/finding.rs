@@ -127,17 +127,25 @@ fn a_stateless_server_too_slow_for_the_probe_is_still_found() {
 }
 
 #[test]
-fn a_refusal_of_access_is_reported_with_its_challenge_and_nothing_else_is_tried() {
-    for status in [401, 403, 429] {
+fn a_refusal_of_access_is_reported_with_its_challenge_and_its_step() {
+    let both = ["server/discover", "initialize"];
+    for (status, steps) in [(401, &both[..]), (403, &both[..]), (429, &both[..1])] {
         let mut wire = Wire::new(config(|_| ()));
-        let probe = wire.next();
-        wire.reply(
-            &probe,
-            status,
-            "WWW-Authenticate: Bearer scope=\"a\"\r\n",
-            "",
+        for step in steps {
+            let post = wire.expect(step);
+            wire.reply(
+                &post,
+                status,
+                "WWW-Authenticate: Bearer scope=\"a\"\r\n",
+                "",
+            );
+        }
+        let error = wire.failure();
+        assert!(
+            error.to_string().starts_with(steps[steps.len() - 1]),
+            "{error}"
         );
-        let Error::Http(refusal) = wire.failure() else {
+        let Error::Http(refusal) = error else {
             panic!()
         };
         assert_eq!(
@@ -149,10 +157,144 @@ fn a_refusal_of_access_is_reported_with_its_challenge_and_nothing_else_is_tried(
 }
 
 #[test]
+fn a_gateway_that_refuses_only_the_probe_is_passed() {
+    for status in [401, 403] {
+        let mut wire = Wire::new(config(|_| ()));
+        wire.refuse_next(status);
+        wire.initialize("s1");
+        assert_eq!(wire.found(), SESSION);
+    }
+}
+
+#[test]
+fn a_token_that_the_probe_has_replaced_in_vain_is_not_replaced_again() {
+    let mut wire = Wire::new(config(|it| it.asks_for_tokens = true));
+    for _ in 0..2 {
+        wire.client.set_token(Ok(Some(Token::new("t"))), wire.now);
+        wire.refuse_next(401);
+    }
+    assert_eq!(wire.refuse_next(401).body["method"], "initialize");
+    assert_eq!(wire.failure().status(), Some(401));
+}
+
+#[test]
+fn a_refused_initialized_notification_is_logged_and_the_session_is_used() {
+    for (status, renews) in [(400, false), (403, false), (500, false), (500, true)] {
+        let mut wire = if renews {
+            Wire::session(config(|_| ()))
+        } else {
+            Wire::new(config(|_| ()))
+        };
+        wire.start();
+        wire.refuse_next(404);
+        let initialize = wire.expect("initialize");
+        let result = initialize.result(json!({"protocolVersion": "2025-11-25"}));
+        wire.reply(&initialize, 200, "Mcp-Session-Id: s2\r\n", result);
+        wire.refuse_next(status);
+        assert_eq!(
+            wire.expect("tools/call").header("mcp-session-id"),
+            Some("s2")
+        );
+        let is_logged = |output: &Output| matches!(output, Output::Warning(it) if it.step == "notifications/initialized");
+        assert!(wire.outputs.iter().any(is_logged));
+    }
+}
+
+#[test]
+fn a_session_that_is_gone_at_once_fails_the_opening_at_that_step() {
+    let mut wire = Wire::new(config(|_| ()));
+    wire.refuse_next(400);
+    let initialize = wire.expect("initialize");
+    let result = initialize.result(json!({"protocolVersion": "2025-11-25"}));
+    wire.reply(&initialize, 200, "Mcp-Session-Id: s1\r\n", result);
+    wire.refuse_next(404);
+    assert_eq!(
+        wire.failure().to_string(),
+        "notifications/initialized: HTTP 404"
+    );
+}
+
+#[test]
+fn a_server_that_says_when_it_will_be_back_is_waited_for_at_every_step() {
+    fn restart(wire: &mut Wire) {
+        let refused = wire.next();
+        wire.reply(&refused, 503, "Retry-After: 7\r\nConnection: close\r\n", "");
+        wire.refuses = true;
+        wire.wait(ms(7500));
+        wire.refuses = false;
+        let again = wire.next();
+        assert_eq!((&again.line, &again.body), (&refused.line, &refused.body));
+        wire.sent.push_front(again);
+    }
+    let mut wire = Wire::new(config(|_| ()));
+    for _ in 0..2 {
+        restart(&mut wire);
+        wire.refuse_next(405);
+    }
+    restart(&mut wire);
+    wire.open_http_sse("", "messages?s=1");
+    assert_eq!(wire.found().0, Dialect::HttpSse);
+}
+
+#[test]
+fn a_server_that_stays_unavailable_is_reported_as_that() {
+    for headers in ["Retry-After: 2\r\n", "Retry-After: 3600\r\n", ""] {
+        let mut wire = Wire::new(config(|_| ()));
+        while wire.outputs.is_empty() {
+            let post = wire.next();
+            wire.reply(&post, 503, headers, "");
+        }
+        let error = wire.failure();
+        assert!(
+            error.status() == Some(503) && !error.may_have_run(),
+            "{error}"
+        );
+        assert!(wire.now <= Time::EPOCH + ms(40_000));
+    }
+}
+
+#[test]
+fn an_error_that_only_a_stateless_server_has_is_not_fallen_back_from() {
+    for code in [-32020, -32021] {
+        let mut wire = Wire::new(config(|_| ()));
+        let probe = wire.next();
+        wire.reply(&probe, 400, "", probe.error(code, Value::Null));
+        assert!(matches!(wire.failure(), Error::Handshake(attempts) if attempts.len() == 1));
+    }
+}
+
+#[test]
+fn a_preferred_version_is_offered_first_and_the_probe_follows_its_refusal() {
+    let prefer = config(|it| {
+        it.revision = Revision::Prefer(Version::V2025_06_18);
+        it.initialize_extras.insert("extra".into(), json!(1));
+    });
+    let mut wire = Wire::new(prefer.clone());
+    let initialize = wire.expect("initialize");
+    let params = &initialize.body["params"];
+    assert_eq!(
+        (&params["protocolVersion"], &params["extra"]),
+        (&json!("2025-06-18"), &json!(1))
+    );
+    wire.answer(&initialize, json!({"protocolVersion": "2025-03-26"}));
+    wire.accept("notifications/initialized");
+    assert_eq!(wire.found().1, Version::V2025_03_26);
+
+    let mut wire = Wire::new(prefer);
+    wire.refuse_next(400);
+    let probe = wire.expect("server/discover");
+    wire.answer(&probe, json!({"supportedVersions": ["2026-07-28"]}));
+    assert_eq!(wire.found(), STATELESS);
+}
+
+#[test]
 fn a_server_that_is_down_fails_the_first_connection_at_once() {
     let mut wire = Wire::new(config(|_| ()));
     wire.refuses = true;
-    assert_eq!(wire.failure(), Error::Unreachable("refused".into()));
+    assert_eq!(
+        wire.failure(),
+        Error::Unreachable("refused (at server/discover)".into())
+    );
 }
 
 #[test]

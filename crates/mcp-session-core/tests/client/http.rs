@@ -66,7 +66,7 @@ fn bad_input_fails_its_call_with_the_cause_and_spares_the_others() {
         (
             "HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: 6\r\n\r\n<html>".into(),
             "",
-            "not valid JSON",
+            "an HTML page",
         ),
         (
             format!("{STREAM}\r\nid: 1\ndata: {{\"jsonrpc\n\n"),

@@ -247,7 +247,7 @@ fn the_listen_stream_is_retried_for_ever_except_after_405_and_calls_never_notice
     wire.answer(&post, json!({}));
     assert_eq!(wire.outcome(call), Some(Ok(json!({}))));
     wire.refuse_next(500);
-    for status in [400, 401, 404, 409, 500, 503].repeat(10) {
+    for status in [408, 409, 429, 500, 503].repeat(10) {
         let before = wire.now;
         let get = wire.refuse_next(status);
         assert_eq!(
@@ -291,4 +291,14 @@ fn on_http_sse_a_cut_post_lives_on_only_if_the_stream_shows_that_it_arrived() {
     wire.event(&stream, "e2", first.result(json!({})));
     assert_eq!(wire.outcome(heard), Some(Ok(json!({}))));
     wire.expect_silence();
+}
+
+#[test]
+fn an_event_id_with_a_tab_is_a_cursor() {
+    let mut wire = Wire::session(config(|_| ()));
+    let (_, post) = wire.call();
+    wire.stream(&post, "");
+    wire.event(&post, "a\tb", post.progress(1));
+    wire.cut(&post);
+    assert_eq!(wire.next().header("last-event-id"), Some("a\tb"));
 }

@@ -4,7 +4,7 @@ use crate::wire::*;
 
 #[test]
 fn after_a_404_all_callers_share_one_new_session_and_only_refused_calls_are_sent_again() {
-    let mut wire = Wire::session(config(|_| ()));
+    let mut wire = Wire::session(config(|it| it.resend_in_new_session = true));
     let (running, stream) = wire.call();
     wire.stream(&stream, "");
     wire.event(&stream, "e1", stream.progress(1));
@@ -71,6 +71,8 @@ fn an_http_sse_stream_with_no_ids_takes_its_session_with_it() {
     wire.cut(&stream);
     assert!(matches!(wire.error(call), Error::OutcomeUnknown(_)));
     wire.open_http_sse("", "messages?s=2");
+    let unaware = wire.start();
+    assert_eq!(wire.error(unaware), Error::SessionLost);
     assert_eq!(wire.call().1.line, "POST /a/messages?s=2");
 }
 
@@ -80,8 +82,8 @@ fn a_silent_http_sse_stream_with_no_ids_is_replaced_once_a_call_has_timed_out_on
     (0..4).for_each(|_| wire.expect_silence());
     let (call, post) = wire.call();
     wire.reply(&post, 202, "", "");
-    wire.accept("ping");
     let cancellation = wire.accept("notifications/cancelled");
+    wire.accept("ping");
     assert_eq!(
         (wire.error(call), &cancellation.body["params"]["requestId"]),
         (Error::TimedOut, &post.body["id"])
@@ -222,8 +224,8 @@ fn in_a_session_a_subscription_is_per_resource_and_follows_into_the_next_session
     wire.start();
     wire.refuse_next(404);
     wire.initialize("s2");
-    wire.expect("tools/call");
     agree(&mut wire, "resources/subscribe", "a:2");
+    wire.expect("tools/call");
 }
 
 #[test]
@@ -253,6 +255,9 @@ fn subscribing_in_a_session_says_what_can_arrive() {
             .result(json!({"protocolVersion": "2025-11-25", "capabilities": capabilities}));
         wire.reply(&initialize, 200, "Mcp-Session-Id: s1\r\n", result);
         wire.accept("notifications/initialized");
+        if let Some(get) = wire.sent.pop_front() {
+            wire.stream(&get, "");
+        }
         let call = wire.client.subscribe(
             Subscription {
                 tools: true,

@@ -1,11 +1,11 @@
 //! The application's handle on one call.
 
 use std::future::poll_fn;
-use std::task::Poll;
+
+use mcp_session_core::client::Output;
 
 use super::Client;
 use super::prelude::{CallId, Error, Progress, Reply};
-use super::state::register;
 use crate::runtime::Runtime;
 
 /// A call in flight. Dropping it cancels the call.
@@ -36,46 +36,31 @@ impl<R: Runtime> Call<R> {
     /// brings them, which on HTTP+SSE and on a pipe is every call's.
     pub async fn progress(&mut self) -> Option<Progress> {
         let shared = self.client.shared();
-        poll_fn(|cx| {
-            let mut state = shared.lock();
-            let Some(inbox) = state.inboxes.get_mut(&self.id) else {
-                return Poll::Ready(None);
-            };
-            let progress = inbox.pop();
-            if progress.is_none() && inbox.outcome.is_none() {
-                register(&mut inbox.waker, cx);
-                return Poll::Pending;
-            }
-            let paused = inbox.take_paused_if_caught_up();
-            drop(state);
-            if !paused.is_empty() {
-                shared.with(|state, now| state.unpause(paused, now));
-            }
-            Poll::Ready(progress)
-        })
-        .await
+        let (progress, paused) = poll_fn(|cx| shared.lock().poll_progress(self.id, cx)).await;
+        if !paused.is_empty() {
+            shared.with(|state, now| state.resume(paused, now));
+        }
+        progress
     }
 
     /// Waits for the outcome, and passes over any progress on the way.
     pub async fn finish(mut self) -> Result<Reply, Error> {
         while self.progress().await.is_some() {}
         self.is_finished = true;
-        let inbox = self.client.shared().lock().inboxes.remove(&self.id);
-        inbox
-            .and_then(|inbox| inbox.outcome)
-            .unwrap_or(Err(Error::Closed))
+        let inbox = self.client.shared().lock().close_inbox(self.id);
+        match inbox.and_then(|mut inbox| inbox.pop()) {
+            Some(Output::Finished(_, outcome)) => outcome,
+            _ => Err(Error::Closed),
+        }
     }
 }
 
 impl<R: Runtime> Drop for Call<R> {
     fn drop(&mut self) {
         if !self.is_finished {
-            let _inbox = self.client.shared().with(|state, now| {
-                state.core.cancel(self.id, now);
-                let mut inbox = state.inboxes.remove(&self.id)?;
-                state.unpause(std::mem::take(&mut inbox.paused), now);
-                Some(inbox)
-            });
+            self.client
+                .shared()
+                .with(|state, now| state.abandon(self.id, now));
         }
     }
 }

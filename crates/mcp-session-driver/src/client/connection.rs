@@ -8,8 +8,9 @@ use std::task::{Context, Poll, ready};
 use mcp_session_core::client::ConnectionId;
 
 use super::net::Connection;
-use super::state::{Shared, register};
-use super::tasks::unless;
+use super::shared::Shared;
+use super::tasks::while_wanted;
+use super::transport::ChannelId;
 use crate::runtime::{Runtime, Socket};
 
 const READ_BYTES: usize = 32 << 10;
@@ -17,106 +18,137 @@ const READ_BYTES: usize = 32 << 10;
 const READS_PER_TURN: usize = 16;
 
 pub(super) async fn run<R: Runtime>(shared: Arc<Shared<R>>, id: ConnectionId) {
-    let fault = connect_and_pump(&shared, id)
-        .await
-        .err()
-        .map(|error| error.to_string());
+    let outcome = connect_and_pump(&shared, id).await;
+    let fault = outcome.err().map(|error| error.to_string());
     if let Some(fault) = &fault {
         tracing::debug!(fault, "a connection to an MCP server broke");
     }
     shared.with(|state, now| {
-        state
-            .core
-            .http()
-            .map(|core| core.handle_closed(id, fault.as_deref(), now))
+        if let Some(core) = state.http() {
+            core.handle_closed(id, fault.as_deref(), now);
+        }
     });
 }
 
 async fn connect_and_pump<R: Runtime>(shared: &Arc<Shared<R>>, id: ConnectionId) -> io::Result<()> {
-    let is_unwanted = |cx: &Context<'_>| {
-        shared
-            .lock()
-            .links
-            .get_mut(id)
-            .map(|link| register(&mut link.waker, cx))
-            .is_none()
-    };
-    let Some(origin) = &shared.origin else {
+    let Some(origin) = shared.lock().http().map(|core| core.origin().clone()) else {
         return Ok(());
     };
-    let connector = shared.options.timed_connector();
-    let connecting = connector.connect(&shared.runtime, origin);
-    match unless(is_unwanted, connecting).await {
-        Some(connection) => pump(shared, id, connection.map_err(io::Error::other)?).await,
-        None => Ok(()),
-    }
-}
-
-async fn pump<R: Runtime>(
-    shared: &Arc<Shared<R>>,
-    id: ConnectionId,
-    mut socket: Connection,
-) -> io::Result<()> {
+    let is_wanted = |cx: &Context<'_>| {
+        shared
+            .lock()
+            .watch_channel(ChannelId::Connection(id), cx)
+            .is_some()
+    };
+    let connector = shared.options().timed_connector();
+    let Some(socket) = while_wanted(is_wanted, connector.connect(shared.runtime(), &origin)).await
+    else {
+        return Ok(());
+    };
+    let socket = socket.map_err(io::Error::other)?;
     shared.with(|state, now| {
-        if let Some(core) = state.core.http() {
+        if let Some(core) = state.http() {
             core.set_forwarding(socket.forwarding().cloned());
             core.handle_connected(id, now);
         }
     });
-    let (mut incoming, mut received) = (vec![0; READ_BYTES], 0);
-    let (mut outgoing, mut written) = (Vec::new(), 0);
-    poll_fn(|cx| {
+    let mut pump = Pump {
+        id,
+        socket,
+        incoming: vec![0; READ_BYTES],
+        received: 0,
+        outgoing: Vec::new(),
+        written: 0,
+    };
+    poll_fn(|cx| pump.poll(shared, cx)).await
+}
+
+struct Pump {
+    id: ConnectionId,
+    socket: Connection,
+    incoming: Vec<u8>,
+    /// How much of `incoming` the core has yet to see.
+    received: usize,
+    outgoing: Vec<u8>,
+    written: usize,
+}
+
+/// What the core wants of the connection now.
+struct Wishes {
+    is_paused: bool,
+    has_more_to_send: bool,
+    expects_data: bool,
+}
+
+impl Pump {
+    fn poll<R: Runtime>(
+        &mut self,
+        shared: &Arc<Shared<R>>,
+        cx: &mut Context<'_>,
+    ) -> Poll<io::Result<()>> {
         for _ in 0..READS_PER_TURN {
-            let turn = shared.with(|state, now| {
-                if received > 0 && state.links.contains_key(id) {
-                    state.core.http()?.handle_data(
-                        id,
-                        &incoming[..std::mem::take(&mut received)],
-                        now,
-                    );
-                    state.drain(Some(id), now);
-                }
-                let link = state.links.get_mut(id)?;
-                register(&mut link.waker, cx);
-                if outgoing.is_empty() {
-                    outgoing = std::mem::take(&mut link.outgoing);
-                }
-                Some((
-                    link.is_paused,
-                    !link.outgoing.is_empty(),
-                    state.core.expects_data(id),
-                ))
-            });
-            let Some((is_paused, has_more, expects_data)) = turn else {
+            let Some(wishes) = self.visit_core(shared, cx) else {
                 return Poll::Ready(Ok(()));
             };
-            while written < outgoing.len() {
-                match socket.poll_write(cx, &outgoing[written..]) {
-                    Poll::Ready(Ok(len @ 1..)) => written += len,
-                    // The server may have answered early and closed, as with a 413. Reading will tell.
-                    Poll::Ready(_) => written = outgoing.len(),
-                    Poll::Pending => break,
-                }
+            let has_written_all = self.poll_write(cx).is_ready();
+            if has_written_all && wishes.has_more_to_send {
+                continue;
             }
-            if written == outgoing.len() {
-                (outgoing, written) = (Vec::new(), 0);
-                if has_more {
-                    continue;
-                }
-                // A failure here shows in the read too.
-                let _ = socket.poll_flush(cx);
+            if wishes.is_paused {
+                return Poll::Pending;
             }
-            received = match (is_paused, expects_data && outgoing.is_empty()) {
-                (true, _) => return Poll::Pending,
-                (false, true) => ready!(socket.poll_read(cx, &mut incoming))?,
-                (false, false) => ready!(socket.poll_read_now(cx, &mut incoming))?,
+            self.received = if wishes.expects_data && has_written_all {
+                ready!(self.socket.poll_read(cx, &mut self.incoming))?
+            } else {
+                ready!(self.socket.poll_read_now(cx, &mut self.incoming))?
             };
-            if received == 0 {
+            if self.received == 0 {
                 return Poll::Ready(Ok(()));
             }
         }
         cx.waker().wake_by_ref();
         Poll::Pending
-    })
-    .await
+    }
+
+    /// Gives the core what was read, and takes what is to be written. `None` if it has closed the connection.
+    fn visit_core<R: Runtime>(
+        &mut self,
+        shared: &Arc<Shared<R>>,
+        cx: &Context<'_>,
+    ) -> Option<Wishes> {
+        let channel = ChannelId::Connection(self.id);
+        shared.with(|state, now| {
+            let received = std::mem::take(&mut self.received);
+            if received > 0 && state.ending().is_none() {
+                state
+                    .http()?
+                    .handle_data(self.id, &self.incoming[..received], now);
+                state.drain(Some(channel), now);
+            }
+            let expects_data = state.http()?.expects_data(self.id);
+            let channel = state.watch_channel(channel, cx)?;
+            if self.outgoing.is_empty() {
+                self.outgoing = channel.take_outgoing();
+            }
+            Some(Wishes {
+                is_paused: channel.is_paused(),
+                has_more_to_send: channel.has_outgoing(),
+                expects_data,
+            })
+        })
+    }
+
+    /// A write that fails is given up. The server may have answered early and closed, as with a 413, and
+    /// reading will tell.
+    fn poll_write(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        while self.written < self.outgoing.len() {
+            match ready!(self.socket.poll_write(cx, &self.outgoing[self.written..])) {
+                Ok(len @ 1..) => self.written += len,
+                Ok(0) | Err(_) => break,
+            }
+        }
+        self.outgoing = Vec::new();
+        self.written = 0;
+        self.socket.poll_flush(cx).map(drop)
+    }
 }

@@ -1,15 +1,19 @@
 //! The client, on any [`Runtime`]. Each adapter names it `client::Client`.
 
 mod call;
+mod channels;
 mod connection;
 pub mod fetch;
 pub mod net;
 mod options;
 mod pipe;
+mod queues;
+mod shared;
 mod state;
 mod tasks;
 mod token;
 mod transport;
+mod unrouted;
 
 use std::future::poll_fn;
 use std::sync::Arc;
@@ -20,10 +24,11 @@ use serde::Serialize;
 
 pub use self::call::Call;
 use self::prelude::*;
-use self::state::Shared;
-use self::transport::Transport;
+use self::shared::Shared;
+use self::transport::Core;
 use crate::clock;
 use crate::runtime::Runtime;
+pub use mcp_session_core::client::{Output, RequestId};
 
 /// What a client's user needs besides [`Client`] and [`Call`], for adapters to re-export.
 pub mod prelude {
@@ -53,7 +58,7 @@ struct Owner<R: Runtime>(Arc<Shared<R>>);
 
 impl<R: Runtime> Drop for Owner<R> {
     fn drop(&mut self) {
-        self.0.with(|state, now| state.core.close(now));
+        self.0.with(|state, now| state.core().close(now));
     }
 }
 
@@ -94,9 +99,9 @@ impl<R: Runtime> Client<R> {
             ));
         }
         let core = core::Client::new(url, options.config.clone(), clock::seed(), clock::now())?;
-        Self::new(Shared::start(runtime, Transport::Http(core), options, &[])?)
-            .connected()
-            .await
+        check_tls(core.origin())?;
+        let shared = Shared::start(runtime, Core::Http(Box::new(core)), options, &[]);
+        Self::new(shared).connected().await
     }
 
     fn new(shared: Arc<Shared<R>>) -> Self {
@@ -106,11 +111,14 @@ impl<R: Runtime> Client<R> {
     async fn connected(self) -> Result<Self, Error> {
         poll_fn(|cx| {
             let mut state = self.shared().lock();
-            match &state.ending {
-                _ if state.core.server().is_some() => Poll::Ready(Ok(())),
-                Some(error) => Poll::Ready(Err(error.clone())),
-                None => state.watch(cx),
+            if state.core().server().is_some() {
+                return Poll::Ready(Ok(()));
             }
+            if let Some(error) = state.ending() {
+                return Poll::Ready(Err(error.clone()));
+            }
+            state.watch(cx);
+            Poll::Pending
         })
         .await?;
         Ok(self)
@@ -126,12 +134,13 @@ impl<R: Runtime> Client<R> {
             core::Client::restore(saved, options.config.clone(), clock::seed(), clock::now())?;
         #[cfg(feature = "oauth")]
         let options = crate::oauth::install(&runtime, &core.url(), options)?;
+        check_tls(core.origin())?;
         let client = Self::new(Shared::start(
             runtime,
-            Transport::Http(core),
+            Core::Http(Box::new(core)),
             options,
             &ids,
-        )?);
+        ));
         let calls = ids
             .into_iter()
             .map(|id| Call::new(client.clone(), id))
@@ -147,7 +156,7 @@ impl<R: Runtime> Client<R> {
     pub fn server(&self) -> ServerInfo {
         self.shared()
             .lock()
-            .core
+            .core()
             .server()
             .cloned()
             .expect("a client is handed out only once it has connected")
@@ -155,12 +164,15 @@ impl<R: Runtime> Client<R> {
 
     /// The ID of the Streamable HTTP session. It is a credential.
     pub fn session_id(&self) -> Option<String> {
-        self.shared()
-            .lock()
-            .core
-            .http()?
-            .session_id()
-            .map(str::to_owned)
+        self.shared().lock().http()?.session_id().map(str::to_owned)
+    }
+
+    /// Sets or removes one of the extra headers, for all later HTTP requests. A pipe has none.
+    pub fn set_header(&self, name: &str, value: Option<&str>) -> Result<(), Error> {
+        match self.shared().lock().http() {
+            Some(core) => core.set_header(name, value),
+            None => Ok(()),
+        }
     }
 
     /// Calls a tool. Dropping the future cancels the call.
@@ -182,11 +194,23 @@ impl<R: Runtime> Client<R> {
         call.finish().await
     }
 
-    /// Sends a request of any method, such as `tools/list`. `()` stands for no parameters.
+    /// Sends a request of any method, such as `prompts/get`. `()` stands for no parameters.
     pub async fn request(&self, method: &str, params: impl Serialize) -> Result<Reply, Error> {
         self.start(Request::new(method.to_owned(), params))
             .finish()
             .await
+    }
+
+    /// Gets every page of a list such as `tools/list`, and returns them as one result.
+    ///
+    /// It stops at a cursor that repeats. The pages together may have [`Config::max_message_bytes`].
+    pub async fn list(&self, method: &str) -> Result<Reply, Error> {
+        let max_bytes = self.shared().options().config.max_message_bytes;
+        let mut listing = core::Listing::new(method, max_bytes);
+        while let Some(request) = listing.next_request() {
+            listing.push(self.start(request).finish().await?)?;
+        }
+        Ok(listing.finish())
     }
 
     /// Sends a notification of any method, and waits until the server has taken it.
@@ -218,11 +242,11 @@ impl<R: Runtime> Client<R> {
 
     fn track(
         &self,
-        begin: impl FnOnce(&mut Transport, mcp_session_core::Time) -> CallId,
+        begin: impl FnOnce(&mut core::AnyClient, mcp_session_core::Time) -> CallId,
     ) -> Call<R> {
         let id = self.shared().with(|state, now| {
-            let id = begin(&mut state.core, now);
-            state.inboxes.insert(id, Default::default());
+            let id = begin(state.core(), now);
+            state.open_inbox(id);
             id
         });
         Call::new(self.clone(), id)
@@ -232,14 +256,7 @@ impl<R: Runtime> Client<R> {
     ///
     /// Nobody need call this. Past [`Options::event_backlog`] the oldest give way to an [`Event::Missed`].
     pub async fn next_event(&self) -> Option<Event> {
-        poll_fn(|cx| {
-            let mut state = self.shared().lock();
-            match state.events.pop() {
-                None if state.ending.is_none() => state.watch(cx),
-                event => Poll::Ready(event),
-            }
-        })
-        .await
+        poll_fn(|cx| self.shared().lock().poll_event(cx)).await
     }
 
     /// The session, the calls in flight, and all that has arrived but has not been taken. A client
@@ -259,14 +276,14 @@ impl<R: Runtime> Client<R> {
     /// Cancels the calls in flight and ends the session, for every clone. It takes 3 s at most, or 5 s for a
     /// child process that will not exit.
     pub async fn close(&self) {
-        self.shared().with(|state, now| state.core.close(now));
+        self.shared().with(|state, now| state.core().close(now));
         poll_fn(|cx| {
             let mut state = self.shared().lock();
-            if state.ending.is_some() {
-                Poll::Ready(())
-            } else {
-                state.watch(cx)
+            if state.ending().is_some() {
+                return Poll::Ready(());
             }
+            state.watch(cx);
+            Poll::Pending
         })
         .await;
     }
@@ -288,8 +305,13 @@ impl<R: Runtime> Clone for Client<R> {
 
 impl<R: Runtime> std::fmt::Debug for Client<R> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let origin = self
+            .shared()
+            .lock()
+            .http()
+            .map(|core| core.origin().clone());
         f.debug_struct("Client")
-            .field("origin", &self.shared().origin)
+            .field("origin", &origin)
             .finish_non_exhaustive()
     }
 }

@@ -33,6 +33,7 @@ type Callback<In, Out> = Arc<dyn Fn(In) -> BoxFuture<Out> + Send + Sync>;
 pub struct Options {
     pub(crate) config: Config,
     pub(super) event_backlog: usize,
+    pub(super) is_unrouted: bool,
     pub(super) on_request: Option<Callback<ServerRequest, Result<Box<RawValue>, RpcError>>>,
     pub(super) token_provider: Option<Callback<TokenRequest, Result<Option<Token>, TokenError>>>,
     pub(super) connector: Connector,
@@ -45,6 +46,7 @@ impl Default for Options {
         Self {
             config: Config::default(),
             event_backlog: 16 << 20,
+            is_unrouted: false,
             on_request: None,
             token_provider: None,
             connector: Connector::new(),
@@ -87,6 +89,13 @@ impl Options {
             event_backlog: bytes,
             ..self
         }
+    }
+
+    /// Has all outputs come from [`Client::poll_output`](super::Client::poll_output), in the order of their
+    /// arrival, and none from `next_event` or [`Self::on_request`]. This is for a relay.
+    pub fn unrouted(mut self) -> Self {
+        self.is_unrouted = true;
+        self
     }
 
     /// Declares `capabilities`, and answers what the server then asks: its requests, and the input

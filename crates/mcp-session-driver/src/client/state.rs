@@ -1,270 +1,105 @@
-//! The core behind its lock, and the queues and wakers between it and the tasks.
+//! The core, and the queues and wakers between it and the tasks.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::collections::BTreeMap;
 use std::task::{Context, Poll, Waker};
 
 use mcp_session_core::Time;
-use mcp_session_core::client::{ConnectionId, Io, Origin, Output, RequestId, Unread};
-use slotmap::SecondaryMap;
+use mcp_session_core::client::{
+    AnyClient, Client, ConnectionId, Io, Output, PipeClient, RequestId, Unread,
+};
 use smallvec::SmallVec;
 
-use super::prelude::{CallId, Error, Event, Options, Progress, Reply, ServerRequest, TokenRequest};
-use super::transport::{Transport, pipe_id};
-use super::{connection, tasks};
-use crate::clock;
-use crate::runtime::Runtime;
-
-/// Past this much unread progress for one call, its connection is no longer read.
-const PROGRESS_BACKLOG: usize = 1 << 20;
-/// What a queued message costs besides its parameters, at most.
-const OVERHEAD: usize = 320;
-
-pub(super) struct Shared<R> {
-    pub(super) runtime: R,
-    pub(super) options: Options,
-    /// A pipe has none.
-    pub(super) origin: Option<Origin>,
-    state: Mutex<State>,
-}
+use super::channels::{Channel, Channels};
+use super::prelude::{CallId, Error, Event, Options, Progress, ServerRequest, TokenRequest};
+use super::queues::{Backlog, Events, WakerSlot};
+use super::transport::{ChannelId, Core};
 
 pub(super) struct State {
-    pub(super) core: Transport,
-    pub(super) links: SecondaryMap<ConnectionId, Link>,
-    pub(super) inboxes: BTreeMap<CallId, Inbox>,
-    pub(super) events: Events,
+    core: Core,
+    channels: Channels,
+    /// The progress and the outcome of each call that has a handle.
+    inboxes: BTreeMap<CallId, Backlog>,
+    events: Events,
+    /// With [`Options::unrouted`], whatever has no inbox goes here.
+    unrouted: Option<Backlog>,
     /// The tasks that work on answers to the server.
-    pub(super) answering: BTreeMap<RequestId, Option<Waker>>,
-    /// When the timer task will next look, and how to make it look sooner.
-    pub(super) timer: (Time, Option<Waker>),
+    answering: BTreeMap<RequestId, WakerSlot>,
+    timer_task: WakerSlot,
+    /// When the timer task will next look.
+    timer_deadline: Option<Time>,
     /// Why the client has stopped.
-    pub(super) ending: Option<Error>,
+    ending: Option<Error>,
     /// Tasks that wait for the handshake, an event or the end.
     watchers: Vec<Waker>,
-    due: SmallVec<[Effect; 2]>,
-}
-
-/// The core's side of a connection's task.
-#[derive(Default)]
-pub(super) struct Link {
-    pub(super) outgoing: Vec<u8>,
-    pub(super) is_paused: bool,
-    /// A pipe takes no more until its socket does.
-    pub(super) is_full: bool,
-    pub(super) waker: Option<Waker>,
-}
-
-#[derive(Default)]
-pub(super) struct Inbox {
-    progress: VecDeque<Progress>,
-    bytes: usize,
-    pub(super) outcome: Option<Result<Reply, Error>>,
-    pub(super) waker: Option<Waker>,
-    /// Connections that wait for this to be read.
-    pub(super) paused: Vec<ConnectionId>,
-}
-
-#[derive(Default)]
-pub(super) struct Events {
-    queue: VecDeque<Event>,
-    bytes: usize,
-    limit: usize,
-    dropped: u64,
+    effects: SmallVec<[Effect; 2]>,
 }
 
 /// What must wait until the lock is released.
-enum Effect {
+pub(super) enum Effect {
     Wake(Waker),
     Connect(ConnectionId),
     Answer(RequestId, ServerRequest),
     FetchToken(TokenRequest),
 }
 
-pub(super) fn register(slot: &mut Option<Waker>, cx: &Context<'_>) {
-    if !slot
-        .as_ref()
-        .is_some_and(|waker| waker.will_wake(cx.waker()))
-    {
-        *slot = Some(cx.waker().clone());
-    }
-}
-
-impl<R: Runtime> Shared<R> {
-    pub(super) fn start(
-        runtime: R,
-        mut core: Transport,
-        options: Options,
-        calls: &[CallId],
-    ) -> Result<Arc<Self>, Error> {
-        let origin = core.http().map(|core| core.origin().clone());
-        if let Some(origin) = &origin {
-            super::check_tls(origin)?;
+impl State {
+    pub(super) fn new(core: Core, options: &Options, calls: &[CallId]) -> Self {
+        let mut channels = Channels::default();
+        if matches!(core, Core::Pipe(_)) {
+            channels.open(ChannelId::Pipe);
         }
-        let state = Mutex::new(State {
+        Self {
             core,
-            links: SecondaryMap::new(),
-            inboxes: calls.iter().map(|id| (*id, Inbox::default())).collect(),
-            events: Events {
-                limit: options.event_backlog,
-                ..Events::default()
-            },
+            channels,
+            inboxes: calls.iter().map(|id| (*id, Backlog::default())).collect(),
+            events: Events::new(options.event_backlog),
+            unrouted: options.is_unrouted.then(Backlog::default),
             answering: BTreeMap::new(),
-            timer: (Time::NEVER, None),
+            timer_task: WakerSlot::default(),
+            timer_deadline: None,
             ending: None,
             watchers: Vec::new(),
-            due: SmallVec::new(),
-        });
-        let shared = Arc::new(Self {
-            runtime,
-            options,
-            origin,
-            state,
-        });
-        shared.with(|_, _| ());
-        shared.runtime.spawn(tasks::keep_time(shared.clone()));
-        Ok(shared)
-    }
-
-    /// For work that leaves the core as it is.
-    pub(super) fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// Runs `work` under the lock, and then carries out what the core wants done.
-    pub(super) fn with<T>(self: &Arc<Self>, work: impl FnOnce(&mut State, Time) -> T) -> T {
-        let mut state = self.lock();
-        let now = clock::now();
-        let outcome = work(&mut state, now);
-        state.drain(None, now);
-        let due = std::mem::take(&mut state.due);
-        drop(state);
-        for effect in due {
-            match effect {
-                Effect::Wake(waker) => waker.wake(),
-                Effect::Connect(id) => self.runtime.spawn(connection::run(self.clone(), id)),
-                Effect::Answer(id, request) => {
-                    self.runtime.spawn(tasks::answer(self.clone(), id, request))
-                }
-                Effect::FetchToken(challenge) => self
-                    .runtime
-                    .spawn(tasks::fetch_token(self.clone(), challenge)),
-            }
-        }
-        outcome
-    }
-}
-
-impl State {
-    /// Moves the core's output to where tasks will find it. `source` is the connection just read.
-    pub(super) fn drain(&mut self, source: Option<ConnectionId>, now: Time) {
-        if let Some((core, link)) = self.core.pipe().zip(self.links.get_mut(pipe_id()))
-            && (core.wants_to_send() && !link.is_full || core.is_closing())
-        {
-            self.due.extend(link.waker.take().map(Effect::Wake));
-        }
-        while let Some(io) = self.core.http().and_then(|core| core.poll_io()) {
-            let waker = match io {
-                Io::Connect(_) if self.ending.is_some() => None,
-                Io::Connect(id) => {
-                    self.links.insert(id, Link::default());
-                    self.due.push(Effect::Connect(id));
-                    None
-                }
-                Io::Send(id, bytes) => self.links.get_mut(id).and_then(|link| {
-                    if link.outgoing.is_empty() {
-                        link.outgoing = bytes
-                    } else {
-                        link.outgoing.extend(bytes)
-                    }
-                    link.waker.take()
-                }),
-                Io::Close(id) => self.links.remove(id).and_then(|link| link.waker),
-            };
-            self.due.extend(waker.map(Effect::Wake));
-        }
-        while let Some(output) = self.core.poll_output() {
-            self.route(output, source, now);
-        }
-        if self
-            .core
-            .deadline()
-            .is_some_and(|deadline| deadline < self.timer.0)
-        {
-            self.due.extend(self.timer.1.take().map(Effect::Wake));
+            effects: SmallVec::new(),
         }
     }
 
-    fn route(&mut self, output: Output, source: Option<ConnectionId>, now: Time) {
-        match output {
-            Output::Progress(id, progress) => {
-                let Some(inbox) = self.inboxes.get_mut(&id) else {
-                    return;
-                };
-                inbox.bytes += progress.params().text().len() + OVERHEAD;
-                inbox.progress.push_back(progress);
-                self.due.extend(inbox.waker.take().map(Effect::Wake));
-                if let Some(source) = source
-                    .filter(|it| inbox.bytes > PROGRESS_BACKLOG && self.core.expects_data(*it))
-                    && let Some(link) = self.links.get_mut(source).filter(|link| !link.is_paused)
-                {
-                    link.is_paused = true;
-                    inbox.paused.push(source);
-                    self.core.set_paused(source, true, now);
-                }
-            }
-            Output::Finished(id, outcome) => {
-                let Some(inbox) = self.inboxes.get_mut(&id) else {
-                    return;
-                };
-                inbox.outcome = Some(outcome);
-                self.due.extend(inbox.waker.take().map(Effect::Wake));
-                let paused = std::mem::take(&mut inbox.paused);
-                self.unpause(paused, now);
-            }
-            Output::Request(id, request) => {
-                self.answering.insert(id, None);
-                self.due.push(Effect::Answer(id, request));
-            }
-            Output::RequestWithdrawn(id) => self
-                .due
-                .extend(self.answering.remove(&id).flatten().map(Effect::Wake)),
-            Output::TokenNeeded(request) => self.due.push(Effect::FetchToken(request)),
-            Output::Event(event) => {
-                match &event {
-                    Event::Notification(_) => {}
-                    notice => tracing::warn!(?notice, "MCP client"),
-                }
-                self.events.push(event);
-                self.wake_watchers();
-            }
-            Output::Connected => {
-                let found = self
-                    .core
-                    .server()
-                    .map(|server| (server.dialect(), server.version()));
-                tracing::debug!(?found, "connected to an MCP server");
-                self.wake_watchers();
-            }
-            Output::Closed(error) => self.end(error.unwrap_or(Error::Closed)),
+    pub(super) fn core(&mut self) -> &mut AnyClient {
+        &mut *self.core
+    }
+
+    pub(super) fn http(&mut self) -> Option<&mut Client> {
+        match &mut self.core {
+            Core::Http(client) => Some(client),
+            Core::Pipe(_) => None,
         }
     }
 
-    pub(super) fn unpause(&mut self, connections: Vec<ConnectionId>, now: Time) {
-        for id in connections {
-            let Some(link) = self.links.get_mut(id) else {
-                continue;
-            };
-            link.is_paused = false;
-            self.due.extend(link.waker.take().map(Effect::Wake));
-            self.core.set_paused(id, false, now);
+    pub(super) fn pipe(&mut self) -> Option<&mut PipeClient> {
+        match &mut self.core {
+            Core::Pipe(client) => Some(client),
+            Core::Http(_) => None,
         }
     }
 
-    fn wake_watchers(&mut self) {
-        self.due.extend(self.watchers.drain(..).map(Effect::Wake));
+    pub(super) fn ending(&self) -> Option<&Error> {
+        self.ending.as_ref()
     }
 
-    pub(super) fn watch<T>(&mut self, cx: &Context<'_>) -> Poll<T> {
+    pub(super) fn take_effects(&mut self) -> SmallVec<[Effect; 2]> {
+        std::mem::take(&mut self.effects)
+    }
+
+    /// The channel, if it is still wanted. The task is woken at the next change to it.
+    pub(super) fn watch_channel(
+        &mut self,
+        id: ChannelId,
+        cx: &Context<'_>,
+    ) -> Option<&mut Channel> {
+        self.channels.watch(id, cx)
+    }
+
+    /// Has the task woken at the handshake, an event or the end.
+    pub(super) fn watch(&mut self, cx: &Context<'_>) {
         if !self
             .watchers
             .iter()
@@ -272,115 +107,266 @@ impl State {
         {
             self.watchers.push(cx.waker().clone());
         }
-        Poll::Pending
+    }
+
+    /// Whether the answer is still wanted. The task is woken when that changes.
+    pub(super) fn watch_answer(&mut self, id: RequestId, cx: &Context<'_>) -> bool {
+        self.answering
+            .get_mut(&id)
+            .map(|task| task.register(cx))
+            .is_some()
+    }
+
+    pub(super) fn forget_answer(&mut self, id: RequestId) {
+        self.answering.remove(&id);
+    }
+
+    /// Acts on what is due, and returns the next deadline. The task is woken if an earlier one comes up.
+    pub(super) fn keep_time(&mut self, cx: &Context<'_>, now: Time) -> Option<Time> {
+        if self.core.deadline().is_some_and(|deadline| deadline <= now) {
+            self.core.handle_timeout(now);
+        }
+        self.timer_deadline = self.core.deadline();
+        self.timer_task.register(cx);
+        self.timer_deadline
+    }
+
+    pub(super) fn open_inbox(&mut self, id: CallId) {
+        self.inboxes.insert(id, Backlog::default());
+    }
+
+    /// The call's next progress, or `None` if its outcome is next. With it come the channels to
+    /// [`Self::resume`], now that there is room.
+    pub(super) fn poll_progress(
+        &mut self,
+        id: CallId,
+        cx: &Context<'_>,
+    ) -> Poll<(Option<Progress>, Vec<ChannelId>)> {
+        let Some(inbox) = self.inboxes.get_mut(&id) else {
+            return Poll::Ready((None, Vec::new()));
+        };
+        let progress = match inbox.peek(cx) {
+            None => return Poll::Pending,
+            Some(Output::Progress(_, progress)) => Some(progress.clone()),
+            Some(_) => None,
+        };
+        if progress.is_some() {
+            inbox.pop();
+        }
+        Poll::Ready((progress, inbox.take_paused_if_caught_up()))
+    }
+
+    pub(super) fn close_inbox(&mut self, id: CallId) -> Option<Backlog> {
+        self.inboxes.remove(&id)
+    }
+
+    /// Cancels a call whose handle is gone. Its inbox is returned, to be dropped outside the lock.
+    pub(super) fn abandon(&mut self, id: CallId, now: Time) -> Option<Backlog> {
+        self.core.cancel(id, now);
+        self.drain(None, now);
+        let mut inbox = self.close_inbox(id)?;
+        self.resume(inbox.take_paused(), now);
+        Some(inbox)
+    }
+
+    pub(super) fn poll_event(&mut self, cx: &Context<'_>) -> Poll<Option<Event>> {
+        let event = self.events.pop();
+        if event.is_none() && self.ending.is_none() {
+            self.watch(cx);
+            return Poll::Pending;
+        }
+        Poll::Ready(event)
+    }
+
+    pub(super) fn poll_unrouted(&mut self, cx: &Context<'_>, now: Time) -> Poll<Option<Output>> {
+        let Some(backlog) = &mut self.unrouted else {
+            return Poll::Ready(None);
+        };
+        backlog.peek(cx);
+        let output = backlog.pop();
+        let paused = backlog.take_paused_if_caught_up();
+        self.resume(paused, now);
+        if output.is_none() && self.ending.is_none() {
+            return Poll::Pending;
+        }
+        Poll::Ready(output)
+    }
+
+    /// Moves the core's output to where tasks will find it. `source` is the channel that was just read.
+    pub(super) fn drain(&mut self, source: Option<ChannelId>, now: Time) {
+        if let Core::Pipe(core) = &self.core
+            && (core.is_closing()
+                || core.wants_to_send() && !self.channels.is_full(ChannelId::Pipe))
+        {
+            let task = self.channels.task(ChannelId::Pipe);
+            self.wake(task);
+        }
+        while let Some(io) = self.http().and_then(Client::poll_io) {
+            self.follow(io);
+        }
+        while let Some(output) = self.core.poll_output() {
+            self.route(output, source, now);
+        }
+        if let Some(deadline) = self.core.deadline()
+            && self.timer_deadline.is_none_or(|planned| deadline < planned)
+        {
+            let task = self.timer_task.take();
+            self.wake(task);
+        }
+    }
+
+    fn follow(&mut self, io: Io) {
+        let task = match io {
+            Io::Connect(_) if self.ending.is_some() => return,
+            Io::Connect(id) => {
+                self.channels.open(ChannelId::Connection(id));
+                return self.effects.push(Effect::Connect(id));
+            }
+            Io::Send(id, bytes) => self.channels.send(ChannelId::Connection(id), bytes),
+            Io::Close(id) => self.channels.close(ChannelId::Connection(id)),
+        };
+        self.wake(task);
+    }
+
+    fn route(&mut self, output: Output, source: Option<ChannelId>, now: Time) {
+        log(&output, &self.core);
+        match output {
+            Output::Connected => self.wake_watchers(),
+            Output::TokenNeeded(request) => self.effects.push(Effect::FetchToken(request)),
+            Output::Warning(_) | Output::Trace(_) => {}
+            Output::Closed(ref cause) => {
+                self.end(cause.clone().unwrap_or(Error::Closed));
+                self.queue(None, output, None, now);
+            }
+            Output::Progress(id, _) | Output::Finished(id, _) if self.inboxes.contains_key(&id) => {
+                self.queue(Some(id), output, source, now);
+            }
+            _ if self.unrouted.is_some() => self.queue(None, output, source, now),
+            Output::Progress(..) | Output::Finished(..) => {}
+            Output::Request(id, request) => {
+                self.answering.insert(id, WakerSlot::default());
+                self.effects.push(Effect::Answer(id, request));
+            }
+            Output::RequestWithdrawn(id) => {
+                let task = self.answering.remove(&id).and_then(|mut task| task.take());
+                self.wake(task);
+            }
+            Output::Event(event) => {
+                self.events.push(event);
+                self.wake_watchers();
+            }
+        }
+    }
+
+    /// Puts `output` in the inbox of `call`, or with `None` among the unrouted ones.
+    fn queue(
+        &mut self,
+        call: Option<CallId>,
+        output: Output,
+        source: Option<ChannelId>,
+        now: Time,
+    ) {
+        let backlog = match call {
+            Some(id) => self.inboxes.get_mut(&id),
+            None => self.unrouted.as_mut(),
+        };
+        let Some(backlog) = backlog else { return };
+        let is_last = call.is_some() && matches!(output, Output::Finished(..));
+        self.effects.extend(backlog.push(output).map(Effect::Wake));
+        if is_last {
+            // The inbox can grow no further.
+            let paused = backlog.take_paused();
+            return self.resume(paused, now);
+        }
+        if let Some(source) = source
+            && backlog.is_full()
+            && !self.channels.is_paused(source)
+            && self.core.expects_data(source)
+        {
+            backlog.note_paused(source);
+            self.set_paused(source, true, now);
+        }
+    }
+
+    pub(super) fn resume(&mut self, channels: Vec<ChannelId>, now: Time) {
+        for id in channels {
+            self.set_paused(id, false, now);
+            let task = self.channels.task(id);
+            self.wake(task);
+        }
+    }
+
+    fn set_paused(&mut self, id: ChannelId, is_paused: bool, now: Time) {
+        self.channels.set_paused(id, is_paused);
+        if let (Core::Http(core), ChannelId::Connection(id)) = (&mut self.core, id) {
+            core.set_paused(id, is_paused, now);
+        }
+    }
+
+    fn wake(&mut self, task: Option<Waker>) {
+        self.effects.extend(task.map(Effect::Wake));
+    }
+
+    fn wake_watchers(&mut self) {
+        self.effects
+            .extend(self.watchers.drain(..).map(Effect::Wake));
     }
 
     fn end(&mut self, reason: Error) {
         self.ending.get_or_insert(reason);
-        let links = self.links.drain().filter_map(|(_, link)| link.waker);
-        self.due
-            .extend(links.chain(self.timer.1.take()).map(Effect::Wake));
+        let tasks = self.channels.close_all().chain(self.timer_task.take());
+        self.effects.extend(tasks.map(Effect::Wake));
         self.wake_watchers();
     }
 
     pub(super) fn save(&self) -> Result<Vec<u8>, Error> {
-        let Transport::Http(core) = &self.core else {
+        let Core::Http(core) = &self.core else {
             return Err(Error::Invalid("a client on a pipe cannot be saved".into()));
         };
-        let calls = self.inboxes.iter().flat_map(|(&id, inbox)| {
-            let progress = inbox
-                .progress
-                .iter()
-                .map(move |progress| Output::Progress(id, progress.clone()));
-            progress.chain(
-                inbox
-                    .outcome
-                    .clone()
-                    .map(|outcome| Output::Finished(id, outcome)),
-            )
-        });
-        let events = self
-            .events
-            .gap()
-            .into_iter()
-            .chain(self.events.queue.iter().cloned())
-            .map(Output::Event);
-        core.save(
-            calls
-                .chain(events)
-                .filter_map(|output| Unread::new(&output))
-                .collect(),
-        )
-        .ok_or(Error::Closed)
+        let backlogs = self.inboxes.values().chain(&self.unrouted);
+        let mut unread: Vec<_> = backlogs
+            .flat_map(Backlog::iter)
+            .filter_map(Unread::new)
+            .collect();
+        let events = self.events.iter().map(Output::Event);
+        unread.extend(events.filter_map(|event| Unread::new(&event)));
+        core.save(unread).ok_or(Error::Closed)
     }
 
     pub(super) fn suspend(&mut self, now: Time) -> Result<Vec<u8>, Error> {
         let saved = self.save()?;
-        // With the links gone, the cancellations and the DELETE of closing reach nobody.
+        // With the channels gone, the cancellations and the DELETE of closing reach nobody.
         self.end(Error::Closed);
         self.core.close(now);
-        self.events = Events::default();
-        for inbox in self.inboxes.values_mut() {
-            self.due.extend(inbox.waker.take().map(Effect::Wake));
-            *inbox = Inbox {
-                outcome: Some(Err(Error::Closed)),
-                ..Inbox::default()
-            };
+        self.events.clear();
+        for (id, inbox) in &mut self.inboxes {
+            inbox.clear();
+            let task = inbox.push(Output::Finished(*id, Err(Error::Closed)));
+            self.effects.extend(task.map(Effect::Wake));
+        }
+        if let Some(backlog) = &mut self.unrouted {
+            backlog.clear();
+            self.queue(None, Output::Closed(None), None, now);
         }
         Ok(saved)
     }
 }
 
-impl Inbox {
-    pub(super) fn pop(&mut self) -> Option<Progress> {
-        self.progress
-            .pop_front()
-            .inspect(|progress| self.bytes -= progress.params().text().len() + OVERHEAD)
-    }
-
-    pub(super) fn take_paused_if_caught_up(&mut self) -> Vec<ConnectionId> {
-        if self.bytes <= PROGRESS_BACKLOG * 3 / 4 {
-            std::mem::take(&mut self.paused)
-        } else {
-            Vec::new()
+fn log(output: &Output, core: &AnyClient) {
+    match output {
+        Output::Connected => {
+            let found = core
+                .server()
+                .map(|server| (server.dialect(), server.version()));
+            tracing::debug!(?found, "connected to an MCP server");
         }
-    }
-}
-
-impl Events {
-    fn weight(event: &Event) -> usize {
-        OVERHEAD
-            + match event {
-                Event::Notification(it) => it.method().len() + it.params().text().len(),
-                Event::ToolRejected { name, reason } => name.len() + format!("{reason:?}").len(),
-                _ => 0,
-            }
-    }
-
-    fn push(&mut self, event: Event) {
-        self.bytes += Self::weight(&event);
-        while self.bytes > self.limit && self.take_oldest().is_some() {
-            self.dropped += 1;
+        Output::Warning(failure) => tracing::warn!(%failure, "carrying on with an MCP server"),
+        Output::Event(Event::Notification(_)) => {}
+        // Many servers have no listen stream, and the specification allows that.
+        Output::Event(Event::ListenFailed(error)) if error.status() == Some(405) => {
+            tracing::debug!("the MCP server has no listen stream");
         }
-        self.queue.push_back(event);
-    }
-
-    fn take_oldest(&mut self) -> Option<Event> {
-        self.queue
-            .pop_front()
-            .inspect(|event| self.bytes -= Self::weight(event))
-    }
-
-    fn gap(&self) -> Option<Event> {
-        (self.dropped > 0).then_some(Event::Missed {
-            call: None,
-            count: Some(self.dropped),
-        })
-    }
-
-    pub(super) fn pop(&mut self) -> Option<Event> {
-        self.gap()
-            .inspect(|_| self.dropped = 0)
-            .or_else(|| self.take_oldest())
+        Output::Event(notice) => tracing::warn!(?notice, "MCP client"),
+        _ => {}
     }
 }

@@ -2,47 +2,31 @@
 
 use std::future::poll_fn;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::pin::{Pin, pin};
+use std::pin::pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll};
 
 use mcp_session_core::client::{RequestId, ServerRequest, Token, TokenError, TokenRequest};
-use mcp_session_core::{Json, RpcError, Time};
+use mcp_session_core::{Json, RpcError};
 
 use super::options::Options;
-use super::state::{Shared, register};
-use crate::clock;
+use super::shared::Shared;
+use crate::alarm::Alarm;
 use crate::runtime::Runtime;
 
 /// A task of its own, so that no blocked connection can hold up a time-out.
 pub(super) async fn keep_time<R: Runtime>(shared: Arc<Shared<R>>) {
-    let mut sleep: Option<(Time, Pin<Box<R::Sleep>>)> = None;
+    let mut alarm = Alarm::new(shared.runtime().clone());
     poll_fn(|cx| {
         loop {
-            let deadline = shared.with(|state, now| {
-                if state
-                    .core
-                    .deadline()
-                    .is_some_and(|deadline| deadline <= now)
-                {
-                    state.core.handle_timeout(now);
-                }
-                state.timer.0 = state.core.deadline().unwrap_or(Time::NEVER);
-                register(&mut state.timer.1, cx);
-                state.ending.is_none().then_some(state.timer.0)
-            });
-            let Some(deadline) = deadline else {
+            let (deadline, has_ended) =
+                shared.with(|state, now| (state.keep_time(cx, now), state.ending().is_some()));
+            if has_ended {
                 return Poll::Ready(());
-            };
-            sleep.take_if(|(until, _)| *until != deadline);
-            let start = || {
-                (
-                    deadline,
-                    Box::pin(shared.runtime.sleep_until(clock::instant(deadline))),
-                )
-            };
-            ready!(sleep.get_or_insert_with(start).1.as_mut().poll(cx));
-            sleep = None;
+            }
+            if !deadline.is_some_and(|deadline| alarm.is_late(cx, deadline)) {
+                return Poll::Pending;
+            }
         }
     })
     .await;
@@ -53,43 +37,34 @@ pub(super) async fn answer<R: Runtime>(
     id: RequestId,
     request: ServerRequest,
 ) {
-    let is_withdrawn = |cx: &Context<'_>| {
-        shared
-            .lock()
-            .answering
-            .get_mut(&id)
-            .map(|waker| register(waker, cx))
-            .is_none()
-    };
+    let is_wanted = |cx: &Context<'_>| shared.lock().watch_answer(id, cx);
     let work = application::<R, _>(async {
-        match &shared.options.on_request {
+        match &shared.options().on_request {
             Some(callback) => callback(request).await,
             None => Err(RpcError::method_not_found(request.method())),
         }
     });
-    let Some(answer) = unless(is_withdrawn, work).await else {
+    let Some(answer) = while_wanted(is_wanted, work).await else {
         return;
     };
     let answer =
         answer.unwrap_or_else(|| Err(RpcError::internal("the client's callback panicked")));
+    let answer = answer.as_deref().map(Json::from).map_err(Clone::clone);
     shared.with(|state, now| {
-        state.answering.remove(&id);
-        state.core.respond(
-            id,
-            answer.as_deref().map(Json::from).map_err(Clone::clone),
-            now,
-        );
+        state.forget_answer(id);
+        state.core().respond(id, answer, now);
     });
 }
 
 pub(super) async fn fetch_token<R: Runtime>(shared: Arc<Shared<R>>, request: TokenRequest) {
-    let has_ended = |cx: &Context<'_>| {
+    let is_wanted = |cx: &Context<'_>| {
         let mut state = shared.lock();
-        state.ending.is_some() || state.watch::<()>(cx).is_ready()
+        state.watch(cx);
+        state.ending().is_none()
     };
-    let work = provide_token::<R>(&shared.options, request);
-    if let Some(token) = unless(has_ended, work).await {
-        shared.with(|state, now| state.core.http().map(|core| core.set_token(token, now)));
+    let work = provide_token::<R>(shared.options(), request);
+    if let Some(token) = while_wanted(is_wanted, work).await {
+        shared.with(|state, now| state.http().map(|core| core.set_token(token, now)));
     }
 }
 
@@ -117,17 +92,17 @@ pub(super) async fn application<R: Runtime, T>(code: impl Future<Output = T>) ->
     .await
 }
 
-/// Runs `work`, and drops it if it becomes unwanted. `is_unwanted` has the task woken when that changes.
-pub(super) async fn unless<T>(
-    is_unwanted: impl Fn(&Context<'_>) -> bool,
+/// Runs `work`, and drops it once it is not wanted. `is_wanted` must have the task woken when that changes.
+pub(super) async fn while_wanted<T>(
+    is_wanted: impl Fn(&Context<'_>) -> bool,
     work: impl Future<Output = T>,
 ) -> Option<T> {
     let mut work = pin!(work);
     poll_fn(|cx| {
-        if is_unwanted(cx) {
-            Poll::Ready(None)
-        } else {
+        if is_wanted(cx) {
             work.as_mut().poll(cx).map(Some)
+        } else {
+            Poll::Ready(None)
         }
     })
     .await

@@ -1,72 +1,47 @@
-//! The core's two clients behind one set of methods.
+//! The core's client, whichever transport it has.
 
-use mcp_session_core::client::{self as core, ConnectionId, Output, PipeClient, RequestId};
-use mcp_session_core::{Json, RpcError, Time};
+use std::ops::{Deref, DerefMut};
 
-use super::prelude::{CallId, Request, ServerInfo, Subscription};
+use mcp_session_core::client::{AnyClient, Client, ConnectionId, PipeClient};
 
-#[allow(
-    clippy::large_enum_variant,
-    reason = "a client has one, for its whole life"
-)]
-pub(super) enum Transport {
-    Http(core::Client),
-    Pipe(PipeClient),
+pub(super) enum Core {
+    Http(Box<Client>),
+    Pipe(Box<PipeClient>),
 }
 
-/// Stands for a pipe among a client's connections, so that it is paused and woken like one.
-pub(super) fn pipe_id() -> ConnectionId {
-    slotmap::KeyData::from_ffi(1).into()
+/// Names something that a task reads and writes for the core.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum ChannelId {
+    Connection(ConnectionId),
+    Pipe,
 }
 
-/// Defines methods that both clients have.
-macro_rules! on_either {
-    ($($name:ident($this:ty $(, $argument:ident: $kind:ty)*) -> $output:ty;)*) => {$(
-        pub(super) fn $name(self: $this, $($argument: $kind),*) -> $output {
-            match self {
-                Self::Http(core) => core.$name($($argument),*),
-                Self::Pipe(core) => core.$name($($argument),*),
-            }
+impl Deref for Core {
+    type Target = AnyClient;
+
+    fn deref(&self) -> &AnyClient {
+        match self {
+            Self::Http(client) => &**client,
+            Self::Pipe(client) => &**client,
         }
-    )*};
+    }
 }
 
-impl Transport {
-    on_either! {
-        server(&Self) -> Option<&ServerInfo>;
-        deadline(&Self) -> Option<Time>;
-        call(&mut Self, request: Request, now: Time) -> CallId;
-        subscribe(&mut Self, subscription: Subscription, now: Time) -> CallId;
-        cancel(&mut Self, call: CallId, now: Time) -> ();
-        respond(&mut Self, request: RequestId, answer: Result<Json<'_>, RpcError>, now: Time) -> bool;
-        close(&mut Self, now: Time) -> ();
-        handle_timeout(&mut Self, now: Time) -> ();
-        poll_output(&mut Self) -> Option<Output>;
-    }
-
-    pub(super) fn http(&mut self) -> Option<&mut core::Client> {
-        if let Self::Http(core) = self {
-            Some(core)
-        } else {
-            None
+impl DerefMut for Core {
+    fn deref_mut(&mut self) -> &mut AnyClient {
+        match self {
+            Self::Http(client) => &mut **client,
+            Self::Pipe(client) => &mut **client,
         }
     }
+}
 
-    pub(super) fn pipe(&mut self) -> Option<&mut PipeClient> {
-        if let Self::Pipe(core) = self {
-            Some(core)
-        } else {
-            None
+impl Core {
+    /// Whether the channel waits for something that the server owes. A pipe always does.
+    pub(super) fn expects_data(&self, channel: ChannelId) -> bool {
+        match (self, channel) {
+            (Self::Http(client), ChannelId::Connection(id)) => client.expects_data(id),
+            _ => true,
         }
-    }
-
-    pub(super) fn expects_data(&mut self, connection: ConnectionId) -> bool {
-        self.http().is_none_or(|core| core.expects_data(connection))
-    }
-
-    pub(super) fn set_paused(&mut self, connection: ConnectionId, paused: bool, now: Time) {
-        self.http()
-            .into_iter()
-            .for_each(|core| core.set_paused(connection, paused, now));
     }
 }

@@ -1,250 +1,324 @@
-//! The HTTP transport, in every dialect, and the client's public face.
+//! The HTTP transport, in every dialect.
+//!
+//! Each message, and each standing stream, is an [`Exchange`]. One exchange may take several HTTP requests, each
+//! on a connection from the [`Pool`]: after a redirect, with a new token, or to resume its stream.
+//!
+//! | File | Has |
+//! |---|---|
+//! | this one | the directives, and the start and end of a session |
+//! | `sending.rs` | starting an exchange's next request, and acting on a break |
+//! | `receiving.rs` | what arrives on connections |
+//! | `exchange/recovery.rs` | the rules: whether a broken exchange is sent again, resumed or ended |
 
-mod connection;
+mod body;
 mod credentials;
 mod exchange;
 pub(super) mod fields;
 mod framing;
 mod pool;
-mod recovery;
-mod response;
+mod receiving;
 mod saved;
+mod sending;
 mod session;
 mod single;
 mod url;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
 
 use ureq_proto::http::Uri;
 
 use self::credentials::Credentials;
-use self::exchange::{Exchange, Link};
+use self::exchange::{Exchange, ExchangeId, ExchangeState, Purpose};
 use self::pool::Pool;
 pub use self::pool::{ConnectionId, Io};
-use self::session::{Life, Route};
+use self::session::Session;
 pub use self::single::{ResponsePiece, ResponseReader};
 pub use self::url::{Forwarding, Origin};
-use super::protocol::{Protocol, Serial};
-use super::timing::Alarm;
-use super::{
-    CallId, Config, Error, Output, Request, RequestId, ServerInfo, Subscription, Token, TokenError,
-    TokenRequest,
-};
-use crate::{Json, RpcError, Seed, Time};
+use super::timing::Clock;
+use super::transport::{Class, Directive, Outgoing, Report, Serial};
+use super::{Config, Error, TokenRequest, Trace, Transport};
+use crate::{Dialect, Seed, Time};
 
-/// A client of one server, over HTTP.
-///
-/// Its methods are getters, commands, `handle_*` inputs and `poll_*` outputs. They may be called in any
-/// order, and stale IDs are ignored. After a command or an input, take what there is from
-/// [`Self::poll_io`] and [`Self::poll_output`], and look at [`Self::deadline`].
-pub struct Client {
-    protocol: Protocol,
+/// How long closing waits for the DELETE and the last cancellations.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// The transport of a [`Client`](super::Client).
+pub struct Http {
+    config: Config,
     origin: Origin,
     url: Uri,
+    state: State,
+    session: Session,
+    /// Whether a handshake has ever been completed. Until then, a server that is down is not waited for.
+    has_connected: bool,
     credentials: Credentials,
     pool: Pool,
     /// Boxed, because the map shifts its values at every removal.
-    exchanges: BTreeMap<Serial, Box<Exchange>>,
-    route: Route,
-    /// Where an HTTP+SSE session takes POSTs.
-    endpoint: Option<Uri>,
-    life: Life,
+    exchanges: BTreeMap<ExchangeId, Box<Exchange>>,
+    /// The probe was refused even with new tokens, so the `initialize` that follows asks for none.
+    probe_used_up_tokens: bool,
     /// How often in a row a standing stream with no cursor was replaced for its silence.
     quiet_spells: u32,
+    /// Where a piece of a body is put, without its chunk framing.
     scratch: Vec<u8>,
+    clock: Clock,
+    reports: VecDeque<Report>,
 }
 
-impl Client {
-    /// Starts to find what the server at `url` speaks. Calls may be made at once: they wait for that.
-    pub fn new(url: &str, config: Config, seed: Seed, now: Time) -> Result<Self, Error> {
-        let mut client = Self::unopened(url, config, seed, now)?;
-        client.act(now, |client| client.protocol.open());
-        Ok(client)
-    }
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum State {
+    Open,
+    /// The session is gone, and the next has not begun.
+    Lost,
+    Closing {
+        deadline: Time,
+    },
+    Closed,
+}
 
-    fn unopened(url: &str, config: Config, seed: Seed, now: Time) -> Result<Self, Error> {
+impl Http {
+    pub(super) fn new(url: &str, config: &Config, seed: Seed, now: Time) -> Result<Self, Error> {
         let (origin, url) = url::parse(url)?;
-        let mut client = Self {
-            credentials: Credentials::new(&config.headers)?,
-            protocol: Protocol::new(config, seed, now),
+        let mut transport = Self {
+            config: config.clone(),
             origin,
             url,
+            state: State::Open,
+            session: Session::default(),
+            has_connected: false,
+            credentials: Credentials::new(&config.headers)?,
             pool: Pool::default(),
             exchanges: BTreeMap::new(),
-            route: Route::default(),
-            endpoint: None,
-            life: Life::Open,
+            probe_used_up_tokens: false,
             quiet_spells: 0,
-            scratch: Vec::new(),
+            scratch: vec![0; 16 << 10],
+            clock: Clock::new(seed, now),
+            reports: VecDeque::new(),
         };
-        if client.protocol.config.asks_for_tokens {
-            client.ask_for_token(TokenRequest::default());
+        if config.asks_for_tokens {
+            transport.ask_for_token(TokenRequest::default());
         }
-        Ok(client)
+        Ok(transport)
     }
 
-    /// The server's URL.
-    pub fn url(&self) -> String {
-        self.url.to_string()
+    pub(super) fn url(&self) -> &Uri {
+        &self.url
     }
 
-    /// Where to connect.
-    pub fn origin(&self) -> &Origin {
+    pub(super) fn origin(&self) -> &Origin {
         &self.origin
     }
 
-    /// What the latest handshake found.
-    pub fn server(&self) -> Option<&ServerInfo> {
-        self.protocol.server.as_ref()
+    pub(super) fn session_id(&self) -> Option<&str> {
+        self.session.id()?.to_str().ok()
     }
 
-    /// The ID of the Streamable HTTP session. It is a credential.
-    pub fn session_id(&self) -> Option<&str> {
-        self.route.session_id.as_ref()?.to_str().ok()
+    pub(super) fn expects_data(&self, connection: ConnectionId) -> bool {
+        self.pool.expects_data(connection)
     }
 
-    /// When to call [`Self::handle_timeout`]. Nothing may turn out to be due then.
-    pub fn deadline(&self) -> Option<Time> {
-        Some(self.protocol.alarm.0).filter(|deadline| *deadline != Time::NEVER)
+    pub(super) fn set_header(&mut self, name: &str, value: Option<&str>) -> Result<(), Error> {
+        self.credentials.set_header(name, value)
     }
 
-    /// Whether the connection waits for a response. If not, a [`Io::Send`] may come for it at any time.
-    pub fn expects_data(&self, connection: ConnectionId) -> bool {
-        self.pool
-            .connections
-            .get(connection)
-            .is_some_and(|it| !matches!(it.reader, framing::Reader::Idle))
+    pub(super) fn set_forwarding(&mut self, forwarding: Option<Forwarding>) {
+        self.credentials.set_forwarding(forwarding);
     }
 
-    /// Sends a request or a notification. It ends in exactly one [`Output::Finished`].
-    pub fn call(&mut self, request: Request, now: Time) -> CallId {
-        self.act(now, |client| client.protocol.call(request))
+    pub(super) fn poll_io(&mut self) -> Option<Io> {
+        self.pool.poll_io()
     }
 
-    /// Replaces the client's subscription, and renews it from then on. It finishes like a call, once the
-    /// server has agreed; the result's `notifications` is the part of it that can arrive.
-    pub fn subscribe(&mut self, subscription: Subscription, now: Time) -> CallId {
-        self.act(now, |client| client.protocol.subscribe(subscription))
+    fn report(&mut self, report: Report) {
+        self.reports.push_back(report);
     }
 
-    /// Ends a call with [`Error::Cancelled`], and tells the server.
-    pub fn cancel(&mut self, call: CallId, now: Time) {
-        self.act(now, |client| client.protocol.abort(call, Error::Cancelled));
+    /// Reports on the exchange's message. The protocol layer knows of no other exchanges.
+    fn report_on(&mut self, id: ExchangeId, report: impl FnOnce(Serial) -> Report) {
+        if let ExchangeId::Message(serial) = id {
+            self.report(report(serial));
+        }
     }
 
-    /// Answers an [`Output::Request`], and says whether the answer was still wanted.
-    pub fn respond(
-        &mut self,
-        request: RequestId,
-        answer: Result<Json<'_>, RpcError>,
-        now: Time,
-    ) -> bool {
-        self.act(now, |client| client.protocol.respond(request, answer))
+    fn trace(&mut self, trace: impl FnOnce() -> Trace) {
+        if self.config.trace {
+            self.report(Report::Trace(trace()));
+        }
     }
 
-    /// Answers [`Output::TokenNeeded`], or replaces the token unasked.
-    ///
-    /// With `Ok(None)`, the requests that wait go on with the token that they had. With an error, or a token
-    /// that no header can hold, they fail with [`Error::Token`].
-    pub fn set_token(&mut self, token: Result<Option<Token>, TokenError>, now: Time) {
-        let outcome = token.and_then(|token| self.credentials.set_token(token, now));
-        self.credentials.token_number = self.credentials.token_number.wrapping_add(1);
-        self.act(now, |client| {
-            if !std::mem::take(&mut client.credentials.awaits_token) {
-                return;
-            }
-            client.protocol.restart_handshake_clock();
-            match outcome {
-                Ok(()) => client.release_held(),
-                Err(error) => client.fail_held(&Error::Token(error)),
-            }
+    fn exchanges_where(&self, is_wanted: impl Fn(&Exchange) -> bool) -> Vec<ExchangeId> {
+        let wanted = self
+            .exchanges
+            .iter()
+            .filter(|(_, exchange)| is_wanted(exchange));
+        wanted.map(|(id, _)| *id).collect()
+    }
+
+    fn begin_session(&mut self, dialect: Dialect) {
+        self.leave_session(&Error::OutcomeUnknown("the session ended".into()));
+        self.session.begin(dialect);
+        self.state = State::Open;
+        if dialect == Dialect::HttpSse {
+            self.open_exchange(ExchangeId::Stream, Purpose::Shared, None);
+        }
+    }
+
+    fn lose_session(&mut self, cause: &Error) {
+        self.report(Report::SessionLost(cause.clone()));
+        self.state = State::Lost;
+        self.leave_session(&match cause {
+            Error::BadReply(_) | Error::OutcomeUnknown(_) => cause.clone(),
+            _ => Error::OutcomeUnknown(format!("the session ended: {cause}")),
         });
     }
 
-    /// Says that connections go to a proxy that forwards requests, and not to the server.
-    pub fn set_forwarding(&mut self, forwarding: Option<Forwarding>) {
-        self.credentials.forwarding = forwarding;
-    }
-
-    /// Says that the host has stopped reading a connection, because the application is behind, or has
-    /// started again. Silence meanwhile is not held against the server.
-    pub fn set_paused(&mut self, connection: ConnectionId, paused: bool, now: Time) {
-        self.act(now, |client| {
-            if let Some(it) = client
-                .pool
-                .connections
-                .get_mut(connection)
-                .filter(|it| it.is_open)
-            {
-                it.is_paused = paused;
-                it.owner
-                    .into_iter()
-                    .for_each(|serial| client.protocol.excuse_silence(serial));
-                client.restart_read_clock(connection);
+    /// Ends what cannot outlive the session. A call on a connection of its own still gets its answer.
+    fn leave_session(&mut self, error: &Error) {
+        for id in self.exchanges_where(|_| true) {
+            let exchange = &self.exchanges[&id];
+            let is_applications = matches!(
+                exchange.purpose(),
+                Purpose::Message(Class::Call | Class::Notification)
+            );
+            if is_applications && !exchange.may_have_arrived() {
+                self.remove_exchange(id);
+                self.report_on(id, Report::Unsent);
+            } else if !(is_applications && exchange.connection().is_some()) {
+                self.fail(id, error.clone());
             }
-        });
+        }
+        self.session.leave();
     }
 
-    /// Ends all calls and the session. [`Output::Closed`] follows, within a few seconds.
-    pub fn close(&mut self, now: Time) {
-        self.act(now, |client| client.protocol.close(&Error::Closed));
+    fn cancel(&mut self, serial: Serial, notification: Vec<u8>) {
+        let Some(exchange) = self.remove_exchange(ExchangeId::Message(serial)) else {
+            return;
+        };
+        if exchange.purpose() == Purpose::Message(Class::Call)
+            && exchange.may_have_arrived()
+            && exchange.is_in(&self.session)
+            && self.session.dialect() != Dialect::Stateless
+        {
+            // In 2026-07-28, closing the response is the cancellation.
+            let message = Some(Outgoing::control(notification));
+            self.open_exchange(
+                ExchangeId::Cancellation(serial),
+                Purpose::Message(Class::Control),
+                message,
+            );
+        }
     }
 
-    /// Acts on whatever is due.
-    pub fn handle_timeout(&mut self, now: Time) {
-        self.act(now, |client| {
-            client.protocol.alarm = Alarm(Time::NEVER);
-            if client.credentials.awaits_token {
-                // A person may be signing in.
-                client.protocol.restart_handshake_clock();
-            }
-            let paused = client.pool.connections.values().filter(|it| it.is_paused);
-            paused
-                .filter_map(|it| it.owner)
-                .for_each(|serial| client.protocol.excuse_silence(serial));
-            client.protocol.handle_timeout();
-            client.follow_directives();
-            client.time_connections();
-            let (alarm, now) = (&mut client.protocol.alarm, client.protocol.now);
-            let due = client
-                .exchanges
-                .iter()
-                .filter(|(_, exchange)| match exchange.link {
-                    Link::Waiting(until) | Link::Doubted(until) => alarm.is_due(until, now),
-                    Link::Held | Link::On(_) => false,
-                });
-            due.map(|(serial, _)| *serial)
-                .collect::<Vec<_>>()
-                .into_iter()
-                .for_each(|serial| client.wake(serial));
-        });
+    /// A stream with a cursor has a read deadline, and one that the host has paused cannot have answered.
+    fn give_up_silent_stream(&mut self) {
+        if let Some(stream) = self.exchanges.get(&ExchangeId::Stream)
+            && stream.cursor().is_none()
+            && stream
+                .connection()
+                .is_some_and(|connection| !self.pool.is_paused(connection))
+        {
+            self.lose_session(&Error::OutcomeUnknown("the stream went silent".into()));
+        }
     }
 
-    /// The next thing to do with the network.
-    pub fn poll_io(&mut self) -> Option<Io> {
-        self.pool.io.pop_front()
+    fn begin_closing(&mut self) {
+        self.state = State::Closing {
+            deadline: self.clock.wake_in(CLOSE_TIMEOUT),
+        };
+        let is_last_word = |exchange: &Exchange| {
+            exchange.purpose() == Purpose::Message(Class::Control)
+                && exchange.connection().is_some()
+        };
+        for id in self.exchanges_where(|exchange| !is_last_word(exchange)) {
+            self.remove_exchange(id);
+        }
+        if self.session.id().is_some() && !self.credentials.awaits_token() {
+            self.open_exchange(ExchangeId::Delete, Purpose::Delete, None);
+        }
     }
 
-    /// The next thing for the application.
-    pub fn poll_output(&mut self) -> Option<Output> {
-        self.protocol.outputs.pop_front()
-    }
-
-    /// Every command and input runs inside this.
-    fn act<T>(&mut self, now: Time, action: impl FnOnce(&mut Self) -> T) -> T {
-        self.protocol.now = self.protocol.now.max(now);
-        let outcome = action(self);
-        self.follow_directives();
-        self.finish_closing();
-        outcome
+    fn finish_closing(&mut self) {
+        if let State::Closing { deadline } = self.state
+            && (self.exchanges.is_empty() || self.clock.is_due(deadline))
+        {
+            self.state = State::Closed;
+            self.exchanges.clear();
+            self.pool.close_all();
+            self.clock.clear_alarm();
+            self.report(Report::Closed);
+        }
     }
 }
 
-impl std::fmt::Debug for Client {
+impl Transport for Http {
+    fn advance(&mut self, now: Time) {
+        self.clock.advance(now);
+    }
+
+    fn follow(&mut self, directive: Directive) {
+        match (directive, self.state) {
+            (_, State::Closing { .. } | State::Closed) => {}
+            (Directive::Begin(dialect), _) => self.begin_session(dialect),
+            (Directive::Forget(serial), _) => self.release_exchange(ExchangeId::Message(serial)),
+            (
+                Directive::Cancel {
+                    serial,
+                    notification,
+                },
+                _,
+            ) => self.cancel(serial, notification),
+            (Directive::Close, _) => self.begin_closing(),
+            // These were given before the protocol layer had heard of the loss.
+            (Directive::Send(serial, _), State::Lost) => self.report(Report::Unsent(serial)),
+            (_, State::Lost) => {}
+            (Directive::Agree(dialect, version), _) => self.session.agree(dialect, version),
+            (Directive::Established { listen }, _) => {
+                self.has_connected = true;
+                if listen {
+                    self.open_exchange(ExchangeId::Stream, Purpose::Listen, None);
+                }
+            }
+            (Directive::Send(serial, message), _) => {
+                let purpose = Purpose::Message(message.class);
+                self.open_exchange(ExchangeId::Message(serial), purpose, Some(message));
+            }
+            (Directive::StreamIsSilent, _) => self.give_up_silent_stream(),
+        }
+    }
+
+    fn poll_report(&mut self) -> Option<Report> {
+        self.finish_closing();
+        self.reports.pop_front()
+    }
+
+    fn deadline(&self) -> Option<Time> {
+        self.clock.alarm()
+    }
+
+    fn handle_timeout(&mut self) {
+        self.clock.clear_alarm();
+        for id in self.pool.paused_owners() {
+            self.report_on(id, Report::Paused);
+        }
+        self.time_connections();
+        for id in self.exchanges_where(|_| true) {
+            match self.exchanges.get(&id).map(|exchange| exchange.state()) {
+                Some(ExchangeState::Waiting(until)) if self.clock.is_due(until) => self.launch(id),
+                Some(ExchangeState::Unconfirmed(until)) if self.clock.is_due(until) => {
+                    self.check_unconfirmed(id)
+                }
+                _ => {}
+            }
+        }
+    }
+}
+
+impl std::fmt::Debug for Http {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Client")
+        f.debug_struct("Http")
             .field("origin", &self.origin)
-            .field("life", &self.life)
+            .field("state", &self.state)
             .finish_non_exhaustive()
     }
 }

@@ -1,138 +1,93 @@
-//! Saves a client, so that another process can take up its session and streams.
+//! The HTTP transport's part of saving and restoring a client.
 
-use std::collections::BTreeMap;
+use super::exchange::{Exchange, ExchangeId, Purpose};
+use super::{Http, url};
+use crate::Dialect;
+use crate::client::Error;
+use crate::client::saved::{RestoredSession, SavedHttp, damaged};
+use crate::client::transport::{Class, Report};
 
-use serde::{Deserialize, Serialize};
-
-use super::exchange::{Exchange, Purpose};
-use super::{Client, url};
-use crate::client::protocol::{self, Class, Serial};
-use crate::client::{CallId, Config, Error, Unread};
-use crate::{Dialect, Seed, Time};
-
-/// Changes with the layout of [`Saved`], and of anything in it.
-const FORMAT: &[u8] = b"mcp-session client 1\n";
-
-#[derive(Serialize, Deserialize)]
-struct Saved {
-    url: String,
-    session_id: Option<Vec<u8>>,
-    endpoint: Option<String>,
-    cookies: BTreeMap<String, String>,
-    /// Of the listen stream, or of HTTP+SSE's one stream.
-    standing_cursor: Option<String>,
-    call_cursors: BTreeMap<Serial, String>,
-    protocol: protocol::Saved,
-}
-
-impl Client {
-    /// The session, the calls in flight and every stream's cursor. `unread` is what the host has taken
-    /// from [`Self::poll_output`] and not yet passed on, in order.
-    ///
-    /// The bytes hold the URL, the session ID and cookies: keep them as you would a password. There are
-    /// none before the first handshake is done, or after closing.
-    pub fn save(&self, unread: Vec<Unread>) -> Option<Vec<u8>> {
-        let cursors = |wanted: fn(Purpose) -> bool| {
-            let current = self
-                .exchanges
-                .iter()
-                .filter(|(_, it)| it.route.number == self.route.number);
-            current.filter_map(move |(serial, it)| {
-                Some((
-                    *serial,
-                    it.cursor().filter(|_| wanted(it.purpose))?.to_string(),
-                ))
-            })
-        };
-        let saved = Saved {
+impl Http {
+    pub(in crate::client) fn save(&self) -> SavedHttp {
+        let endpoint = self.session.endpoint().and_then(|uri| uri.path_and_query());
+        let mut saved = SavedHttp {
             url: self.url.to_string(),
-            session_id: self
-                .route
-                .session_id
-                .as_ref()
-                .map(|id| id.as_bytes().into()),
-            endpoint: self
-                .endpoint
-                .as_ref()
-                .and_then(|uri| Some(uri.path_and_query()?.to_string())),
-            cookies: self.credentials.cookies.clone(),
-            standing_cursor: cursors(|it| matches!(it, Purpose::Listen | Purpose::Shared))
-                .next()
-                .map(|(_, it)| it),
-            call_cursors: cursors(|it| it == Purpose::Message(Class::Call)).collect(),
-            protocol: self.protocol.save(unread)?,
+            session_id: self.session.id().map(|id| id.as_bytes().into()),
+            endpoint: endpoint.map(ToString::to_string),
+            cookies: self.credentials.cookies().clone(),
+            standing_cursor: None,
+            call_cursors: Default::default(),
         };
-        postcard::to_extend(&saved, FORMAT.to_vec()).ok()
+        for (id, exchange) in &self.exchanges {
+            let cursor = match exchange.cursor() {
+                Some(cursor) if exchange.is_in(&self.session) => cursor.to_string(),
+                _ => continue,
+            };
+            match id {
+                ExchangeId::Stream => saved.standing_cursor = Some(cursor),
+                ExchangeId::Message(serial) => drop(saved.call_cursors.insert(*serial, cursor)),
+                ExchangeId::Cancellation(_) | ExchangeId::Delete => {}
+            }
+        }
+        saved
     }
 
-    /// Takes up where [`Self::save`] left off. Each call that is returned will finish: with its result if
-    /// its stream can be resumed, and otherwise with [`Error::OutcomeUnknown`].
-    pub fn restore(
-        saved: &[u8],
-        config: Config,
-        seed: Seed,
-        now: Time,
-    ) -> Result<(Self, Vec<CallId>), Error> {
-        let damaged =
-            || Error::Invalid("the saved client is damaged, or in another version's format".into());
-        let mut saved: Saved = saved
-            .strip_prefix(FORMAT)
-            .and_then(|it| postcard::from_bytes(it).ok())
-            .ok_or_else(damaged)?;
-        let mut client = Self::unopened(&saved.url, config, seed, now)?;
-        let dialect = saved.protocol.server.dialect;
-        client.credentials.cookies = saved.cookies;
-        (client.route.dialect, client.route.version) =
-            (dialect, Some(saved.protocol.server.version));
-        client.route.session_id = saved
-            .session_id
-            .map(|id| id.try_into().map_err(|_| damaged()))
-            .transpose()?;
-        client.endpoint = saved
-            .endpoint
-            .map(|path| url::resolve(&client.url, &path).map_err(|_| damaged()))
-            .transpose()?;
-        let (calls, in_session) = client.protocol.restore(saved.protocol);
+    pub(in crate::client) fn restore(
+        &mut self,
+        mut saved: SavedHttp,
+        session: Option<RestoredSession>,
+    ) -> Result<(), Error> {
+        self.has_connected = true;
+        self.credentials.set_cookies(saved.cookies);
+        let Some(session) = session else {
+            return Ok(());
+        };
+        if let Some(id) = saved.session_id {
+            self.session.set_id(id.try_into().map_err(|_| damaged())?);
+        }
+        if let Some(path) = saved.endpoint {
+            self.session
+                .set_endpoint(url::resolve(&self.url, &path).map_err(|_| damaged())?);
+        }
+        self.session.agree(session.dialect, session.version);
+
         let lost =
             Error::OutcomeUnknown("the client restarted, and the call cannot be resumed".into());
-        client.act(now, |client| {
-            if !in_session {
-                return;
-            }
-            for serial in client.protocol.requests_in_flight() {
-                match saved.call_cursors.remove(&serial) {
-                    cursor @ Some(_) => {
-                        client.resume(serial, Purpose::Message(Class::Call), cursor)
-                    }
-                    None if dialect == Dialect::HttpSse
-                        || client.protocol.call_of(serial).is_none() => {}
-                    None => client.protocol.settle(serial, Err(lost.clone())),
+        let call = Purpose::Message(Class::Call);
+        for serial in session.requests {
+            let id = ExchangeId::Message(serial);
+            match saved.call_cursors.remove(&serial) {
+                Some(cursor) => self.resume(id, call, Some(cursor)),
+                None if session.dialect == Dialect::HttpSse => {
+                    let mut exchange = self.restored_exchange(call, None);
+                    exchange.await_shared_stream();
+                    self.exchanges.insert(id, exchange);
                 }
+                None => self.report(Report::Failed(serial, lost.clone())),
             }
-            let serial = client.protocol.next_serial();
-            match (dialect, saved.standing_cursor) {
-                (Dialect::HttpSse, cursor @ Some(_)) => {
-                    client.resume(serial, Purpose::Shared, cursor)
-                }
-                (Dialect::HttpSse, None) => client.lose_session_if(true, &lost, None),
-                (_, cursor) if client.protocol.listens() => {
-                    client.resume(serial, Purpose::Listen, cursor)
-                }
-                _ => {}
+        }
+        match (session.dialect, saved.standing_cursor) {
+            (Dialect::HttpSse, None) => self.lose_session(&lost),
+            (Dialect::HttpSse, cursor) => self.resume(ExchangeId::Stream, Purpose::Shared, cursor),
+            (_, cursor) if session.listens => {
+                self.resume(ExchangeId::Stream, Purpose::Listen, cursor)
             }
-        });
-        Ok((client, calls))
+            _ => {}
+        }
+        Ok(())
     }
 
-    /// With no cursor, the stream reports a gap once it opens.
-    fn resume(&mut self, serial: Serial, purpose: Purpose, cursor: Option<String>) {
-        let mut exchange = Exchange::new(purpose, self.route.clone(), None, self.protocol.now);
-        exchange
-            .decoder(self.protocol.config.max_message_bytes)
-            .reconnect_with_id(cursor.map(Into::into));
-        (exchange.attached, exchange.may_have_arrived) = (Some(Time::NEVER), true);
-        self.remove_exchange(serial, false);
-        self.exchanges.insert(serial, Box::new(exchange));
-        self.launch(serial);
+    fn resume(&mut self, id: ExchangeId, purpose: Purpose, cursor: Option<String>) {
+        self.remove_exchange(id);
+        self.exchanges
+            .insert(id, self.restored_exchange(purpose, cursor));
+        self.launch(id);
+    }
+
+    fn restored_exchange(&self, purpose: Purpose, cursor: Option<String>) -> Box<Exchange> {
+        let session = self.session.clone();
+        let mut exchange = Exchange::new(purpose, session, None, &self.config, self.clock.now());
+        exchange.restore(cursor.map(Into::into));
+        Box::new(exchange)
     }
 }

@@ -1,158 +1,123 @@
-//! The protocol layer's part of a saved client.
+//! The protocol layer's part of saving and restoring a client.
 
-use serde::{Deserialize, Serialize};
-
-use super::calls::Role;
-use super::input::AnswerTo;
-use super::opening::Phase;
-use super::{Protocol, Serial};
-use crate::RpcError;
-use crate::client::message::Part;
-use crate::client::{
-    CallId, Error, Event, Notification, Output, Progress, Reply, Request, ServerInfo,
-    ServerRequest, Subscription,
-};
-
-/// An output that was taken from the client, but has not reached the application. The cursors are past
-/// it, so it must be saved with them.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Unread(Kept);
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-enum Kept {
-    Progress(CallId, Part),
-    Reply(CallId, Part),
-    /// As JSON, since its `data` has no fixed shape.
-    RpcError(CallId, String),
-    OtherError(CallId, String),
-    Notification(Notification),
-    Missed(Option<CallId>, Option<u64>),
-    SessionRenewed,
-}
-
-impl Unread {
-    /// `None` for an output that means nothing after a restart.
-    pub fn new(output: &Output) -> Option<Self> {
-        Some(Self(match output {
-            Output::Progress(id, progress) => Kept::Progress(*id, progress.params.clone()),
-            Output::Finished(id, Ok(Reply(result))) => Kept::Reply(*id, result.clone()),
-            Output::Finished(id, Err(Error::Rpc(error))) => {
-                Kept::RpcError(*id, serde_json::to_string(error).ok()?)
-            }
-            Output::Finished(id, Err(error)) => Kept::OtherError(*id, error.to_string()),
-            Output::Event(Event::Notification(notification)) => {
-                Kept::Notification(notification.clone())
-            }
-            Output::Event(Event::Missed { call, count }) => Kept::Missed(*call, *count),
-            Output::Event(Event::SessionRenewed) => Kept::SessionRenewed,
-            _ => return None,
-        }))
-    }
-
-    fn into_output(self) -> Output {
-        match self.0 {
-            Kept::Progress(id, params) => Output::Progress(id, Progress::new(params)),
-            Kept::Reply(id, result) => Output::Finished(id, Ok(Reply(result))),
-            Kept::RpcError(id, text) => Output::Finished(
-                id,
-                Err(Error::Rpc(
-                    serde_json::from_str(&text).unwrap_or_else(RpcError::internal),
-                )),
-            ),
-            Kept::OtherError(id, text) => Output::Finished(
-                id,
-                Err(Error::OutcomeUnknown(format!(
-                    "it failed before the restart: {text}"
-                ))),
-            ),
-            Kept::Notification(notification) => Output::Event(Event::Notification(notification)),
-            Kept::Missed(call, count) => Output::Event(Event::Missed { call, count }),
-            Kept::SessionRenewed => Output::Event(Event::SessionRenewed),
-        }
-    }
-}
-
-#[derive(Serialize, Deserialize)]
-pub(in crate::client) struct Saved {
-    pub(in crate::client) server: ServerInfo,
-    in_session: bool,
-    last_serial: Serial,
-    /// Each with its request in flight. Parameters are not kept: a saved call is never sent again.
-    calls: Vec<(CallId, Option<Serial>)>,
-    open: Vec<(Part, ServerRequest)>,
-    subscription: Subscription,
-    unread: Vec<Unread>,
-}
+use super::Protocol;
+use super::call::{Call, CallState, Role};
+use super::questions::AnswerTo;
+use super::session::State;
+use super::subscriber::Subscriber;
+use super::tool_state::ToolState;
+use crate::client::saved::{RestoredSession, SavedProtocol, SavedSettings};
+use crate::client::transport::Serial;
+use crate::client::{CallId, Error, Output, Request, Subscription, Unread};
 
 impl Protocol {
-    pub(in crate::client) fn save(&self, mut unread: Vec<Unread>) -> Option<Saved> {
-        unread.extend(self.outputs.iter().filter_map(Unread::new));
-        let calls = self
-            .calls
-            .iter()
-            .filter(|(_, call)| call.role == Role::Application);
-        let open = self.open.values().filter_map(|open| match &open.answer_to {
-            AnswerTo::Request(id) => Some((id.clone(), open.request.clone())),
-            AnswerTo::Round(..) => None,
-        });
-        Some(Saved {
-            server: self
-                .server
-                .clone()
-                .filter(|_| !matches!(self.phase, Phase::Closed))?,
-            in_session: self.is_ready(),
-            last_serial: self.last_serial,
-            calls: calls
-                .map(|(id, call)| (*id, call.serial.filter(|serial| self.awaits(*serial))))
-                .collect(),
-            open: open.collect(),
-            subscription: self.subscriber.wanted.clone(),
+    pub(in crate::client) fn save(&self, mut unread: Vec<Unread>) -> Option<SavedProtocol> {
+        if self.is_closed() {
+            return None;
+        }
+        unread.extend(self.outbox.outputs().filter_map(Unread::new));
+        let mut calls = Vec::new();
+        let mut tool_has_run = self.tool_state.tool_has_run();
+        for (id, call) in self.calls.iter() {
+            match call.state() {
+                _ if call.role() != Role::Application => {}
+                CallState::InFlight(serial) => {
+                    tool_has_run |= call.session().is_some();
+                    calls.push((id, Some(serial)));
+                }
+                _ => calls.push((id, None)),
+            }
+        }
+        Some(SavedProtocol {
+            server: self.server()?.clone(),
+            in_session: self.is_in_session(),
+            last_serial: self.outbox.last_serial(),
+            calls,
+            questions: self.questions.requests(),
+            subscription: self.subscriber.wanted().clone(),
             unread,
+            settings: SavedSettings {
+                tool_has_run,
+                has_unreported_loss: self.tool_state.has_unreported_loss(),
+                log_level: self.encoder.requested_level().map(String::from),
+                requested_uris: self.subscriber.requested_uris().clone(),
+            },
         })
     }
 
-    /// Returns the calls that will finish, and whether the session stands. The transport must then settle
-    /// the requests that it cannot resume.
-    pub(in crate::client) fn restore(&mut self, saved: Saved) -> (Vec<CallId>, bool) {
+    /// Returns the calls that will finish, and the session if it still stands.
+    pub(in crate::client) fn restore(
+        &mut self,
+        saved: SavedProtocol,
+    ) -> (Vec<CallId>, Option<RestoredSession>) {
         // The saved client may have gone on to use more IDs, and a session must not see one twice.
-        let skipped = (1 << 24) + u64::from(u16::from_le_bytes(self.entropy.draw())) * 256;
-        self.last_serial = saved.last_serial % (1 << 52) + skipped;
-        self.server = Some(saved.server);
-        self.outputs.push_back(Output::Connected);
-        self.outputs
-            .extend(saved.unread.into_iter().map(Unread::into_output));
-        let finished = self.outputs.iter().filter_map(|output| match output {
-            Output::Finished(id, _) => Some(*id),
-            _ => None,
-        });
-        let mut ids: Vec<_> = finished
-            .chain(saved.calls.iter().map(|(id, _)| *id))
-            .collect();
-        ids.sort_unstable();
-        for (id, serial) in saved.calls {
-            self.track(id, Request::default().with_progress(), Role::Application)
-                .serial = serial;
-            match serial.filter(|_| saved.in_session) {
-                Some(serial) => drop(self.in_flight.insert(serial, id)),
-                None => self.finish(
-                    id,
-                    Err(Error::OutcomeUnknown("the client restarted".into())),
-                ),
+        let skipped = (1 << 24) + u64::from(u16::from_le_bytes(self.clock.random())) * 256;
+        self.outbox
+            .continue_after(saved.last_serial % (1 << 52) + skipped);
+        self.server = Some(saved.server.clone());
+        self.has_connected = true;
+        self.restore_settings(saved.settings, saved.subscription);
+
+        self.outbox.output(Output::Connected);
+        let mut ids: Vec<_> = saved.calls.iter().map(|(id, _)| *id).collect();
+        for output in saved.unread.into_iter().map(Unread::into_output) {
+            if let Output::Finished(id, _) = output {
+                ids.push(id);
             }
+            self.outbox.output(output);
         }
-        self.subscriber.wanted = saved.subscription;
-        self.subscriber.interrupted =
-            self.is_stateless() && self.subscriber.wanted != Subscription::default();
-        if saved.in_session {
-            self.phase = Phase::Ready { since: self.now };
-            saved
-                .open
-                .into_iter()
-                .for_each(|(id, request)| self.ask(request, AnswerTo::Request(id)));
-            self.resubscribe();
-        } else {
+        ids.sort_unstable();
+
+        let mut requests = Vec::new();
+        for (id, serial) in saved.calls {
+            let serial = if saved.in_session { serial } else { None };
+            self.restore_call(id, serial);
+            requests.extend(serial);
+        }
+        if !saved.in_session {
+            self.tool_state.lose_session();
             self.open();
+            return (ids, None);
         }
-        (ids, saved.in_session)
+        self.state = State::Ready {
+            since: self.clock.now(),
+        };
+        for (id, request) in saved.questions {
+            self.questions
+                .ask(request, AnswerTo::Request(id), &mut self.outbox);
+        }
+        self.subscribe_anew();
+        self.make_progress();
+        let session = RestoredSession {
+            dialect: saved.server.dialect(),
+            version: saved.server.version(),
+            listens: self.listens(),
+            requests,
+        };
+        (ids, Some(session))
+    }
+
+    fn restore_settings(&mut self, settings: SavedSettings, wanted: Subscription) {
+        self.subscriber =
+            Subscriber::restored(wanted, settings.requested_uris, self.is_stateless());
+        if self.guards_tool_state() {
+            self.tool_state =
+                ToolState::restored(settings.tool_has_run, settings.has_unreported_loss);
+        }
+        if let Some(level) = settings.log_level {
+            self.encoder.set_requested_level(level);
+        }
+    }
+
+    fn restore_call(&mut self, id: CallId, serial: Option<Serial>) {
+        let Some(serial) = serial else {
+            let error = Error::OutcomeUnknown("the client restarted".into());
+            return self.outbox.output(Output::Finished(id, Err(error)));
+        };
+        // The request itself is never sent again, so only its wish for progress matters.
+        let request = Request::default().with_progress();
+        let call = Call::new(request, Role::Application, &self.config, &mut self.clock);
+        self.calls.insert(id, call);
+        self.calls.send(id, serial, None);
     }
 }

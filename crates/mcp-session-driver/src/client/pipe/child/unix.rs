@@ -65,6 +65,8 @@ impl Watchdog {
     pub(super) fn start(group: u32) -> Self {
         let shell = Command::new("/bin/sh")
             .args(["-c", WATCHDOG_SCRIPT, "mcp-watchdog", &group.to_string()])
+            .env_clear()
+            .envs(std::env::var_os("PATH").map(|path| ("PATH", path)))
             .process_group(0)
             .stdin(Stdio::piped())
             .stdout(Stdio::null())

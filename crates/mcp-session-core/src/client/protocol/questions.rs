@@ -1,0 +1,94 @@
+//! What the server has asked the application, and still waits for: by a request of its own, or in
+//! 2026-07-28 by an input-required result.
+
+use std::collections::BTreeMap;
+
+use super::outbox::Outbox;
+use crate::Json;
+use crate::client::message::Part;
+use crate::client::{CallId, Output, RequestId, ServerRequest};
+
+#[derive(Debug, Default)]
+pub(super) struct Questions(BTreeMap<RequestId, (ServerRequest, AnswerTo)>);
+
+#[derive(Debug)]
+pub(super) enum AnswerTo {
+    /// The server's request with this ID.
+    Request(Part),
+    /// This key of the call's `inputResponses`.
+    Round(CallId, String),
+}
+
+impl AnswerTo {
+    fn is_round_of(&self, id: CallId) -> bool {
+        matches!(self, Self::Round(call, _) if *call == id)
+    }
+}
+
+impl Questions {
+    pub(super) fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    /// Whether the call `id` may be waiting for an answer. On a shared stream there is no telling which
+    /// call asks.
+    pub(super) fn may_hold_up(&self, id: CallId) -> bool {
+        let mut askers = self.0.values().map(|(request, _)| request.call());
+        askers.any(|asker| asker.is_none_or(|asker| asker == id))
+    }
+
+    pub(super) fn has_round(&self, id: CallId) -> bool {
+        self.0
+            .values()
+            .any(|(_, answer_to)| answer_to.is_round_of(id))
+    }
+
+    /// The server's own requests, each with its ID.
+    pub(super) fn requests(&self) -> Vec<(Part, ServerRequest)> {
+        let requests = self
+            .0
+            .values()
+            .filter_map(|(request, answer_to)| match answer_to {
+                AnswerTo::Request(id) => Some((id.clone(), request.clone())),
+                AnswerTo::Round(..) => None,
+            });
+        requests.collect()
+    }
+
+    pub(super) fn ask(&mut self, request: ServerRequest, answer_to: AnswerTo, outbox: &mut Outbox) {
+        let id = RequestId::new(outbox.next_serial());
+        outbox.output(Output::Request(id, request.clone()));
+        self.0.insert(id, (request, answer_to));
+    }
+
+    pub(super) fn take(&mut self, id: RequestId) -> Option<(ServerRequest, AnswerTo)> {
+        self.0.remove(&id)
+    }
+
+    pub(super) fn withdraw_request(&mut self, cancelled: Json<'_>, outbox: &mut Outbox) {
+        let is_cancelled = |answer_to: &AnswerTo| matches!(answer_to, AnswerTo::Request(id) if id.json().same_id(cancelled));
+        self.withdraw(is_cancelled, outbox);
+    }
+
+    /// A request can be answered only in the session that it came from.
+    pub(super) fn withdraw_all_requests(&mut self, outbox: &mut Outbox) {
+        self.withdraw(
+            |answer_to| matches!(answer_to, AnswerTo::Request(_)),
+            outbox,
+        );
+    }
+
+    pub(super) fn withdraw_round(&mut self, id: CallId, outbox: &mut Outbox) {
+        self.withdraw(|answer_to| answer_to.is_round_of(id), outbox);
+    }
+
+    fn withdraw(&mut self, is_unwanted: impl Fn(&AnswerTo) -> bool, outbox: &mut Outbox) {
+        self.0.retain(|id, (_, answer_to)| {
+            let is_unwanted = is_unwanted(answer_to);
+            if is_unwanted {
+                outbox.output(Output::RequestWithdrawn(*id));
+            }
+            !is_unwanted
+        });
+    }
+}
