@@ -62,10 +62,10 @@ fn a_subscription_ends_and_leaves_nothing() {
     let filter = json!({ "notifications": { "toolsListChanged": true } });
     let listen = Request::stateless(&rpc::request(1, "subscriptions/listen", filter));
     let wire = world.start(expiring(listen));
-    assert_eq!(world.stats().calls, 1);
+    assert_eq!(world.stats().usage.calls, 1);
     world.wait(seconds(10));
     assert!(world.seen(wire).complete);
-    assert_eq!(world.stats().calls, 0);
+    assert_eq!(world.stats().usage.calls, 0);
 }
 
 #[test]
