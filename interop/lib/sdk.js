@@ -4,18 +4,18 @@ import assert from "node:assert/strict";
 const load = (sdk, file) => import(sdk === "2.6" ? "@modelcontextprotocol/client" : `sdk-${sdk}/client/${file}.js`);
 
 /** Connects release `sdk` to `url`. `dialect` is "sse", or the revision to speak over Streamable HTTP. */
-export async function connect(sdk, dialect, url, transportOptions) {
+export async function connect(sdk, dialect, url, transportOptions, capabilities) {
   const Transport =
     dialect === "sse"
       ? (await load(sdk, "sse")).SSEClientTransport
       : (await load(sdk, "streamableHttp")).StreamableHTTPClientTransport;
-  return connectOver(sdk, dialect, new Transport(new URL(url), transportOptions), dialect === "sse");
+  return connectOver(sdk, dialect, new Transport(new URL(url), transportOptions), dialect === "sse", capabilities);
 }
 
 /** As `connect`, over any transport. `oneStream` says that it carries every message on one stream. */
-export async function connectOver(sdk, dialect, transport, oneStream) {
+export async function connectOver(sdk, dialect, transport, oneStream, capabilities = {}) {
   const { Client } = await load(sdk, "index");
-  const options = { capabilities: {}, ...(sdk === "2.6" && negotiation(dialect)) };
+  const options = { capabilities, ...(sdk === "2.6" && negotiation(dialect)) };
   const client = new Client({ name: "interop", version: sdk }, options);
   await client.connect(transport);
   const callTool = (params, options) =>

@@ -3,14 +3,16 @@
 #![forbid(unsafe_code)]
 
 mod call;
+mod connect;
 mod elicitation;
 mod list;
 mod logging;
 mod login;
+mod relay;
+mod serve;
 mod signals;
 mod target;
 mod terminal;
-mod variables;
 
 use std::process::ExitCode;
 
@@ -28,6 +30,10 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Put a server on a URL, in every dialect
+    Serve(Box<serve::Arguments>),
+    /// Be a stdio server that stands for a remote one
+    Connect(connect::Arguments),
     /// Show a server's name, revision, tools, prompts and resources
     List(list::Arguments),
     /// Call a tool
@@ -43,6 +49,8 @@ enum Command {
 impl Command {
     async fn run(self) -> anyhow::Result<ExitCode> {
         match self {
+            Self::Serve(arguments) => serve::run(*arguments).await,
+            Self::Connect(arguments) => connect::run(arguments).await,
             Self::List(arguments) => list::run(arguments).await,
             Self::Call(arguments) => call::run(arguments).await,
             Self::Login(arguments) => login::log_in(arguments).await,

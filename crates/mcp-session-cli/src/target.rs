@@ -1,22 +1,20 @@
 //! The arguments that name a server and say how to reach it, which the commands share.
 
-use std::ffi::{OsStr, OsString};
-use std::process::{Command, Stdio};
+use std::ffi::OsString;
 
 use anyhow::{Context, Result};
+use mcp_session_core::client::Origin;
 use mcp_session_tokio::client::{Client, Options, Revision, Version};
+use mcp_session_tokio::server_list::{Address, Program, expand_variables};
 
 use crate::login::Login;
-use crate::variables;
-
-/// Variables that start like this are the program's own settings, and can hold its secrets.
-const OWN_VARIABLES: &str = "MCP_SESSION_";
 
 /// A URL, or a command after `--`.
 #[derive(clap::Args)]
 #[group(id = "target", required = true, multiple = false)]
 pub(crate) struct Target {
     /// The server's http, https, ws or wss URL
+    #[arg(value_parser = parse_url)]
     pub(crate) url: Option<String>,
     /// Or the command that starts a stdio server
     #[arg(last = true, value_name = "COMMAND")]
@@ -45,8 +43,7 @@ impl Access {
             let (name, value) = line
                 .split_once(':')
                 .context("write each --header as 'Name: value'")?;
-            let value = variables::expand(value, variables::from_environment)
-                .with_context(|| format!("--header {name}"))?;
+            let value = expand_variables(value).with_context(|| format!("--header {name}"))?;
             Ok((name.trim().to_owned(), value.trim().to_owned()))
         };
         self.headers.iter().map(parse).collect()
@@ -69,35 +66,36 @@ impl Access {
 }
 
 impl Target {
+    pub(crate) fn address(&self) -> Address {
+        match &self.url {
+            Some(url) => Address::Url {
+                url: url.clone(),
+                headers: Vec::new(),
+            },
+            None => Address::Program(Program {
+                name: self.command[0].clone(),
+                arguments: self.command[1..].to_vec(),
+                ..Program::default()
+            }),
+        }
+    }
+
     /// Connects to the URL, or starts the command.
     pub(crate) async fn connect(
         &self,
         options: Options,
     ) -> Result<Client, mcp_session_tokio::client::Error> {
-        match &self.url {
-            Some(url) => Client::connect_with(url, options).await,
-            None => {
-                let mut command = child_command(&self.command[0]);
-                command.args(&self.command[1..]);
-                Client::spawn(command, options).await
-            }
-        }
+        Client::open(&self.address(), options).await
     }
 }
 
-/// The command for a stdio server, without this program's own variables.
-pub(crate) fn child_command(program: &OsStr) -> Command {
-    // `Command` would try only `.exe`, and `npx` is `npx.cmd`.
-    #[cfg(windows)]
-    let program = which::which(program).unwrap_or_else(|_| program.into());
-    let mut command = Command::new(program);
-    command.stderr(Stdio::inherit());
-    for (name, _) in std::env::vars_os() {
-        if name.to_string_lossy().starts_with(OWN_VARIABLES) {
-            command.env_remove(name);
-        }
+fn parse_url(text: &str) -> Result<String, &'static str> {
+    match Origin::of(text) {
+        Ok(_) => Ok(text.to_owned()),
+        Err(_) => Err(
+            "a URL starts with http://, https://, ws:// or wss://, and a command goes after `--`",
+        ),
     }
-    command
 }
 
 fn parse_revision(name: &str) -> Result<Version, String> {

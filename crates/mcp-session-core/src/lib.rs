@@ -13,6 +13,7 @@
 //! |---|---|
 //! | [`server`] | a server for every revision, from bytes or from parsed HTTP |
 //! | `client` | a client that finds the dialect and resumes streams (cargo feature `client`, on by default) |
+//! | `relay` | a relay that translates between the eras (cargo feature `relay`) |
 //! | [`pipe`] | the framing of stdio |
 //! | [`mask`] | URLs and headers without their credentials, for logs |
 //! | [`jsonrpc`], [`mirror`] | the message envelope, and the `Mcp-*` headers that repeat parts of it |
@@ -33,6 +34,8 @@ mod log_level;
 pub mod mask;
 pub mod mirror;
 pub mod pipe;
+#[cfg(feature = "relay")]
+pub mod relay;
 pub mod replay;
 pub mod resolution;
 pub mod server;

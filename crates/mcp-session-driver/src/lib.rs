@@ -23,6 +23,8 @@
 //! | `client`, on by default | the module `client` |
 //! | `tls` | HTTPS for the client, by rustls |
 //! | `oauth` | the module `oauth`: logins for the client, and a resource server |
+//! | `relay` | the module `relay`: a handler that passes everything on to another server |
+//! | `server-list` | the module `server_list`: reads the `mcpServers` files of hosts |
 //! | `websocket` | WebSocket, for servers and clients |
 //! | `validation`, on by default | the enforcement of each tool's input and output schema |
 //! | `schemars` | `Tool::of`, which derives a tool's schema from the type of its arguments |
@@ -36,8 +38,12 @@ mod clock;
 #[cfg(feature = "oauth")]
 pub mod oauth;
 mod pipe;
+#[cfg(feature = "relay")]
+pub mod relay;
 pub mod runtime;
 mod server;
+#[cfg(feature = "server-list")]
+pub mod server_list;
 pub mod store;
 mod wait;
 

@@ -39,6 +39,12 @@ impl<H: Host> Session<H> {
         host.inspect(|endpoint, _| endpoint.session(self.id).cloned())
     }
 
+    /// Whether the client has a stream open for messages that belong to no call.
+    pub fn has_listener(&self) -> bool {
+        let host = self.channel.host();
+        host.inspect(|endpoint, _| endpoint.has_listener(self.id))
+    }
+
     /// Sends a log message, if the client wants this level.
     pub async fn log(&self, level: LogLevel, data: impl Serialize) -> Result<(), SendError> {
         self.channel.log(level, data).await

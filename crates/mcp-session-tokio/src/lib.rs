@@ -15,6 +15,8 @@
 //! | `client`, on by default | the module `client` |
 //! | `tls` | HTTPS for the client, by rustls |
 //! | `oauth` | the module `oauth`: logins for the client, and a resource server |
+//! | `relay` | the module `relay`: a handler that passes everything on to another server |
+//! | `server-list` | the module `server_list`: reads the `mcpServers` files of hosts |
 //! | `websocket` | WebSocket, for servers and clients |
 //! | `validation`, on by default | the enforcement of each tool's input and output schema |
 //! | `schemars` | `Tool::of`, which derives a tool's schema from the type of its arguments |
@@ -31,6 +33,9 @@ use std::net::TcpListener;
 
 #[doc(inline)]
 pub use mcp_session_driver::prelude::*;
+#[cfg(feature = "server-list")]
+#[doc(inline)]
+pub use mcp_session_driver::server_list;
 pub use pipe::{serve_pipe, serve_stdio};
 pub use runtime::{Socket, Tokio};
 
@@ -43,6 +48,15 @@ pub mod oauth {
     /// Admits the requests that have a token from one issuer. Its methods are those of
     /// [`mcp_session_driver::oauth::ResourceServer`].
     pub type ResourceServer = mcp_session_driver::oauth::ResourceServer<crate::Tokio>;
+}
+
+/// A handler that passes everything on to another server, from any transport and revision to any other.
+#[cfg(feature = "relay")]
+pub mod relay {
+    pub use mcp_session_driver::relay::Target;
+
+    /// Its methods are those of [`mcp_session_driver::relay::Relay`].
+    pub type Relay = mcp_session_driver::relay::Relay<crate::Tokio>;
 }
 
 /// Serves connections from `listener` on the current runtime, until [`Server::shut_down`] has drained them.

@@ -1,5 +1,6 @@
 //! Measures mcp-session's server, its peers and the I/O floor under the same loads, and prints the table.
 
+mod bridges;
 mod call;
 mod callers;
 mod client;
@@ -68,6 +69,12 @@ struct Options {
     /// Also draw the table into this SVG file
     #[arg(long, value_name = "PATH")]
     chart: Option<PathBuf>,
+    /// For benches/bridges: measure this `mcp-session` against other bridges instead
+    #[arg(long, hide = true, requires_all = ["rivals", "ours"])]
+    bridge: Option<PathBuf>,
+    /// For benches/bridges: the folder that the other bridges are installed in
+    #[arg(long, hide = true)]
+    rivals: Option<PathBuf>,
 }
 
 fn seconds(text: &str) -> Result<Duration> {
@@ -280,6 +287,26 @@ fn main() -> Result<()> {
             .for_each(|row| println!("{:7} {:16} {}", row.set, row.name, row.title));
         return Ok(());
     }
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
+    if let (Some(ours), Some(rivals), Some(child)) =
+        (&options.bridge, &options.rivals, &options.ours)
+    {
+        let programs = bridges::Programs {
+            ours,
+            rivals,
+            child,
+        };
+        let cores = Cores::usable()?;
+        println!("{}\n", caption(&options, &cores)?);
+        return runtime.block_on(bridges::run(
+            &programs,
+            options.rounds,
+            options.duration,
+            &cores,
+        ));
+    }
     let rows = select(&options.workloads)?;
     let mut paths = BTreeMap::new();
     for &program in &options.servers {
@@ -310,9 +337,6 @@ fn main() -> Result<()> {
         cores: Cores::usable()?,
         duration: options.duration,
     };
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build()?;
     let report = Report {
         caption: caption(&options, &bench.cores)?,
         programs: bench.paths.keys().copied().collect(),

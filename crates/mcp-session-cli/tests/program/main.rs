@@ -1,4 +1,12 @@
 //! The program, run as its users run it.
 
+mod bridge;
+mod child;
+#[cfg(unix)]
+mod children;
+mod config;
+mod connect;
 mod inspect;
+mod relay;
+mod safety;
 mod support;

@@ -5,9 +5,7 @@ use std::process::{Command, Output, Stdio};
 use mcp_session_tokio::{Handler, Server, bind, serve};
 
 pub(crate) fn program(arguments: &[&str]) -> Command {
-    // This test is in `deps`, and the program in the folder above.
-    let test = std::env::current_exe().unwrap();
-    let mut command = Command::new(test.ancestors().nth(2).unwrap().join("mcp-session"));
+    let mut command = Command::new(env!("CARGO_BIN_EXE_mcp-session"));
     command.args(arguments).stdin(Stdio::null());
     command
 }
@@ -23,7 +21,7 @@ pub(crate) fn stderr(output: &Output) -> String {
 /// A server in this process, which stops when this is dropped.
 pub(crate) struct Remote {
     pub(crate) url: String,
-    server: Server,
+    pub(crate) server: Server,
 }
 
 impl Remote {

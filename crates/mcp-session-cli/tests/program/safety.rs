@@ -1,0 +1,75 @@
+//! The defaults of `serve` that keep strangers and secrets where they belong.
+
+use serde_json::Value;
+use testkit::{Request, rpc};
+
+use crate::bridge::Bridge;
+use crate::child;
+use crate::support::Remote;
+
+#[test]
+fn another_host_or_origin_is_refused() {
+    let bridge = Bridge::with_child("old", &["--allow-origin", "https://app.example"]);
+    let status = |name, value| {
+        bridge
+            .site
+            .fetch(Request::post(&rpc::initialize(rpc::LATEST)).header(name, value))
+            .status
+    };
+    assert_eq!(status("host", "rebound.example"), 403);
+    assert_eq!(status("origin", "https://other.example"), 403);
+    assert_eq!(status("origin", "https://app.example"), 200);
+}
+
+#[test]
+fn a_token_is_required_and_reaches_no_child() {
+    let mut command = Bridge::command(&["--env", "GIVEN=a=b", "--"]);
+    command.args(child::command("old"));
+    let bridge = Bridge::start(command.envs([
+        ("MCP_SESSION_TOKEN", "s3cret"),
+        ("COPY", "s3cret"),
+        ("PLAIN", "kept"),
+    ]));
+    assert_eq!(bridge.anonymous().initialize().status, 401);
+    assert_eq!(
+        bridge.anonymous().with_token("s3cre").initialize().status,
+        401
+    );
+    assert_eq!(bridge.site.fetch(Request::get().to("/health")).status, 200);
+
+    let seen = bridge.anonymous().with_token("s3cret").call("inspect");
+    assert!(!seen.to_string().contains("s3cret"));
+    assert_eq!(
+        [&seen["env"]["PLAIN"], &seen["env"]["GIVEN"]],
+        ["kept", "a=b"]
+    );
+}
+
+#[test]
+fn a_clients_authorization_goes_upstream_only_if_it_is_named() {
+    let remote = Remote::demo();
+    for (flags, is_passed) in [
+        (&[][..], false),
+        (&["--pass-header", "Authorization"][..], true),
+    ] {
+        let bridge = Bridge::start(Bridge::command(flags).arg(&remote.url));
+        for peer in [
+            bridge.anonymous().with_token("first").opened(),
+            bridge.anonymous(),
+        ] {
+            for token in ["first", "renewed"] {
+                let result = peer.clone().with_token(token).call("request_info");
+                let info: Value = result["content"][0]["text"]
+                    .as_str()
+                    .unwrap()
+                    .parse()
+                    .unwrap();
+                let expected = is_passed.then(|| format!("Bearer {token}"));
+                assert_eq!(
+                    info["headers"]["authorization"].as_str(),
+                    expected.as_deref()
+                );
+            }
+        }
+    }
+}

@@ -1,0 +1,203 @@
+//! Serves `subscriptions/listen` from an older server, which reports list changes unasked and has
+//! `resources/subscribe` for the rest.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Map, Value, json};
+
+use super::link::{self, Caller, Link};
+use super::{ClientRequest, JsonText, Upstream, rewrite};
+use crate::client::{CallId, Subscription};
+use crate::jsonrpc::meta;
+use crate::{Json, RpcError};
+
+/// Each URI costs a request to the server.
+const MAX_URIS: usize = 1024;
+
+#[derive(Debug)]
+pub(super) struct Listeners<H>(Vec<Listener<H>>);
+
+#[derive(Debug)]
+struct Listener<H> {
+    caller: Caller<H>,
+    /// What it asked for, less what the server does not offer.
+    filter: Subscription,
+    /// The server's answers that it waits for, with the URI of each. It is acknowledged when there are none.
+    pending: BTreeMap<CallId, String>,
+}
+
+impl<H: Clone + PartialEq> Listeners<H> {
+    pub(super) fn new() -> Self {
+        Self(Vec::new())
+    }
+
+    pub(super) fn callers(&self) -> impl Iterator<Item = &Caller<H>> {
+        self.0.iter().map(|listener| &listener.caller)
+    }
+
+    pub(super) fn add(
+        &mut self,
+        link: &mut Link<H, impl Upstream>,
+        handle: H,
+        request: &ClientRequest<'_>,
+    ) {
+        let filter = match offered_part(link, request) {
+            Ok(filter) => filter,
+            Err(error) => return link.fail(handle, &error),
+        };
+        let mut pending = BTreeMap::new();
+        for uri in &filter.uris {
+            let call = link.send("resources/subscribe", about(uri).json());
+            pending.insert(call, uri.clone());
+        }
+        let listener = Listener {
+            caller: Caller::new(handle, request),
+            filter,
+            pending,
+        };
+        listener.acknowledge_if_ready(link);
+        self.0.push(listener);
+    }
+
+    pub(super) fn cancel(
+        &mut self,
+        link: &mut Link<H, impl Upstream>,
+        handle: &H,
+        reason: Option<&str>,
+    ) {
+        let Some(index) = self.callers().position(|caller| caller.handle == *handle) else {
+            return;
+        };
+        let listener = self.0.remove(index);
+        for uri in &listener.filter.uris {
+            if !self.0.iter().any(|other| other.filter.uris.contains(uri)) {
+                link.send("resources/unsubscribe", about(uri).json());
+            }
+        }
+        link.confirm_cancellation(listener.caller.handle, reason);
+    }
+
+    /// Takes the outcome of a call, which may be one of its own.
+    pub(super) fn handle_finished(
+        &mut self,
+        link: &mut Link<H, impl Upstream>,
+        call: CallId,
+        succeeded: bool,
+    ) {
+        for listener in &mut self.0 {
+            if let Some(uri) = listener.pending.remove(&call) {
+                if !succeeded {
+                    listener.filter.uris.retain(|agreed| *agreed != uri);
+                }
+                return listener.acknowledge_if_ready(link);
+            }
+        }
+    }
+
+    /// Passes a change on to those who asked for it.
+    pub(super) fn handle_change(
+        &self,
+        link: &mut Link<H, impl Upstream>,
+        method: &str,
+        params: Json<'_>,
+    ) {
+        let uri = params.get("uri").and_then(Json::string).unwrap_or_default();
+        for listener in self.acknowledged() {
+            let is_wanted = match method {
+                link::RESOURCE_UPDATED => listener
+                    .filter
+                    .uris
+                    .iter()
+                    .any(|watched| is_within(&uri, watched)),
+                _ => link::list_notifications(&listener.filter).any(|wanted| wanted == method),
+            };
+            if is_wanted {
+                listener.notify(link, method, params);
+            }
+        }
+    }
+
+    /// Follows a break in which the relay may have missed a change.
+    pub(super) fn announce_everything(&self, link: &mut Link<H, impl Upstream>) {
+        for listener in self.acknowledged() {
+            for method in link::list_notifications(&listener.filter) {
+                listener.notify(link, method, Json::EMPTY_OBJECT);
+            }
+            for uri in &listener.filter.uris {
+                listener.notify(link, link::RESOURCE_UPDATED, about(uri).json());
+            }
+        }
+    }
+
+    pub(super) fn fail_all(&mut self, link: &mut Link<H, impl Upstream>, error: &RpcError) {
+        for listener in self.0.drain(..) {
+            link.fail(listener.caller.handle, error);
+        }
+    }
+
+    fn acknowledged(&self) -> impl Iterator<Item = &Listener<H>> {
+        self.0.iter().filter(|listener| listener.pending.is_empty())
+    }
+}
+
+impl<H: Clone> Listener<H> {
+    fn acknowledge_if_ready(&self, link: &mut Link<H, impl Upstream>) {
+        if !self.pending.is_empty() {
+            return;
+        }
+        // An acknowledgement leaves out what is not delivered.
+        let mut agreed: Map<String, Value> =
+            serde_json::from_value(json!(self.filter)).unwrap_or_default();
+        agreed.retain(|_, value| *value != false && *value != json!([]));
+        let params = JsonText::of(&json!({ "notifications": agreed }));
+        self.notify(
+            link,
+            "notifications/subscriptions/acknowledged",
+            params.json(),
+        );
+    }
+
+    fn notify(&self, link: &mut Link<H, impl Upstream>, method: &str, params: Json<'_>) {
+        let params = rewrite::edit_meta(params, meta::SUBSCRIPTION_ID, Some(self.caller.id.json()));
+        link.notify(self.caller.route(), method.to_owned(), params);
+    }
+}
+
+/// The part of a request's filter that the server's capabilities cover.
+fn offered_part<H: Clone>(
+    link: &Link<H, impl Upstream>,
+    request: &ClientRequest<'_>,
+) -> Result<Subscription, RpcError> {
+    let filter = request
+        .params
+        .get("notifications")
+        .filter(|filter| filter.is_object());
+    let mut filter: Subscription = filter
+        .ok_or_else(|| RpcError::invalid_params("`notifications` must be an object"))?
+        .parse()
+        .map_err(|error| RpcError::invalid_params(format_args!("`notifications`: {error}")))?;
+    if filter.uris.len() > MAX_URIS {
+        return Err(RpcError::invalid_params(format_args!(
+            "a subscription may name {MAX_URIS} resources"
+        )));
+    }
+    let offered = link.list_changes();
+    filter.tools &= offered.tools;
+    filter.prompts &= offered.prompts;
+    filter.resources &= offered.resources;
+    if !link.server_declares("resources", "subscribe") {
+        filter.uris.clear();
+    }
+    Ok(filter)
+}
+
+fn about(uri: &str) -> JsonText {
+    JsonText::of(&json!({ "uri": uri }))
+}
+
+/// A server may report a part of the resource that was subscribed to.
+fn is_within(uri: &str, watched: &str) -> bool {
+    uri.strip_prefix(watched).is_some_and(|rest| {
+        rest.is_empty() || watched.ends_with('/') || rest.starts_with(['/', '#', '?'])
+    })
+}

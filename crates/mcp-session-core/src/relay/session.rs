@@ -1,0 +1,286 @@
+//! Translates for a back end that belongs to one session. Whatever the server sends is for that one client.
+
+use std::collections::BTreeMap;
+
+use serde_json::json;
+
+use super::link::{self, Caller, Link};
+use super::questions::Questions;
+use super::watch::Watch;
+use super::{Action, Answer, ClientRequest, JsonText, Route, Upstream, rewrite};
+use crate::client::{CallId, Error, Event, Notification, Output, Reply, RequestId, ServerRequest};
+use crate::jsonrpc::meta;
+use crate::{Json, LogLevel, RpcError};
+
+#[derive(Debug)]
+pub(super) struct Session<H> {
+    calls: BTreeMap<CallId, Call<H>>,
+    questions: Questions,
+    /// Whether the client has a stream open for messages that belong to no call.
+    has_listener: bool,
+    /// Present if the server speaks 2026-07-28.
+    stand_in: Option<StandIn<H>>,
+}
+
+#[derive(Debug)]
+struct Call<H> {
+    caller: Caller<H>,
+    /// Whether messages that name no call may travel on its stream.
+    is_carrier: bool,
+}
+
+/// The state of a session that a 2026-07-28 server does not keep.
+#[derive(Debug)]
+struct StandIn<H> {
+    log_level: LogLevel,
+    watch: Watch<H>,
+}
+
+impl<H: Clone + PartialEq> Session<H> {
+    pub(super) fn new(link: &mut Link<H, impl Upstream>) -> Self {
+        let stand_in = link.server_is_stateless().then(|| StandIn {
+            log_level: LogLevel::Info,
+            watch: Watch::start(link),
+        });
+        Self {
+            calls: BTreeMap::new(),
+            questions: Questions::default(),
+            has_listener: false,
+            stand_in,
+        }
+    }
+
+    pub(super) fn has_listener(&self) -> bool {
+        self.has_listener
+    }
+
+    pub(super) fn set_listener(&mut self, has_listener: bool) {
+        self.has_listener = has_listener;
+    }
+
+    pub(super) fn callers(&self) -> impl Iterator<Item = &Caller<H>> {
+        self.calls.values().map(|call| &call.caller)
+    }
+
+    pub(super) fn handle_request(
+        &mut self,
+        link: &mut Link<H, impl Upstream>,
+        handle: H,
+        request: &ClientRequest<'_>,
+    ) {
+        let call = match (request.method, &mut self.stand_in) {
+            ("initialize", _) => {
+                let result = rewrite::initialize_result(link.server(), request.version);
+                return link.respond(handle, Ok(result));
+            }
+            ("ping", Some(_)) => return link.respond_empty(handle),
+            ("logging/setLevel", Some(stand_in)) => {
+                return stand_in.set_log_level(link, handle, request);
+            }
+            ("resources/subscribe" | "resources/unsubscribe", Some(stand_in)) => {
+                return stand_in.watch.handle_request(link, handle, request);
+            }
+            (method, Some(stand_in)) if link.server_logs() => {
+                let level = JsonText::of(&stand_in.log_level);
+                let params =
+                    rewrite::edit_meta(request.params, meta::LOG_LEVEL, Some(level.json()));
+                link.send(method, params.json())
+            }
+            (method, _) => link.send(method, request.params),
+        };
+        if !self.has_listener && request.takes_input() {
+            self.questions.move_to_call(link, call, &handle);
+        }
+        let caller = Caller::new(handle, request);
+        self.calls.insert(
+            call,
+            Call {
+                caller,
+                is_carrier: request.method != "ping",
+            },
+        );
+    }
+
+    pub(super) fn cancel(
+        &mut self,
+        link: &mut Link<H, impl Upstream>,
+        handle: &H,
+        reason: Option<&str>,
+    ) {
+        let found = self
+            .calls
+            .iter()
+            .find(|(_, call)| call.caller.handle == *handle);
+        let Some((&id, _)) = found else {
+            return;
+        };
+        self.calls.remove(&id);
+        link.upstream().cancel(id, reason);
+        self.questions.cancel_for(link, id);
+        link.confirm_cancellation(handle.clone(), reason);
+    }
+
+    pub(super) fn handle_output(&mut self, link: &mut Link<H, impl Upstream>, output: Output) {
+        match output {
+            Output::Progress(id, progress) => {
+                if let Some(call) = self.calls.get(&id) {
+                    link.report_progress(&call.caller, &progress);
+                }
+            }
+            Output::Finished(id, finished) => self.finish(link, id, &finished),
+            Output::Request(id, request) => self.ask(link, id, request),
+            Output::RequestWithdrawn(id) => {
+                self.questions.remove(id);
+                link.act(Action::Withdraw(id));
+            }
+            Output::Event(Event::Notification(notification)) => self.pass_on(link, &notification),
+            Output::Event(Event::Missed { call, count }) => self.report_gap(link, call, count),
+            Output::Event(Event::SessionRenewed) => announce_every_list(link),
+            _ => {}
+        }
+    }
+
+    pub(super) fn handle_answer(
+        &mut self,
+        link: &mut Link<H, impl Upstream>,
+        id: RequestId,
+        answer: Answer<'_>,
+    ) {
+        let Some((request, carrier)) = self.questions.remove(id) else {
+            return;
+        };
+        let answer = match (answer, carrier) {
+            (Answer::Result(result), _) => Ok(result),
+            (Answer::Error(error), _) => Err(error),
+            (Answer::NoRoute, None) => Err(RpcError::internal("no request can reach the client")),
+            (Answer::NoRoute, Some(carrier)) => {
+                if let Some(call) = self.calls.get_mut(&carrier) {
+                    call.is_carrier = false;
+                }
+                return self.ask(link, id, request);
+            }
+        };
+        link.upstream().respond(id, answer);
+    }
+
+    pub(super) fn fail_all(&mut self, link: &mut Link<H, impl Upstream>, error: &RpcError) {
+        for call in std::mem::take(&mut self.calls).into_values() {
+            link.fail(call.caller.handle, error);
+        }
+        if let Some(stand_in) = self.stand_in.take() {
+            for handle in stand_in.watch.waiting() {
+                link.fail(handle.clone(), error);
+            }
+        }
+    }
+
+    fn finish(
+        &mut self,
+        link: &mut Link<H, impl Upstream>,
+        id: CallId,
+        finished: &Result<Reply, Error>,
+    ) {
+        let Some(call) = self.calls.remove(&id) else {
+            if let Some(stand_in) = &mut self.stand_in {
+                stand_in.watch.handle_finished(link, id, finished);
+            }
+            return;
+        };
+        let outcome = rewrite::outcome(finished).map(|result| match self.stand_in {
+            Some(_) => rewrite::without_stateless_members(result),
+            None => result.into(),
+        });
+        link.respond(call.caller.handle, outcome);
+    }
+
+    /// A question travels with its call. Where that is not known and could be one of several, the listen stream
+    /// is safer, because it does not end with any of them.
+    fn ask(&mut self, link: &mut Link<H, impl Upstream>, id: RequestId, request: ServerRequest) {
+        let carrier = match request
+            .call()
+            .and_then(|call| self.carriers().find(|(id, _)| *id == call))
+        {
+            Some(own) => Some(own),
+            None if self.has_listener && (self.calls.len() > 1 || !link.is_one_stream()) => None,
+            None => self.carriers().next(),
+        };
+        self.questions.ask(link, id, request, carrier);
+    }
+
+    /// The calls that can carry a message, newest first.
+    fn carriers(&self) -> impl Iterator<Item = (CallId, H)> {
+        let carriers = self.calls.iter().rev().filter(|(_, call)| call.is_carrier);
+        carriers.map(|(&id, call)| (id, call.caller.handle.clone()))
+    }
+
+    fn pass_on(&mut self, link: &mut Link<H, impl Upstream>, notification: &Notification) {
+        let method = notification.method();
+        let own = notification.call().and_then(|id| self.calls.get(&id));
+        let route = match own {
+            Some(call) => call.caller.route(),
+            // A log that comes during a call is most likely about it, and must not arrive after its result.
+            None if link.is_one_stream() && !link::is_change(method) => self
+                .carriers()
+                .next()
+                .map_or(Route::Session, |(_, handle)| Route::Call(handle)),
+            None => Route::Session,
+        };
+        let params = match self.stand_in {
+            Some(_) => rewrite::edit_meta(notification.params(), meta::SUBSCRIPTION_ID, None),
+            None => notification.params().into(),
+        };
+        link.notify(route, method.to_owned(), params);
+    }
+
+    fn report_gap(
+        &mut self,
+        link: &mut Link<H, impl Upstream>,
+        call: Option<CallId>,
+        count: Option<u64>,
+    ) {
+        if call.is_none() {
+            announce_every_list(link);
+        }
+        // Without a count, it is only possible that something was lost.
+        let Some(count) = count else {
+            return;
+        };
+        let own = call.and_then(|id| self.calls.get(&id));
+        let route = own.map_or(Route::Session, |call| call.caller.route());
+        let data = format!("{count} messages from the server were lost on the way");
+        let log = json!({ "level": LogLevel::Warning, "logger": "mcp-session", "data": data });
+        link.notify(route, link::LOG, JsonText::of(&log));
+    }
+}
+
+impl<H: Clone> StandIn<H> {
+    fn set_log_level(
+        &mut self,
+        link: &mut Link<H, impl Upstream>,
+        handle: H,
+        request: &ClientRequest<'_>,
+    ) {
+        if !link.server_logs() {
+            return link.fail(handle, &RpcError::method_not_found(request.method));
+        }
+        let Some(level) = request
+            .params
+            .get("level")
+            .and_then(|level| level.parse().ok())
+        else {
+            return link.fail(
+                handle,
+                &RpcError::invalid_params("`level` must be a log level, from debug to emergency"),
+            );
+        };
+        self.log_level = level;
+        link.respond_empty(handle);
+    }
+}
+
+/// Follows a break in which the relay may have missed a change.
+fn announce_every_list<H: Clone>(link: &mut Link<H, impl Upstream>) {
+    for method in link::list_notifications(&link.list_changes()) {
+        link.notify(Route::Session, method, Json::EMPTY_OBJECT.into());
+    }
+}
