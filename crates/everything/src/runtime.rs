@@ -15,7 +15,7 @@ pub enum Runtime {
     Tokio,
     /// smol
     Smol,
-    /// Threads and blocking sockets
+    /// Threads, on which handlers may block
     Std,
 }
 

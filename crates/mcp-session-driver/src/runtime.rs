@@ -36,11 +36,9 @@ pub trait Runtime: Clone + Send + Sync + 'static {
         port: u16,
     ) -> impl Future<Output = io::Result<Self::Socket>> + Send;
 
-    /// Runs one poll of application code. A runtime whose handlers block moves this thread's other work
-    /// elsewhere first.
-    fn run_application<T>(poll: impl FnOnce() -> T) -> T {
-        poll()
-    }
+    /// Hears that the calling task is about to block its thread, which happens only where
+    /// [handlers block](Self::HANDLERS_BLOCK). The other tasks must not wait for that thread.
+    fn before_blocking(&self) {}
 }
 
 /// Turns on TCP keep-alive, so that a peer or a route that has vanished ends the connection in about 45 s
@@ -61,8 +59,8 @@ pub trait Socket: Send + Unpin + 'static {
     /// Reads bytes that are expected soon. Zero means that the peer has closed its side.
     fn poll_read(&mut self, cx: &mut Context<'_>, buffer: &mut [u8]) -> Poll<io::Result<usize>>;
 
-    /// Like [`Self::poll_read`], while the task waits for other things too. A runtime with blocking
-    /// sockets may wait a little in `poll_read`, but never here.
+    /// Like [`Self::poll_read`], when no bytes are expected: the task is watching for a close, or
+    /// waits for other things too.
     fn poll_read_now(
         &mut self,
         cx: &mut Context<'_>,

@@ -20,11 +20,10 @@ pub use mcp_session_driver::client::prelude::*;
 use mcp_session_driver::runtime::{Blocking, Socket};
 use serde::Serialize;
 
-use crate::threads::block_on_and_help;
 use crate::{Threads, block_on};
 
 /// Makes a callback for [`Options::on_request`] or [`Options::token_provider`] out of a plain function,
-/// which has a thread to itself and may block.
+/// which may block.
 pub fn blocking<In, Out>(callback: impl Fn(In) -> Out) -> impl Fn(In) -> Ready<Out> + Clone {
     let callback = std::sync::Arc::new(callback);
     move |input| ready(callback(input))
@@ -94,7 +93,7 @@ impl Client {
 
     /// Calls a tool.
     pub fn call_tool(&self, name: &str, arguments: impl Serialize) -> Result<Reply, Error> {
-        block_on_and_help(self.0.call_tool(name, arguments))
+        block_on(self.0.call_tool(name, arguments))
     }
 
     /// Calls a tool, and hands each step of its progress to `on_progress`, on this thread.
@@ -104,22 +103,22 @@ impl Client {
         arguments: impl Serialize,
         on_progress: impl FnMut(Progress),
     ) -> Result<Reply, Error> {
-        block_on_and_help(self.0.call_tool_with_progress(name, arguments, on_progress))
+        block_on(self.0.call_tool_with_progress(name, arguments, on_progress))
     }
 
     /// Sends a request of any method, such as `prompts/get`. `()` stands for no parameters.
     pub fn request(&self, method: &str, params: impl Serialize) -> Result<Reply, Error> {
-        block_on_and_help(self.0.request(method, params))
+        block_on(self.0.request(method, params))
     }
 
     /// Gets every page of a list such as `tools/list`, and returns them as one result.
     pub fn list(&self, method: &str) -> Result<Reply, Error> {
-        block_on_and_help(self.0.list(method))
+        block_on(self.0.list(method))
     }
 
     /// Sends a notification of any method, and waits until the server has taken it.
     pub fn notify(&self, method: &str, params: impl Serialize) -> Result<(), Error> {
-        block_on_and_help(self.0.notify(method, params))
+        block_on(self.0.notify(method, params))
     }
 
     /// Sends `request`, and returns at once.

@@ -1,4 +1,4 @@
-//! Model Context Protocol servers and clients on threads and blocking sockets.
+//! Model Context Protocol servers and clients with plain blocking functions.
 //!
 //! ```no_run
 #![doc = include_str!("../examples/hello.rs")]
@@ -29,12 +29,13 @@ mod blocking;
 #[cfg(feature = "client")]
 pub mod client;
 mod pipe;
+mod poller;
 mod runtime;
-mod sentry;
 mod threads;
 
 use std::io;
 use std::net::TcpListener;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use blocking::{Call, Router, Session, Tools};
 /// The async [`Call`] and [`Session`] that this crate's wrap, for a [`Handler`] of your own.
@@ -45,8 +46,8 @@ pub use mcp_session_driver::prelude::*;
 #[doc(inline)]
 pub use mcp_session_driver::server_list;
 pub use pipe::{serve_pipe, serve_stdio};
+pub use poller::Sleep;
 pub use runtime::{Socket, Threads};
-pub use sentry::Sleep;
 pub use threads::block_on;
 
 /// OAuth, for clients and servers. [`mcp_session_driver::oauth`] has examples.
@@ -71,8 +72,15 @@ pub mod relay {
 
 /// Serves connections from `listener`, until [`Server::shut_down`] has drained them.
 ///
-/// Each running handler has a thread, and may block it. Quiet connections have none.
+/// A handler may block its thread: another one then carries on with the rest.
 pub fn serve(listener: TcpListener, server: Server) -> io::Result<()> {
-    block_on(server.serve_on(Threads, runtime::Listener::new(listener)?));
+    let listener = runtime::Listener::new(listener)?;
+    let serving = async move { server.serve_on(Threads, listener).await };
+    block_on(threads::spawn(serving));
     Ok(())
+}
+
+/// No application code runs under this crate's locks, so what they guard is whole after a panic.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

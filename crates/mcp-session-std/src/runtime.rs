@@ -1,24 +1,23 @@
-//! Threads and blocking sockets, as the driver needs them.
+//! The pool's threads and mio's sockets, as the driver needs them.
 
 use std::future::poll_fn;
 use std::io::{self, ErrorKind, Read, Write};
-use std::net::{Shutdown, SocketAddr, TcpStream, ToSocketAddrs};
-use std::pin::Pin;
-use std::task::{Context, Poll};
-use std::time::{Duration, Instant};
+use std::net::{Shutdown, SocketAddr};
+use std::task::{Context, Poll, ready};
+use std::time::Instant;
 
 use mcp_session_driver::runtime;
 use mio::Interest;
+use mio::net::{TcpListener, TcpStream};
 
-use crate::sentry::{Sleep, Watched};
+use crate::poller::{Sleep, Watched};
 use crate::threads;
 
-/// How long a thread blocks on a quiet socket before it leaves that to the sentry.
-const PATIENCE: Duration = Duration::from_millis(50);
-/// How long a call runs before its connection is watched for a close. Most end sooner.
-const WATCH_AFTER: Duration = Duration::from_millis(250);
+/// Whether the poller reports new bytes after a read that did not fill its buffer. Elsewhere, as on
+/// Windows, it does so only after a read that would have blocked.
+const SHORT_READ_DRAINS: bool = cfg!(any(target_os = "linux", target_vendor = "apple"));
 
-/// Threads that block: one for each busy connection or running handler.
+/// A pool that has a thread for each task that blocks. The whole process shares it.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Threads;
 
@@ -29,137 +28,70 @@ impl runtime::Runtime for Threads {
     const HANDLERS_BLOCK: bool = true;
 
     fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        threads::spawn(task);
+        threads::spawn(task).detach();
     }
 
     fn sleep_until(&self, deadline: Instant) -> Sleep {
+        threads::start();
         Sleep::until(deadline)
     }
 
     async fn connect(&self, host: &str, port: u16) -> io::Result<Socket> {
-        let address = threads::may_block(|| (host, port).to_socket_addrs())?.next();
-        let stream = connect(address.ok_or(ErrorKind::NotFound)?).await?;
-        runtime::keep_alive(&stream)?;
+        threads::start();
+        let address = host.parse().map_err(|_| ErrorKind::InvalidInput)?;
+        let stream = TcpStream::connect(SocketAddr::new(address, port))?;
+        let stream = Watched::new(stream, Interest::READABLE | Interest::WRITABLE)?;
+        // A socket becomes writable once it has connected or failed to.
+        let failure =
+            poll_fn(|cx| stream.poll_io(cx, Interest::WRITABLE, TcpStream::take_error, |_| false));
+        if let Some(error) = failure.await? {
+            return Err(error);
+        }
+        runtime::keep_alive(&stream.source)?;
         Socket::new(stream)
     }
 
-    fn run_application<T>(poll: impl FnOnce() -> T) -> T {
-        threads::may_block(poll)
+    fn before_blocking(&self) {
+        threads::before_blocking();
     }
 }
 
-/// Connects without blocking, so that attempts can be raced and given up.
-async fn connect(address: SocketAddr) -> io::Result<TcpStream> {
-    let mut stream = Watched::new(mio::net::TcpStream::connect(address)?);
-    poll_fn(|cx| {
-        stream.watch(cx, Interest::WRITABLE)?;
-        // A socket has a peer once it is connected, and an error once that has failed.
-        match stream.source.take_error()? {
-            Some(error) => Poll::Ready(Err(error)),
-            None if stream.source.peer_addr().is_ok() => Poll::Ready(Ok(())),
-            None => Poll::Pending,
-        }
-    })
-    .await?;
-    stream.unwatch();
-    Ok(socket2::SockRef::from(&stream.source).try_clone()?.into())
-}
-
-/// A blocking TCP connection.
+/// A TCP connection on [`Threads`].
 #[derive(Debug)]
-pub struct Socket {
-    stream: Watched<mio::net::TcpStream>,
-    watch_later: Option<(Instant, Sleep)>,
-}
+pub struct Socket(Watched<TcpStream>);
 
 impl Socket {
-    fn new(stream: TcpStream) -> io::Result<Self> {
-        stream.set_nonblocking(false)?;
-        stream.set_nodelay(true)?;
-        stream.set_read_timeout(Some(PATIENCE))?;
-        stream.set_write_timeout(Some(PATIENCE))?;
-        Ok(Self {
-            stream: Watched::new(mio::net::TcpStream::from_std(stream)),
-            watch_later: None,
-        })
-    }
-
-    fn patiently(
-        &mut self,
-        cx: &Context<'_>,
-        interest: Interest,
-        transfer: impl FnOnce(&mut mio::net::TcpStream) -> io::Result<usize>,
-    ) -> Poll<io::Result<usize>> {
-        if threads::is_wanted_back() {
-            cx.waker().wake_by_ref();
-            return Poll::Pending;
-        }
-        match threads::may_block(|| transfer(&mut self.stream.source)) {
-            Err(error)
-                if matches!(
-                    error.kind(),
-                    ErrorKind::WouldBlock | ErrorKind::TimedOut | ErrorKind::Interrupted
-                ) =>
-            {
-                self.stream.watch(cx, interest)?;
-                Poll::Pending
-            }
-            done => Poll::Ready(done),
-        }
+    fn new(stream: Watched<TcpStream>) -> io::Result<Self> {
+        stream.source.set_nodelay(true)?;
+        Ok(Self(stream))
     }
 }
 
 impl runtime::Socket for Socket {
     fn poll_read(&mut self, cx: &mut Context<'_>, buffer: &mut [u8]) -> Poll<io::Result<usize>> {
-        if self.stream.unwatch().is_some_and(Interest::is_writable) {
-            // A write may still be waiting for the watch that just ended.
-            cx.waker().wake_by_ref();
-        }
-        self.patiently(cx, Interest::READABLE, |stream| stream.read(buffer))
-    }
-
-    fn poll_read_now(
-        &mut self,
-        cx: &mut Context<'_>,
-        buffer: &mut [u8],
-    ) -> Poll<io::Result<usize>> {
-        if threads::has_next() && !self.stream.is_watched() {
-            let now = Instant::now();
-            if self.watch_later.as_ref().is_none_or(|(due, _)| *due <= now) {
-                let (_, sleep) = self
-                    .watch_later
-                    .insert((now + WATCH_AFTER, Sleep::until(now + WATCH_AFTER)));
-                if Pin::new(sleep).poll(cx).is_ready() {
-                    cx.waker().wake_by_ref();
-                }
-            }
-            return Poll::Pending;
-        }
-        if self.stream.watch(cx, Interest::READABLE)? {
-            self.poll_read(cx, buffer)
-        } else {
-            Poll::Pending
-        }
+        let short = 1..buffer.len();
+        let is_last = |len: &usize| SHORT_READ_DRAINS && short.contains(len);
+        let read = |mut stream: &TcpStream| stream.read(buffer);
+        self.0.poll_io(cx, Interest::READABLE, read, is_last)
     }
 
     fn poll_write(&mut self, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        self.patiently(cx, Interest::WRITABLE, |stream| stream.write(bytes))
+        let write = |mut stream: &TcpStream| stream.write(bytes);
+        self.0.poll_io(cx, Interest::WRITABLE, write, |_| false)
     }
 
     fn close_write(&mut self) {
         // This fails only if the peer has gone already.
-        let _ = self.stream.source.shutdown(Shutdown::Write);
+        let _ = self.0.source.shutdown(Shutdown::Write);
     }
 }
 
-pub(crate) struct Listener(Watched<mio::net::TcpListener>);
+pub(crate) struct Listener(Watched<TcpListener>);
 
 impl Listener {
     pub(crate) fn new(listener: std::net::TcpListener) -> io::Result<Self> {
         listener.set_nonblocking(true)?;
-        Ok(Self(Watched::new(mio::net::TcpListener::from_std(
-            listener,
-        ))))
+        Watched::new(TcpListener::from_std(listener), Interest::READABLE).map(Self)
     }
 }
 
@@ -167,12 +99,9 @@ impl runtime::Listener for Listener {
     type Socket = Socket;
 
     fn poll_accept(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<(Socket, SocketAddr)>> {
-        self.0.watch(cx, Interest::READABLE)?;
-        match self.0.source.accept() {
-            Err(error) if error.kind() == ErrorKind::WouldBlock => Poll::Pending,
-            accepted => Poll::Ready(
-                accepted.and_then(|(stream, peer)| Ok((Socket::new(stream.into())?, peer))),
-            ),
-        }
+        let accepted = (self.0).poll_io(cx, Interest::READABLE, TcpListener::accept, |_| false);
+        let (stream, peer) = ready!(accepted)?;
+        let stream = Watched::new(stream, Interest::READABLE | Interest::WRITABLE)?;
+        Poll::Ready(Ok((Socket::new(stream)?, peer)))
     }
 }

@@ -1,122 +1,233 @@
-//! Gives a thread to each task that has work to do, for as long as it has.
+//! The threads that run tasks, any of which may block.
 //!
-//! A connection and its call usually take turns on one thread, with no switch between them. The one
-//! that waits for its turn moves to another thread as soon as the running one may block.
+//! While tasks are quick, one thread runs them all and polls the sockets in between, so a call costs
+//! no switch between threads. A watchdog notices a task that does not return, and calls another
+//! thread to carry on. From then until tasks are quick again, a thread is called ahead of each task.
 
 use std::cell::Cell;
 use std::collections::VecDeque;
 use std::pin::pin;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::{Arc, Condvar, LazyLock, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use async_task::Runnable;
+use async_task::{Runnable, Task};
 
-const IDLE_THREAD_LIFE: Duration = Duration::from_secs(10);
+use crate::lock;
+use crate::poller::POLLER;
+
+/// How often the watchdog looks, and the sockets are polled, while there is work.
+const TICK: Duration = Duration::from_millis(1);
+/// A task that runs for longer than this is slow: a switch between threads costs little beside it.
+const SLOW: Duration = Duration::from_micros(100);
+/// After a slow task, so many must be quick before tasks are taken to be quick again.
+const QUICK_RUN: usize = 64;
+const SPARE_THREAD_LIFE: Duration = Duration::from_secs(10);
+
+static POOL: LazyLock<Mutex<Pool>> = LazyLock::new(|| {
+    let watchdog = thread::Builder::new().name("mcp-watchdog".into());
+    watchdog.spawn(watch).expect("the system has no thread");
+    Mutex::new(Pool::new())
+});
+static THREAD_CALLED: Condvar = Condvar::new();
+static WATCHDOG_CALLED: Condvar = Condvar::new();
+
+thread_local!(static IS_IN_POOL: Cell<bool> = const { Cell::new(false) });
 
 struct Pool {
     queue: VecDeque<Runnable>,
-    idle_threads: usize,
+    cores: usize,
+    running_tasks: usize,
+    spare_threads: usize,
+    /// Whether a thread has been called and has not come yet.
+    is_thread_called: bool,
+    is_polling: bool,
+    is_watchdog_asleep: bool,
+    last_poll: Instant,
+    /// When a thread last came for work.
+    last_visit: Instant,
+    /// How many more tasks must be quick, of the [`QUICK_RUN`].
+    caution: usize,
 }
 
-static POOL: Mutex<Pool> = Mutex::new(Pool {
-    queue: VecDeque::new(),
-    idle_threads: 0,
-});
-static QUEUED: Condvar = Condvar::new();
+type Guard = MutexGuard<'static, Pool>;
 
-thread_local! {
-    /// Whether this thread runs tasks, and is in code that will not block.
-    static FREE_SOON: Cell<bool> = const { Cell::new(false) };
-    /// Whether it does so only while it waits in [`block_on_and_help`].
-    static HELPING: Cell<bool> = const { Cell::new(false) };
-    static UNPARK: Arc<Unpark> = Arc::new(Unpark { thread: thread::current(), woken: AtomicBool::new(false) });
-    static WAKER: Waker = UNPARK.with(Arc::clone).into();
-    /// The task that this thread runs next.
-    static NEXT: Cell<Option<Runnable>> = const { Cell::new(None) };
-}
-
-pub(crate) fn spawn(task: impl Future<Output = ()> + Send + 'static) {
-    let (runnable, handle) = async_task::Builder::new()
-        .propagate_panic(true)
-        .spawn(|()| task, schedule);
-    handle.detach();
-    // A new task may connect or run a callback, and a helper could not get away from either.
-    if HELPING.get() {
-        submit(runnable)
-    } else {
-        runnable.schedule()
+impl Pool {
+    fn new() -> Self {
+        Self {
+            queue: VecDeque::new(),
+            cores: thread::available_parallelism().map_or(1, usize::from),
+            running_tasks: 0,
+            spare_threads: 0,
+            is_thread_called: false,
+            is_polling: false,
+            is_watchdog_asleep: false,
+            last_poll: Instant::now(),
+            last_visit: Instant::now(),
+            caution: QUICK_RUN,
+        }
     }
+}
+
+/// Starts the watchdog, which calls the first thread. No socket or timer is polled before that.
+pub(crate) fn start() {
+    LazyLock::force(&POOL);
+}
+
+/// A panic in `task` is passed on to whoever awaits it.
+pub(crate) fn spawn<T: Send + 'static>(task: impl Future<Output = T> + Send + 'static) -> Task<T> {
+    let builder = async_task::Builder::new().propagate_panic(true);
+    let (runnable, task) = builder.spawn(|()| task, schedule);
+    runnable.schedule();
+    task
 }
 
 fn schedule(task: Runnable) {
-    let displaced = if FREE_SOON.get() {
-        NEXT.replace(Some(task))
-    } else {
-        Some(task)
-    };
-    displaced.into_iter().for_each(submit);
-}
-
-fn submit(task: Runnable) {
-    let mut pool = POOL.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut pool = lock(&POOL);
     pool.queue.push_back(task);
-    let needs_thread = pool.queue.len() > pool.idle_threads;
+    let is_polling = pool.is_polling;
     drop(pool);
-    if needs_thread {
-        // If the system has no thread to give, the task stays queued for the next one that comes free.
-        let _ = thread::Builder::new()
-            .name("mcp-session".into())
-            .spawn(work);
-    } else {
-        QUEUED.notify_one();
+    if is_polling {
+        POLLER.interrupt();
     }
 }
 
+/// The life of a thread in the pool.
 fn work() {
-    FREE_SOON.set(true);
-    while let Some(task) = NEXT.take().or_else(dequeue) {
-        task.run();
+    IS_IN_POOL.set(true);
+    let mut pool = lock(&POOL);
+    pool.is_thread_called = false;
+    loop {
+        pool.last_visit = Instant::now();
+        let is_poll_due = pool.queue.is_empty() || pool.last_poll + TICK < pool.last_visit;
+        let mut has_backlog = false;
+        if is_poll_due && !pool.is_polling {
+            has_backlog = !pool.queue.is_empty();
+            pool = poll(pool, || lock(&POOL).queue.is_empty());
+        }
+        if let Some(task) = pool.queue.pop_front() {
+            pool = run(pool, task, has_backlog);
+        } else if pool.is_polling {
+            match wait_as_spare(pool) {
+                Some(called) => pool = called,
+                None => return,
+            }
+        }
     }
-    FREE_SOON.set(false);
 }
 
-fn dequeue() -> Option<Runnable> {
-    let mut pool = POOL.lock().unwrap_or_else(PoisonError::into_inner);
-    pool.idle_threads += 1;
-    let waited = QUEUED.wait_timeout_while(pool, IDLE_THREAD_LIFE, |pool| pool.queue.is_empty());
-    let (mut pool, _) = waited.unwrap_or_else(PoisonError::into_inner);
-    pool.idle_threads -= 1;
-    pool.queue.pop_front()
+fn poll(mut pool: Guard, may_sleep: impl FnOnce() -> bool) -> Guard {
+    pool.is_polling = true;
+    drop(pool);
+    POLLER.poll(may_sleep);
+    let mut pool = lock(&POOL);
+    pool.is_polling = false;
+    pool.last_poll = Instant::now();
+    pool.last_visit = pool.last_poll;
+    pool
 }
 
-/// Whether another task is waiting for its turn on this thread.
-pub(crate) fn has_next() -> bool {
-    let next = NEXT.take();
-    let waiting = next.is_some();
-    NEXT.set(next);
-    waiting
+/// `has_backlog` says that the queue has not run dry for a whole tick, so another core would help.
+fn run(mut pool: Guard, task: Runnable, has_backlog: bool) -> Guard {
+    if std::mem::take(&mut pool.is_watchdog_asleep) {
+        WATCHDOG_CALLED.notify_one();
+    }
+    pool.running_tasks += 1;
+    if pool.caution > 0 || (has_backlog && pool.running_tasks < pool.cores) {
+        call_thread(pool);
+    } else {
+        drop(pool);
+    }
+    let start = Instant::now();
+    task.run();
+    let was_slow = start.elapsed() > SLOW;
+    let mut pool = lock(&POOL);
+    pool.running_tasks -= 1;
+    pool.caution = if was_slow {
+        QUICK_RUN
+    } else {
+        pool.caution.saturating_sub(1)
+    };
+    pool
 }
 
-/// Runs `work`, and keeps no task waiting for this thread meanwhile.
-pub(crate) fn may_block<T>(work: impl FnOnce() -> T) -> T {
-    NEXT.take().into_iter().for_each(submit);
-    let was_free_soon = FREE_SOON.replace(false);
-    let outcome = work();
-    FREE_SOON.set(was_free_soon);
-    outcome
+/// Gives `None` if the thread has not been called for so long that it should end.
+fn wait_as_spare(mut pool: Guard) -> Option<Guard> {
+    pool.spare_threads += 1;
+    let (mut pool, _) = THREAD_CALLED
+        .wait_timeout_while(pool, SPARE_THREAD_LIFE, |pool| !pool.is_thread_called)
+        .unwrap_or_else(PoisonError::into_inner);
+    pool.spare_threads -= 1;
+    std::mem::take(&mut pool.is_thread_called).then_some(pool)
+}
+
+/// Makes sure that a thread will look after the queue and the sockets. Gives false if the system
+/// has none to give.
+fn call_thread(mut pool: Guard) -> bool {
+    if pool.is_polling || pool.is_thread_called {
+        return true;
+    }
+    pool.is_thread_called = true;
+    let has_spare = pool.spare_threads > 0;
+    drop(pool);
+    if has_spare {
+        THREAD_CALLED.notify_one();
+        return true;
+    }
+    let started = thread::Builder::new()
+        .name("mcp-session".into())
+        .spawn(work);
+    if started.is_err() {
+        lock(&POOL).is_thread_called = false;
+    }
+    started.is_ok()
+}
+
+/// The watchdog's life. It sleeps while the pool has nothing to do.
+fn watch() {
+    loop {
+        let mut pool = lock(&POOL);
+        let unvisited = pool.last_visit.elapsed();
+        if pool.is_polling && unvisited > TICK {
+            pool.is_watchdog_asleep = true;
+            drop(WATCHDOG_CALLED.wait_while(pool, |pool| pool.is_watchdog_asleep));
+        } else if !pool.is_polling && unvisited > SLOW {
+            pool.caution = QUICK_RUN;
+            if !call_thread(pool) {
+                fire_timers();
+            }
+        } else {
+            drop(pool);
+        }
+        thread::sleep(TICK);
+    }
+}
+
+/// With no thread to be had, the handlers that sleep must still wake, to give theirs back.
+fn fire_timers() {
+    let pool = lock(&POOL);
+    if !pool.is_polling {
+        drop(poll(pool, || false));
+    }
+}
+
+/// Lets another thread carry on at once, if this one is the pool's.
+pub(crate) fn before_blocking() {
+    if IS_IN_POOL.get() {
+        call_thread(lock(&POOL));
+    }
 }
 
 struct Unpark {
     thread: Thread,
-    woken: AtomicBool,
+    is_woken: AtomicBool,
 }
 
 impl Wake for Unpark {
     fn wake(self: Arc<Self>) {
-        self.woken.store(true, Ordering::Release);
+        self.is_woken.store(true, Ordering::Release);
         self.thread.unpark();
     }
 }
@@ -124,50 +235,41 @@ impl Wake for Unpark {
 /// Runs `future` on this thread, which sleeps whenever the future has to wait.
 pub fn block_on<T>(future: impl Future<Output = T>) -> T {
     let mut future = pin!(future);
-    may_block(|| {
-        loop {
-            match WAKER.with(|waker| future.as_mut().poll(&mut Context::from_waker(waker))) {
-                Poll::Ready(output) => return output,
-                Poll::Pending => thread::park(),
-            }
-        }
-    })
-}
-
-/// Like [`block_on`], but this thread also runs the task that `future` wakes. So a client's caller writes its
-/// own request and reads its own response, with no switch between threads. `future` may block only inside
-/// [`may_block`].
-#[cfg(feature = "client")]
-pub(crate) fn block_on_and_help<T>(future: impl Future<Output = T>) -> T {
-    /// Also after a panic, no task may be left to a thread that has gone back to the application.
-    struct Restore(bool, bool);
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            NEXT.take().into_iter().for_each(submit);
-            FREE_SOON.set(self.0);
-            HELPING.set(self.1);
-            // This may have run inside another wait, and taken the wake-up that was meant for it.
-            UNPARK.with(|unpark| unpark.woken.store(true, Ordering::Relaxed));
-        }
-    }
-
-    NEXT.take().into_iter().for_each(submit);
-    let _restore = Restore(FREE_SOON.replace(true), HELPING.replace(true));
-    let mut future = pin!(future);
+    let unpark = Arc::new(Unpark {
+        thread: thread::current(),
+        is_woken: AtomicBool::new(false),
+    });
+    let waker = Waker::from(unpark.clone());
     loop {
-        UNPARK.with(|unpark| unpark.woken.swap(false, Ordering::Acquire));
-        if let Poll::Ready(output) =
-            WAKER.with(|waker| future.as_mut().poll(&mut Context::from_waker(waker)))
-        {
+        if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
             return output;
         }
-        while !is_wanted_back() {
-            NEXT.take().map_or_else(thread::park, |task| _ = task.run());
+        while !unpark.is_woken.swap(false, Ordering::Acquire) {
+            before_blocking();
+            thread::park();
         }
     }
 }
 
-/// Whether this thread only helps, and its own future has been woken. The task must then yield, not block.
-pub(crate) fn is_wanted_back() -> bool {
-    HELPING.get() && FREE_SOON.get() && UNPARK.with(|unpark| unpark.woken.load(Ordering::Acquire))
+#[cfg(test)]
+mod tests {
+    use std::sync::Barrier;
+
+    use super::*;
+
+    #[test]
+    fn tasks_that_block_without_warning_all_get_a_thread() {
+        for _ in 0..20 {
+            let quick: Vec<_> = (0..4 * QUICK_RUN).map(|_| spawn(async {})).collect();
+            let all_running = Arc::new(Barrier::new(8));
+            let block = |_| {
+                let all_running = all_running.clone();
+                spawn(async move { all_running.wait().is_leader() })
+            };
+            let blocking: Vec<_> = (0..8).map(block).collect();
+            let leaders = blocking.into_iter().map(block_on).filter(|&is| is);
+            assert_eq!(leaders.count(), 1);
+            quick.into_iter().for_each(block_on);
+        }
+    }
 }

@@ -1,4 +1,4 @@
-//! The blocking client, whose callers drive their own connections.
+//! The blocking client.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc;

@@ -8,6 +8,7 @@ mod host;
 mod resume;
 mod router;
 mod stress;
+mod threads;
 #[cfg(feature = "websocket")]
 mod websocket;
 mod wire;

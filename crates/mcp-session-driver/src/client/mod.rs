@@ -189,7 +189,7 @@ impl<R: Runtime> Client<R> {
     ) -> Result<Reply, Error> {
         let mut call = self.start(Request::tool(name, arguments).with_progress());
         while let Some(progress) = call.progress().await {
-            R::run_application(|| on_progress(progress));
+            on_progress(progress);
         }
         call.finish().await
     }

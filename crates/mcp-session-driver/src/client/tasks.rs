@@ -38,7 +38,7 @@ pub(super) async fn answer<R: Runtime>(
     request: ServerRequest,
 ) {
     let is_wanted = |cx: &Context<'_>| shared.lock().watch_answer(id, cx);
-    let work = application::<R, _>(async {
+    let work = application(async {
         match &shared.options().on_request {
             Some(callback) => callback(request).await,
             None => Err(RpcError::method_not_found(request.method())),
@@ -62,33 +62,33 @@ pub(super) async fn fetch_token<R: Runtime>(shared: Arc<Shared<R>>, request: Tok
         state.watch(cx);
         state.ending().is_none()
     };
-    let work = provide_token::<R>(shared.options(), request);
+    let work = provide_token(shared.options(), request);
     if let Some(token) = while_wanted(is_wanted, work).await {
         shared.with(|state, now| state.http().map(|core| core.set_token(token, now)));
     }
 }
 
 /// Asks the token provider, if there is one.
-pub(super) async fn provide_token<R: Runtime>(
+pub(super) async fn provide_token(
     options: &Options,
     request: TokenRequest,
 ) -> Result<Option<Token>, TokenError> {
     let Some(provide) = &options.token_provider else {
         return Ok(None);
     };
-    let outcome = application::<R, _>(async { provide(request).await }).await;
+    let outcome = application(async { provide(request).await }).await;
     outcome.unwrap_or_else(|| Err(TokenError::new("the token provider panicked")))
 }
 
 /// Runs application code, which may block where the runtime allows that. `None` if it panics.
-pub(super) async fn application<R: Runtime, T>(code: impl Future<Output = T>) -> Option<T> {
+pub(super) async fn application<T>(code: impl Future<Output = T>) -> Option<T> {
     let mut code = pin!(code);
-    poll_fn(|cx| {
-        match R::run_application(|| catch_unwind(AssertUnwindSafe(|| code.as_mut().poll(cx)))) {
+    poll_fn(
+        |cx| match catch_unwind(AssertUnwindSafe(|| code.as_mut().poll(cx))) {
             Ok(poll) => poll.map(Some),
             Err(_) => Poll::Ready(None),
-        }
-    })
+        },
+    )
     .await
 }
 

@@ -1,6 +1,5 @@
 //! Sending the user to the authorization server, and getting the answer back.
 
-use std::future::poll_fn;
 use std::io;
 use std::sync::Arc;
 
@@ -81,10 +80,7 @@ impl Visit {
                 Self::Loopback(loopback, open) => {
                     await_callback(runtime, loopback, open, login).await
                 }
-                Self::Custom(_, authorize) => {
-                    let mut callback = R::run_application(|| authorize(login));
-                    poll_fn(|cx| R::run_application(|| callback.as_mut().poll(cx))).await
-                }
+                Self::Custom(_, authorize) => authorize(login).await,
             }
         };
         let callback = within(runtime, time_left, callback).await;

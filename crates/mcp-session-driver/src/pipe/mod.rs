@@ -12,7 +12,7 @@ use std::task::{Context, Poll, ready};
 pub use blocking::Blocking;
 use mcp_session_core::pipe::{Incoming, Lines};
 
-use crate::runtime::{Runtime, Socket};
+use crate::runtime::Socket;
 use crate::server::buffers;
 
 /// Reading pauses once so many bytes of the framing's own replies wait to be written.
@@ -138,13 +138,12 @@ impl<S: Socket, F: Framing> Link<S, F> {
     }
 
     /// Reads once, after [`Self::pop`] has given all that it has.
-    pub(crate) fn poll_read<R: Runtime>(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+    pub(crate) fn poll_read(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         if self.input_ended || self.reply_bytes > MAX_REPLY_BYTES {
             return Poll::Pending;
         }
         buffers::with_read_buffer(|buffer| {
-            // The next message may come at any time, so no other task may be waiting for this thread.
-            let len = ready!(R::run_application(|| self.socket.poll_read_now(cx, buffer)))?;
+            let len = ready!(self.socket.poll_read_now(cx, buffer))?;
             self.input_ended = len == 0;
             self.framing.receive(&buffer[..len]);
             Poll::Ready(Ok(()))

@@ -16,7 +16,7 @@ pub(super) trait Executor: Send + Sync {
     fn spawn(&self, task: BoxFuture<()>);
     fn sleep_until(&self, deadline: Instant) -> BoxFuture<()>;
     fn handlers_block(&self) -> bool;
-    fn run_application(&self, work: &mut dyn FnMut());
+    fn before_blocking(&self);
 }
 
 impl<R: Runtime> Executor for R {
@@ -37,8 +37,8 @@ impl<R: Runtime> Executor for R {
         R::HANDLERS_BLOCK
     }
 
-    fn run_application(&self, work: &mut dyn FnMut()) {
-        R::run_application(work);
+    fn before_blocking(&self) {
+        Runtime::before_blocking(self);
     }
 }
 
@@ -150,14 +150,7 @@ impl Server {
 
     /// Runs application code, which may block where the runtime allows it. `None` if it panicked.
     pub(super) fn run_application<T>(&self, work: impl FnOnce() -> T) -> Option<T> {
-        let mut work = Some(work);
-        let mut outcome = None;
-        self.executor().run_application(&mut || {
-            if let Some(work) = work.take() {
-                outcome = catch_unwind(AssertUnwindSafe(work)).ok();
-            }
-        });
-        outcome
+        catch_unwind(AssertUnwindSafe(work)).ok()
     }
 
     /// Like [`Self::run_application`], for each poll of the future that `start` makes.

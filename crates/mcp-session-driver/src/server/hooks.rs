@@ -49,7 +49,9 @@ pub(super) fn tell(server: &Server, listener: impl FnOnce(&Server) + Send + 'sta
         thread.server.run_application(|| listener(&thread.server));
         drop((running, thread));
     }));
-    server.run_application(|| finished.recv_timeout(LISTENER_PATIENCE));
+    server.executor().before_blocking();
+    // It ends when the sender is dropped, or when patience runs out.
+    let _ = finished.recv_timeout(LISTENER_PATIENCE);
 }
 
 /// One of the threads that hooks may block. They can outlast their connections, so they are counted.

@@ -177,7 +177,7 @@ impl OpenPipe {
             } else if has_read {
                 // What has been answered goes out before the next read.
                 return Ok(Progress::More);
-            } else if link.poll_read::<R>(cx)?.is_ready() {
+            } else if link.poll_read(cx)?.is_ready() {
                 has_read = true;
             } else {
                 return Ok(Progress::Waiting);

@@ -17,8 +17,8 @@ const BUSY_GAP: Duration = Duration::from_micros(100);
 /// for many, and each kind of work finds its code in the cache. That saves a tenth to a third of a
 /// small call's cost.
 ///
-/// On a quiet thread a yield would only wake another worker. Where handlers block, it would move the
-/// call to another thread.
+/// On a quiet thread a yield would only wake another worker. Where handlers block, the task waits
+/// for its call's own task, and the others get their turn meanwhile.
 pub(super) fn should_yield_before_writing(server: &Server, task: &Waker) -> bool {
     // Under a host such as hyper, only the waker tells one connection from another. If it does not,
     // the cost is one yield too many or too few.

@@ -108,7 +108,7 @@ impl<R: Runtime, S: Socket, F: Framing> Carrier<R, S, F> {
         for _ in 0..READS_PER_TURN {
             match self.link.pop(|_| ()) {
                 Ok(Some(())) => {}
-                Ok(None) if ready!(self.link.poll_read::<R>(cx)).is_ok() => {}
+                Ok(None) if ready!(self.link.poll_read(cx)).is_ok() => {}
                 Ok(None) | Err(_) => return Poll::Ready(()),
             }
         }
@@ -134,7 +134,7 @@ impl<R: Runtime, S: Socket, F: Framing> Carrier<R, S, F> {
                 _ if self.link.input_ended() => return Poll::Ready(Ok(())),
                 _ if can_send && self.link.unwritten() > 0 => {}
                 Wish::Pause => return Poll::Pending,
-                Wish::Read => ready!(self.link.poll_read::<R>(cx))?,
+                Wish::Read => ready!(self.link.poll_read(cx))?,
             }
         }
         cx.waker().wake_by_ref();

@@ -29,7 +29,7 @@ pub(super) async fn open<R: Runtime>(
     url: &str,
     options: &Options,
 ) -> Result<Link<Connection, Frames>, Error> {
-    let mut token = provide_token::<R>(options, TokenRequest::default())
+    let mut token = provide_token(options, TokenRequest::default())
         .await
         .map_err(Error::Token)?;
     let mut refusals = 0;
@@ -45,7 +45,7 @@ pub(super) async fn open<R: Runtime>(
         {
             refusals += 1;
             let request = TokenRequest::after_refusal(refusal.challenge, refusals);
-            let renewed = provide_token::<R>(options, request).await;
+            let renewed = provide_token(options, request).await;
             token = renewed.map_err(Error::Token)?.or(token);
             continue;
         }
