@@ -91,7 +91,8 @@ pub(super) enum Topic {
 }
 
 impl<'b> Notification<'b> {
-    /// Any notification. `params` must serialise as an object.
+    /// Any notification. `params` must serialise as an object. A log message goes only to a client that
+    /// wants its level, as with [`Self::log`].
     pub fn new(
         buffer: &'b mut Vec<u8>,
         method: &str,
@@ -107,7 +108,11 @@ impl<'b> Notification<'b> {
             [b'{', ..] => {}
             _ => return Err(SendError::Unserialisable),
         }
-        Ok(Self::close(buffer, "}\n", Topic::Other))
+        let topic = match method {
+            LOG_METHOD => Topic::Log(level_in(&buffer[start..]).unwrap_or(LogLevel::Info)),
+            _ => Topic::Other,
+        };
+        Ok(Self::close(buffer, "}\n", topic))
     }
 
     /// `notifications/progress`; `None` if `call` wants none, or `done` is not a number.
@@ -167,6 +172,12 @@ impl<'b> Notification<'b> {
             topic,
         }
     }
+}
+
+/// The level in the parameters of a log message.
+fn level_in(params: &[u8]) -> Option<LogLevel> {
+    let params = Json::trusted(str::from_utf8(params).ok()?);
+    params.get("level")?.parse().ok()
 }
 
 /// Whole numbers go without a fraction, for clients that read them as integers.

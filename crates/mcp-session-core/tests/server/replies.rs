@@ -1,6 +1,6 @@
 //! What each kind of reply looks like to a client of each era.
 
-use mcp_session_core::server::{Call, Content, Input, Reply};
+use mcp_session_core::server::{Call, Content, Input, Notification, Reply};
 use mcp_session_core::{Json, RpcError};
 use serde_json::{Value, json};
 use testkit::{Request, Response, rpc};
@@ -185,5 +185,36 @@ fn a_cursor_is_refused_unless_it_was_issued_and_still_fits() {
         (1..9, json!(3)),
     ] {
         assert_eq!(page(items, &cursor)["error"]["code"], -32602, "{cursor}");
+    }
+}
+
+#[test]
+fn a_log_that_is_sent_as_any_notification_goes_only_to_a_client_that_wants_it() {
+    for (wanted, expected) in [(None, 0), (Some("warning"), 1), (Some("debug"), 2)] {
+        let mut message = rpc::call(1, "any", json!({}));
+        if let Some(level) = wanted {
+            message["params"]["_meta"]["io.modelcontextprotocol/logLevel"] = level.into();
+        }
+        let mut world = World::new();
+        let (wire, call) = world.begin(Request::stateless(&message));
+        for level in ["info", "error"] {
+            let mut buffer = Vec::new();
+            let params = json!({ "level": level, "data": 1 });
+            let log = Notification::new(&mut buffer, "notifications/message", &params).unwrap();
+            world
+                .server
+                .endpoint()
+                .send(world.now, (&call).into(), &log)
+                .unwrap();
+        }
+        world
+            .server
+            .respond(world.now, &call, Ok(Reply::empty()))
+            .unwrap();
+        assert_eq!(
+            world.seen(wire).messages().len(),
+            expected + 1,
+            "{wanted:?}"
+        );
     }
 }
