@@ -119,6 +119,8 @@ proptest! {
         if let Ok(json) = Json::new(&text) {
             let expected = serde_json::from_str::<String>(&json.normalised()).unwrap();
             prop_assert_eq!(json.string().unwrap(), &*expected);
+            let object = format!(r#"{{"a":{json},"b":"\""}}"#);
+            prop_assert_eq!(Json::new(&object).unwrap().get("a"), Some(json));
             prop_assert_eq!(serde_json::from_str(&text).unwrap_or(expected.clone()), expected);
         }
     }

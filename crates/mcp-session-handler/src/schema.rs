@@ -11,10 +11,34 @@ use serde_json::Value;
 /// The validator can list all errors or only the first. A longer value could hold millions.
 const MAX_BYTES_FOR_ALL_ERRORS: usize = 16 * 1024;
 const MAX_ERRORS: usize = 8;
+const LONG_BYTES: usize = 4096;
+
+/// The keywords that assert nothing about a value, or only its type.
+const BLIND_KEYWORDS: [&str; 7] = [
+    "$schema",
+    "default",
+    "description",
+    "examples",
+    "title",
+    "type",
+    "x-mcp-header",
+];
+/// The keywords of an object that apply no schema to a property but its own.
+const OBJECT_KEYWORDS: [&str; 5] = [
+    "$defs",
+    "additionalProperties",
+    "definitions",
+    "properties",
+    "required",
+];
 
 /// A compiled schema. Cloning it is cheap.
 #[derive(Clone)]
-pub(crate) struct Schema(Arc<Validator<JsonText>>);
+pub(crate) struct Schema {
+    validator: Arc<Validator<JsonText>>,
+    /// The properties for which any string is as good as any other.
+    free_text: Arc<[String]>,
+}
 
 impl Schema {
     #[cfg(not(target_arch = "wasm32"))]
@@ -50,13 +74,45 @@ impl Schema {
             .offline()
             .build(schema)
         {
-            Ok(validator) => Ok(Self(Arc::new(validator))),
+            Ok(validator) => Ok(Self {
+                validator: Arc::new(validator),
+                free_text: free_text_properties(schema).into(),
+            }),
             Err(error) => Err(at_field(&error, &error)),
         }
     }
 
     /// The error names each field and the rule that it breaks.
     pub(crate) fn check(&self, value: Json<'_>) -> Result<(), String> {
+        if value.text().len() > LONG_BYTES
+            && let Some(shortened) = self.without_free_text(value)
+            && let Ok(shortened) = Json::new(&shortened)
+        {
+            return self.check_whole(shortened);
+        }
+        self.check_whole(value)
+    }
+
+    /// The object with an empty string in place of each free text, or `None` if that is not much shorter.
+    /// A long value is mostly such text, and the validator would add a quarter to the call's cost by reading it.
+    fn without_free_text(&self, object: Json<'_>) -> Option<String> {
+        if self.free_text.is_empty() || !object.is_object() {
+            return None;
+        }
+        let mut shortened = String::from("{");
+        object.for_each_member(|key, value| {
+            if shortened.len() > LONG_BYTES {
+                return;
+            }
+            let is_free = value.is_string() && self.free_text.iter().any(|name| name == key);
+            let separator = if shortened.len() > 1 { "," } else { "" };
+            let value = if is_free { r#""""# } else { value.text() };
+            shortened.extend([separator, &Value::from(key).to_string(), ":", value]);
+        });
+        (shortened.len() <= LONG_BYTES).then(|| shortened + "}")
+    }
+
+    fn check_whole(&self, value: Json<'_>) -> Result<(), String> {
         let len = value.text().len();
         if let Ok(document) = JsonText::parse(value.text().as_bytes()) {
             return self.check_node(document.root(), len);
@@ -68,15 +124,38 @@ impl Schema {
     }
 
     fn check_node(&self, node: JsonTextNode<'_>, len: usize) -> Result<(), String> {
-        if self.0.is_valid(node) {
+        if self.validator.is_valid(node) {
             return Ok(());
         }
         if len > MAX_BYTES_FOR_ALL_ERRORS {
-            return self.0.validate(node).map_err(|error| explain(&error));
+            return self
+                .validator
+                .validate(node)
+                .map_err(|error| explain(&error));
         }
-        let errors = self.0.iter_errors(node).take(MAX_ERRORS);
+        let errors = self.validator.iter_errors(node).take(MAX_ERRORS);
         Err(Vec::from_iter(errors.map(|error| explain(&error))).join("; "))
     }
+}
+
+/// The properties whose contents no keyword of `schema` can read.
+fn free_text_properties(schema: &Value) -> Vec<String> {
+    let has_only = |schema: &Value, others: &[&str]| {
+        let is_allowed =
+            |keyword: &String| BLIND_KEYWORDS.contains(&&**keyword) || others.contains(&&**keyword);
+        schema
+            .as_object()
+            .is_some_and(|keywords| keywords.keys().all(is_allowed))
+    };
+    let mut names = Vec::new();
+    if has_only(schema, &OBJECT_KEYWORDS) {
+        for (name, property) in schema["properties"].as_object().into_iter().flatten() {
+            if has_only(property, &[]) {
+                names.push(name.clone());
+            }
+        }
+    }
+    names
 }
 
 /// The value itself is left out, because it may be large or secret.

@@ -319,3 +319,41 @@ fn the_routers_capabilities_are_merged_with_the_configurations() {
     let heard = listener.until(|seen| !seen.messages().is_empty()).last();
     assert_eq!(heard["method"], "notifications/resources/list_changed");
 }
+
+#[test]
+fn a_long_text_changes_no_verdict() {
+    let properties = json!({
+        "free": { "type": "string", "description": "Any text" },
+        "short": { "type": "string", "maxLength": 3 },
+        "number": { "type": "number" },
+    });
+    let plain =
+        json!({ "properties": properties, "required": ["free"], "additionalProperties": false });
+    let limited =
+        json!({ "properties": properties, "patternProperties": { "^f": { "maxLength": 3 } } });
+    let measure = async |_, arguments: Value| {
+        Ok(Reply::text(
+            arguments["free"].as_str().unwrap().len().to_string(),
+        ))
+    };
+    let router = Router::new()
+        .tool(Tool::new("plain", "", plain), measure)
+        .tool(Tool::new("limited", "", limited), measure);
+    let site = serve(router);
+    let long = "a\"\n".repeat(10_000);
+    let outcome = |name, arguments: Value| call(&site, name, &arguments.to_string());
+    assert_eq!(
+        text_of(&outcome("plain", json!({ "free": long, "short": "ab" }))),
+        "30000"
+    );
+    for (name, arguments, field) in [
+        ("plain", json!({ "free": long, "short": "abcd" }), "`short`"),
+        ("plain", json!({ "free": "", "short": long }), "`short`"),
+        ("plain", json!({ "free": long, "number": long }), "`number`"),
+        ("plain", json!({ "free": [long] }), "`free`"),
+        ("plain", json!({ "free": long, "other": 1 }), "'other'"),
+        ("limited", json!({ "free": long }), "`free`"),
+    ] {
+        assert_tool_error(&outcome(name, arguments), &[field]);
+    }
+}

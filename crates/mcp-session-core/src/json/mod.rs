@@ -97,7 +97,7 @@ impl<'a> Json<'a> {
     /// Calls `visit` with each member, if the value is an object.
     pub fn for_each_member(self, mut visit: impl FnMut(&str, Json<'a>)) {
         // Valid JSON fails the scan only by not being an object, and then it has no members.
-        let _ = Scanner::new(self.0, usize::MAX)
+        let _ = Scanner::over(self)
             .object(|scanner, key| scanner.value().map(|value| visit(key, value)));
     }
 

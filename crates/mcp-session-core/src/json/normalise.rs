@@ -37,7 +37,7 @@ pub(super) fn normalise(json: Json<'_>) -> Cow<'_, str> {
 
 /// The length of the string that starts `text`, and its replacement if it needs one.
 fn string(text: &str) -> (usize, Option<String>) {
-    let contents_len = strings::validate(&text.as_bytes()[1..]).expect("the JSON is valid");
+    let contents_len = strings::find_end(&text.as_bytes()[1..]).expect("the JSON is valid");
     let string = &text[..contents_len + 2];
     if !string.contains(r"\u") || serde_json::from_str::<String>(string).is_ok() {
         return (string.len(), None);

@@ -20,6 +20,8 @@ pub(crate) struct Scanner<'a> {
     text: &'a str,
     at: usize,
     depth_left: usize,
+    /// Whether the text has been validated before, so that strings need only be passed over.
+    is_valid: bool,
 }
 
 impl<'a> Scanner<'a> {
@@ -28,6 +30,15 @@ impl<'a> Scanner<'a> {
             text,
             at: 0,
             depth_left: max_depth,
+            is_valid: false,
+        }
+    }
+
+    /// A scanner that finds the parts of a value.
+    pub(crate) fn over(json: Json<'a>) -> Self {
+        Self {
+            is_valid: true,
+            ..Self::new(json.text(), usize::MAX)
         }
     }
 
@@ -172,7 +183,13 @@ impl<'a> Scanner<'a> {
         let is_plain = contents.get(plain) == Some(&b'"');
         self.at += plain + 1;
         if !is_plain {
-            self.at += strings::validate(&contents[plain..]).ok_or(Fault::Syntax)?;
+            let rest = &contents[plain..];
+            let end = if self.is_valid {
+                strings::find_end(rest)
+            } else {
+                strings::validate(rest)
+            };
+            self.at += end.ok_or(Fault::Syntax)?;
         }
         Ok((start, is_plain))
     }

@@ -53,25 +53,51 @@ pub(super) fn plain_len(contents: &[u8]) -> usize {
     }
 }
 
+/// Finds the bytes that a backslash escapes, one block of 64 after another.
+#[derive(Default)]
+struct Escapes {
+    /// Set if the previous block ended with the start of an escape.
+    carry: u64,
+}
+
+impl Escapes {
+    /// Takes and returns one bit for each byte of the block.
+    #[inline(always)]
+    fn next(&mut self, backslashes: u64) -> u64 {
+        const ODD: u64 = 0xaaaa_aaaa_aaaa_aaaa;
+        // In a run of backslashes every other one is escaped. The subtraction's borrow runs along each run,
+        // and leaves bits that alternate from wherever it began.
+        let unescaped = backslashes & !self.carry;
+        let alternating = (unescaped << 1 | ODD).wrapping_sub(unescaped) ^ ODD;
+        let escaped = alternating ^ (backslashes | self.carry);
+        self.carry = (alternating & backslashes) >> 63;
+        escaped
+    }
+}
+
+/// Where the closing quote is, in a string that is known to be valid.
+pub(super) fn find_end(contents: &[u8]) -> Option<usize> {
+    let mut escapes = Escapes::default();
+    for start in (0..contents.len()).step_by(64) {
+        let block = block::<64>(&contents[start..]);
+        let escaped = escapes.next(bits(&block, |lane| is(lane, b'\\')));
+        let ends = bits(&block, |lane| is(lane, b'"')) & !escaped;
+        if ends != 0 {
+            return Some(start + ends.trailing_zeros() as usize);
+        }
+    }
+    None
+}
+
 /// Where the closing quote is, if what comes before it is valid. It takes no branch for the common
 /// escapes, which come too irregularly to predict.
 pub(super) fn validate(contents: &[u8]) -> Option<usize> {
-    const ODD: u64 = 0xaaaa_aaaa_aaaa_aaaa;
-    // Set if the previous block ended with the start of an escape.
-    let mut carry = 0;
+    let mut escapes = Escapes::default();
     for start in (0..contents.len()).step_by(64) {
         let block = block::<64>(&contents[start..]);
-        let (quotes, backslashes) = (
-            bits(&block, |lane| is(lane, b'"')),
-            bits(&block, |lane| is(lane, b'\\')),
-        );
-        // In a run of backslashes every other one is escaped. The subtraction's borrow runs along each run,
-        // and leaves bits that alternate from wherever it began.
-        let unescaped = backslashes & !carry;
-        let alternating = (unescaped << 1 | ODD).wrapping_sub(unescaped) ^ ODD;
-        let escaped = alternating ^ (backslashes | carry);
-        carry = (alternating & backslashes) >> 63;
-
+        let quotes = bits(&block, |lane| is(lane, b'"'));
+        let backslashes = bits(&block, |lane| is(lane, b'\\'));
+        let escaped = escapes.next(backslashes);
         let common = quotes
             | backslashes
             | bits(&block, |lane| {

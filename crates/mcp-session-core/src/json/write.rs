@@ -86,12 +86,14 @@ pub(crate) fn one_line(value: &serde_json::Value) -> String {
 fn short_string(out: &mut Vec<u8>, contents: &str) {
     let start = out.len();
     escape_simd::json::escape_into(contents, out);
-    if !contents.is_ascii() {
-        keep_on_one_line(out, start);
+    if has_unicode_line_break(contents.as_bytes()) {
+        replace_line_breaks(out, start);
     }
 }
 
 fn long_string(out: &mut Vec<u8>, mut contents: &str) {
+    let start = out.len();
+    let needs_replacing = has_unicode_line_break(contents.as_bytes());
     out.reserve(contents.len() + contents.len() / 8);
     out.push(b'"');
     let mut quoted = Vec::new();
@@ -101,32 +103,29 @@ fn long_string(out: &mut Vec<u8>, mut contents: &str) {
             end -= 1;
         }
         quoted.clear();
-        short_string(&mut quoted, &contents[..end]);
+        escape_simd::json::escape_into(&contents[..end], &mut quoted);
         out.extend_from_slice(&quoted[1..quoted.len() - 1]);
         contents = &contents[end..];
     }
     out.push(b'"');
-}
-
-/// Replaces each of [`LINE_BREAKS`] in the JSON value that `out` holds from `start` on.
-#[inline]
-fn keep_on_one_line(out: &mut Vec<u8>, start: usize) {
-    if may_break_line(&out[start..]) {
+    if needs_replacing {
         replace_line_breaks(out, start);
     }
 }
 
-/// Looks for the last two bytes of each line break, which a value cannot begin with. The loop has no
-/// branch, so that the compiler vectorises it.
+/// Replaces each of [`LINE_BREAKS`] in the JSON that `out` holds from `start` on.
 #[inline]
-fn may_break_line(json: &[u8]) -> bool {
-    let mut found = false;
-    for (&previous, &byte) in json.iter().zip(json.get(1..).unwrap_or_default()) {
-        found |= (byte == b'\n') | (byte == b'\r');
-        found |= (previous == 0xc2) & (byte == 0x85);
-        found |= (previous == 0x80) & ((byte == 0xa8) | (byte == 0xa9));
+fn keep_on_one_line(out: &mut Vec<u8>, start: usize) {
+    let json = &out[start..];
+    if memchr::memchr2(b'\n', b'\r', json).is_some() || has_unicode_line_break(json) {
+        replace_line_breaks(out, start);
     }
-    found
+}
+
+#[inline]
+fn has_unicode_line_break(text: &[u8]) -> bool {
+    let has = |line_break: &str| memchr::memmem::find(text, line_break.as_bytes()).is_some();
+    !text.is_ascii() && (has("\u{85}") || has("\u{2028}") || has("\u{2029}"))
 }
 
 #[cold]
