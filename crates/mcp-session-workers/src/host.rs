@@ -3,6 +3,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
+use std::future::poll_fn;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::task::Waker;
@@ -139,12 +140,14 @@ impl Host {
     fn start_call(self: &Rc<Self>, call: core::Call) {
         let host = self.clone();
         self.spawn(async move {
-            let returned = host
-                .server
-                .handler
-                .clone()
-                .call(Call::new(host.clone(), call.clone()))
-                .await;
+            let handle = Call::new(host.clone(), call.clone());
+            let mut returned = host.server.handler.clone().call(handle.clone()).await;
+            if let Ok(reply) = &returned
+                && reply.size_hint() > host.gate.config().limits.stream_window
+                && let Err(error) = poll_fn(|cx| handle.poll_room_for(reply, cx.waker())).await
+            {
+                returned = Err(error);
+            }
             let mut buffer = Vec::new();
             let outcome = host.gate.encode(now(), &call, returned, &mut buffer);
             // An error means that the call was cancelled, and that has been dealt with.
