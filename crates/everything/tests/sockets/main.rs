@@ -9,6 +9,7 @@ mod resume;
 mod router;
 mod stress;
 mod threads;
+mod watching;
 #[cfg(feature = "websocket")]
 mod websocket;
 mod wire;

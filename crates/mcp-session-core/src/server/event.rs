@@ -54,7 +54,8 @@ impl From<SessionId> for Sender {
 #[non_exhaustive]
 pub enum Event {
     /// Run this, and respond to it once, even if it is cancelled meanwhile. A call that asked for
-    /// [`Input`](super::Input) comes again.
+    /// [`Input`](super::Input) comes again. So does one that subscribes to resources, under the method of the
+    /// other era, so that a check on `resources/subscribe` or `subscriptions/listen` covers both.
     Call(Call),
     /// A notification from a client, other than a cancellation.
     Notification(Message),

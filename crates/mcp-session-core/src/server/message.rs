@@ -7,6 +7,7 @@ use std::net::SocketAddr;
 use std::ops::Deref;
 use std::sync::Arc;
 
+use super::reply::WatchCheck;
 use super::{Admitted, CallId, RequestHead, SessionId, SessionInfo};
 use crate::jsonrpc::{Envelope, Field, RpcError};
 use crate::mirror::{self, ParamHeaders};
@@ -92,6 +93,8 @@ pub struct Message {
     pub(super) session: Option<Arc<SessionInfo>>,
     pub(super) dialect: Dialect,
     pub(super) version: Version,
+    /// Set while a subscription is put to the host under another method than the client's.
+    pub(super) watch_check: Option<Arc<WatchCheck>>,
 }
 
 impl Message {
@@ -109,12 +112,22 @@ impl Message {
             session,
             dialect,
             version,
+            watch_check: None,
+        }
+    }
+
+    /// Where the method and its parameters are. The ID and `_meta` are always in `envelope`.
+    #[inline]
+    fn request(&self) -> &Envelope<Arc<str>> {
+        match &self.watch_check {
+            Some(check) => &check.request,
+            None => &self.envelope,
         }
     }
 
     /// The JSON-RPC method, such as `tools/call`.
     pub fn method(&self) -> &str {
-        self.envelope.method()
+        self.request().method()
     }
 
     /// The parameters; `{}` if there are none.
@@ -124,7 +137,7 @@ impl Message {
 
     /// The parameters, if the client sent any.
     pub fn given_params(&self) -> Option<Json<'_>> {
-        self.envelope.params()
+        self.request().params()
     }
 
     /// `params._meta`.
@@ -134,19 +147,18 @@ impl Message {
 
     /// The tool's or prompt's name, or the resource's URI.
     pub fn name(&self) -> Option<Cow<'_, str>> {
-        let about_resource = self.method().starts_with("resources/");
-        self.envelope
-            .field(if about_resource {
-                Field::Uri
-            } else {
-                Field::Name
-            })?
-            .string()
+        let is_about_resource = self.method().starts_with("resources/");
+        let field = if is_about_resource {
+            Field::Uri
+        } else {
+            Field::Name
+        };
+        self.request().field(field)?.string()
     }
 
     /// The arguments of a tool or prompt; `{}` if there are none.
     pub fn arguments(&self) -> Json<'_> {
-        self.envelope
+        self.request()
             .field(Field::Arguments)
             .filter(|json| !json.is_nothing())
             .unwrap_or(Json::EMPTY_OBJECT)
@@ -180,10 +192,10 @@ impl Message {
 
     /// The pipe that carried it, in any revision. Its end is reported as that of a session with this ID.
     pub fn pipe_id(&self) -> Option<SessionId> {
-        self.session
-            .as_ref()
-            .filter(|_| self.dialect == Dialect::Pipe)
-            .map(|session| session.id())
+        if self.dialect != Dialect::Pipe {
+            return None;
+        }
+        self.session.as_ref().map(|session| session.id())
     }
 
     /// Who the host's authentication says that this is.
@@ -229,16 +241,18 @@ impl Message {
 
     /// A 2026-07-28 request stands alone, even on a pipe.
     fn governing_session(&self) -> Option<&SessionInfo> {
-        self.session
-            .as_deref()
-            .filter(|_| self.version.has_handshake())
+        if !self.version.has_handshake() {
+            return None;
+        }
+        self.session.as_deref()
     }
 
     /// A field that only 2026-07-28 gives a meaning.
     pub(super) fn stateless(&self, field: Field) -> Option<Json<'_>> {
-        self.envelope
-            .present(field)
-            .filter(|_| !self.version.has_handshake())
+        if self.version.has_handshake() {
+            return None;
+        }
+        self.envelope.present(field)
     }
 }
 

@@ -17,7 +17,8 @@ use crate::runtime::BoxFuture;
 ///
 /// The session layer answers `initialize`, `server/discover`, `ping` and `logging/setLevel` itself.
 /// `resources/subscribe`, `resources/unsubscribe` and `subscriptions/listen` come here only so that they
-/// can be refused: a result or "method not found" lets them stand.
+/// can be refused: a result or "method not found" lets them stand. A check on `resources/subscribe`
+/// covers every revision, because each URI of a `subscriptions/listen` comes under that method too.
 ///
 /// ```
 /// use mcp_session_driver::{Call, Config, Reply, RpcError, Server, json};

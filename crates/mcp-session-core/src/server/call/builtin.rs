@@ -35,7 +35,7 @@ impl Calls<'_> {
         let _ = self.respond(call.id(), outcome);
     }
 
-    fn hand_to_host(&mut self, call: Call, purpose: Purpose) {
+    pub(super) fn hand_to_host(&mut self, call: Call, purpose: Purpose) {
         self.table.calls[call.id()].set_purpose(purpose);
         self.cx.events.push(Event::Call(call));
     }

@@ -179,6 +179,10 @@ impl Calls<'_> {
         let stream = call.stream;
         let response = match outcome.0 {
             Encoded::Response { line, error_code } => Response { line, error_code },
+            Encoded::Again(call) => {
+                self.hand_to_host(*call, purpose);
+                return Ok(());
+            }
             Encoded::Round(round) => {
                 // A handler that has returned waits for nothing, though its call goes on.
                 self.delivery.streams_mut().stop_waiting(stream, id);

@@ -1,7 +1,7 @@
 //! Who hears of a change: sessions, their `resources/subscribe`, and 2026-07-28's `subscriptions/listen`.
 //!
 //! Each request to subscribe goes to the host first. A result, or "method not found", lets it stand. Any
-//! other error refuses it.
+//! other error refuses it. `reply/watch_check.rs` has the host check each URI under both methods.
 
 use std::collections::BTreeSet;
 

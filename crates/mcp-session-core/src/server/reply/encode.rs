@@ -1,6 +1,6 @@
 //! Encodes what a handler returned as a JSON-RPC response, for the client's revision.
 
-use super::{Body, Reply};
+use super::{Body, Reply, watch_check};
 use crate::json::{Json, JsonWriter};
 use crate::jsonrpc::{RpcError, write};
 use crate::server::{Call, Gate, Input};
@@ -19,6 +19,8 @@ pub(in crate::server) enum Encoded<'b> {
     },
     /// The call needs input, which the endpoint asks for with requests to the client.
     Round(Box<(Call, Input)>),
+    /// The call is a subscription, and the host must agree to it in this form too.
+    Again(Box<Call>),
 }
 
 impl<'b> Outcome<'b> {
@@ -42,6 +44,22 @@ impl<'b> Outcome<'b> {
 impl Gate {
     /// Encodes what a handler returned for `call`, into `buffer`.
     pub fn encode<'b>(
+        &self,
+        now: Time,
+        call: &Call,
+        returned: Result<Reply, RpcError>,
+        buffer: &'b mut Vec<u8>,
+    ) -> Outcome<'b> {
+        let outcome = self.encode_response(now, call, returned, buffer);
+        if let Encoded::Response { error_code, .. } = outcome.0
+            && let Some(again) = watch_check::next(self.config(), call, error_code)
+        {
+            return Outcome(Encoded::Again(Box::new(again)));
+        }
+        outcome
+    }
+
+    fn encode_response<'b>(
         &self,
         now: Time,
         call: &Call,

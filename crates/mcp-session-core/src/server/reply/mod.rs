@@ -4,6 +4,7 @@ mod content;
 mod encode;
 mod object;
 mod page;
+mod watch_check;
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -14,6 +15,7 @@ pub use encode::Outcome;
 use object::Object;
 use serde::Serialize;
 use serde_json::json;
+pub(super) use watch_check::WatchCheck;
 
 use super::Input;
 use crate::json::{Json, JsonWriter};
