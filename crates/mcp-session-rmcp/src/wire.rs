@@ -17,25 +17,6 @@ impl Untyped {
     pub(crate) fn of(typed: &impl Serialize) -> serde_json::Result<Self> {
         serde_json::from_str(&serde_json::to_string(typed)?)
     }
-
-    #[cfg(feature = "server")]
-    pub(crate) fn of_notification(
-        typed: &rmcp::model::ServerNotification,
-    ) -> serde_json::Result<Self> {
-        match typed {
-            // Progress can come in floods, and rmcp would first build a `Value`, to merge the extensions in.
-            rmcp::model::ServerNotification::ProgressNotification(it)
-                if it.extensions.is_empty() =>
-            {
-                let params = Some(serde_json::value::to_raw_value(&it.params)?);
-                Ok(Self {
-                    method: "notifications/progress".into(),
-                    params,
-                })
-            }
-            _ => Self::of(typed),
-        }
-    }
 }
 
 pub(crate) fn typed<T: DeserializeOwned>(

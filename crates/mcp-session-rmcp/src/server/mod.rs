@@ -1,6 +1,7 @@
 //! An rmcp handler as one of ours.
 
 mod incoming;
+mod outbox;
 mod parts;
 mod session;
 mod sessionless;

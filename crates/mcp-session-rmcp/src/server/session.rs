@@ -25,6 +25,7 @@ use rmcp::transport::Transport;
 use rmcp::{ErrorData, RoleServer, ServerHandler, Service};
 use tokio::sync::{OnceCell, Semaphore, mpsc, oneshot};
 
+use super::outbox::Outbox;
 use super::{incoming, lock};
 use crate::wire::{self, Untyped};
 
@@ -51,7 +52,8 @@ struct Shared {
 }
 
 struct Running {
-    call: Call,
+    outbox: Arc<Outbox>,
+    progress_token: Option<ProgressToken>,
     outcome: oneshot::Sender<Result<Reply, RpcError>>,
 }
 
@@ -118,7 +120,8 @@ impl<H: ServerHandler> Instance<H> {
         lock(&self.shared.calls).insert(
             id,
             Running {
-                call: call.clone(),
+                outbox: Outbox::new(call),
+                progress_token: call.progress_token().and_then(|token| token.parse().ok()),
                 outcome,
             },
         );
@@ -183,27 +186,27 @@ impl Shared {
         let _ = self.inbox.send(message);
     }
 
-    fn call(&self, stand_in: &RequestId) -> Option<Call> {
+    fn outbox(&self, stand_in: &RequestId) -> Option<Arc<Outbox>> {
         let RequestId::Number(id) = stand_in else {
             return None;
         };
-        lock(&self.calls)
-            .get(id)
-            .map(|running| running.call.clone())
+        Some(lock(&self.calls).get(id)?.outbox.clone())
     }
 
-    /// Progress goes with the newest call that has its token, and anything else with no call.
+    /// The outbox of the newest call that has this progress token.
+    fn outbox_for_progress(&self, token: &ProgressToken) -> Option<Arc<Outbox>> {
+        let calls = lock(&self.calls);
+        let has_token = |running: &&Running| running.progress_token.as_ref() == Some(token);
+        Some(calls.values().rfind(has_token)?.outbox.clone())
+    }
+
+    /// Progress goes with its call, and anything else with no call.
     async fn notify(&self, notification: ServerNotification) -> io::Result<()> {
-        let call = match &notification {
+        match &notification {
             ServerNotification::ProgressNotification(progress) => {
-                let token = Some(&progress.params.progress_token);
-                let token_of = |call: &Call| call.progress_token()?.parse::<ProgressToken>().ok();
-                let calls = lock(&self.calls);
-                calls
-                    .values()
-                    .map(|running| &running.call)
-                    .rfind(|call| token_of(call).as_ref() == token)
-                    .cloned()
+                if let Some(outbox) = self.outbox_for_progress(&progress.params.progress_token) {
+                    return outbox.send(notification).await;
+                }
             }
             // The session layer tells the client, under the ID that the client saw.
             ServerNotification::CancelledNotification(cancelled) => {
@@ -211,13 +214,10 @@ impl Shared {
                     .retain(|(id, _)| Some(id) != cancelled.params.request_id.as_ref());
                 return Ok(());
             }
-            _ => None,
-        };
-        let Untyped { method, params } = Untyped::of_notification(&notification)?;
-        let sent = match call {
-            Some(call) => call.notify(&method, params).await,
-            None => self.session.notify(&method, params).await,
-        };
+            _ => {}
+        }
+        let Untyped { method, params } = Untyped::of(&notification)?;
+        let sent = self.session.notify(&method, params).await;
         sent.map_err(io::Error::other)
     }
 
@@ -231,14 +231,12 @@ impl Shared {
         }
         let Untyped { method, params } =
             Untyped::of(&request).map_err(|_| SendError::Unserialisable)?;
-        match request
-            .extensions()
-            .get()
-            .and_then(|OriginatingRequestId(id)| self.call(id))
-        {
-            Some(call) => call.request(&method, params).await,
-            None => self.session.request(&method, params).await,
-        }
+        let origin = request.extensions().get();
+        let Some(outbox) = origin.and_then(|OriginatingRequestId(id)| self.outbox(id)) else {
+            return self.session.request(&method, params).await;
+        };
+        outbox.flush().await;
+        outbox.call().request(&method, params).await
     }
 
     async fn relay(
@@ -295,8 +293,9 @@ impl<H: ServerHandler> Service<RoleServer> for Runner<H> {
         context: RequestContext<RoleServer>,
     ) -> Result<ServerResult, ErrorData> {
         let guard = RunningGuard(&self.shared, &context.id);
-        if let Some(call) = self.shared.call(&context.id) {
-            let returned = super::run(&self.handler, &call, context.peer).await;
+        if let Some(outbox) = self.shared.outbox(&context.id) {
+            let returned = super::run(&self.handler, outbox.call(), context.peer).await;
+            outbox.flush().await;
             if let Some(running) = guard.take() {
                 let _ = running.outcome.send(returned);
             }

@@ -2,6 +2,7 @@
 
 use std::future::{pending, ready};
 use std::io;
+use std::sync::Arc;
 
 use mcp_session_driver::{Call, Reply, RpcError};
 use rmcp::model::{ClientJsonRpcMessage, JsonRpcMessage, ServerJsonRpcMessage};
@@ -10,20 +11,23 @@ use rmcp::transport::Transport;
 use rmcp::{RoleServer, ServerHandler};
 
 use super::incoming;
-use crate::wire::Untyped;
+use super::outbox::Outbox;
 
 /// Only a running service has a `Peer`. The handler runs beside that service and not in it, so a call that
 /// never waits is answered on its connection's task.
 pub(super) async fn serve(handler: &impl ServerHandler, call: &Call) -> Result<Reply, RpcError> {
-    let service = serve_directly(Idle, ToCall(call.clone()), Some(incoming::client(call)));
-    super::run(handler, call, service.peer().clone()).await
+    let outbox = Outbox::new(call);
+    let service = serve_directly(Idle, ToCall(outbox.clone()), Some(incoming::client(call)));
+    let returned = super::run(handler, call, service.peer().clone()).await;
+    outbox.flush().await;
+    returned
 }
 
 struct Idle;
 
 impl ServerHandler for Idle {}
 
-struct ToCall(Call);
+struct ToCall(Arc<Outbox>);
 
 impl Transport<RoleServer> for ToCall {
     type Error = io::Error;
@@ -32,13 +36,12 @@ impl Transport<RoleServer> for ToCall {
         &mut self,
         message: ServerJsonRpcMessage,
     ) -> impl Future<Output = io::Result<()>> + Send + 'static {
-        let call = self.0.clone();
+        let outbox = self.0.clone();
         async move {
             let JsonRpcMessage::Notification(message) = message else {
                 return Err(io::Error::other(mcp_session_driver::AskError::NoRoute));
             };
-            let Untyped { method, params } = Untyped::of_notification(&message.notification)?;
-            call.notify(&method, params).await.map_err(io::Error::other)
+            outbox.send(message.notification).await
         }
     }
 

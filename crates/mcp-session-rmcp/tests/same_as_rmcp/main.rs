@@ -265,7 +265,11 @@ async fn stateless_requests_get_the_same_statuses_and_messages() {
                 json!({ "name": "describe", "_meta": { "progressToken": 1 } }),
                 2,
             ),
-            ("tools/call", json!({ "name": "log" }), 2),
+            (
+                "tools/call",
+                json!({ "name": "log", "_meta": { "io.modelcontextprotocol/logLevel": "debug" } }),
+                2,
+            ),
             ("tools/call", json!({ "name": "sample" }), 1),
             ("tools/call", json!({ "name": "missing" }), 1),
             ("tools/list", json!({}), 1),
@@ -365,4 +369,64 @@ async fn half_a_surrogate_pair_reaches_the_handler_as_a_replacement_character() 
         messages.next().await["result"]["instructions"],
         "for cut \u{fffd}"
     );
+}
+
+#[tokio::test]
+async fn a_stateless_client_gets_no_log_that_it_did_not_ask_for() {
+    let warnings = json!({ "io.modelcontextprotocol/logLevel": "warning" });
+    for meta in [json!({}), warnings] {
+        let (mut client, _) = Client::ours();
+        let params = json!({ "name": "log", "_meta": meta });
+        let (_, mut stream) = in_time(client.stateless("tools/call", params)).await;
+        assert_eq!(
+            stream.next().await["result"]["structuredContent"]["seen"],
+            true
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_flood_of_progress_arrives_whole_and_before_whatever_follows_it() {
+    let cases = [
+        (false, "calls", Some("result")),
+        (false, "log", Some("method")),
+        (false, "wait", None),
+        (true, "calls", Some("result")),
+        (true, "elicit", Some("method")),
+        (true, "wait", None),
+    ];
+    for (is_in_session, tool, next_has) in cases {
+        let (mut client, _) = Client::ours();
+        let meta = json!({ "progressToken": 1, "flood": true, "io.modelcontextprotocol/logLevel": "debug" });
+        let params = json!({ "name": tool, "_meta": meta });
+        let mut stream = if is_in_session {
+            client.start().await;
+            client.call(params).await
+        } else {
+            client.stateless("tools/call", params).await.1
+        };
+        for step in 1..=200 {
+            let progress = in_time(stream.next()).await;
+            assert_eq!(progress["params"]["progress"], f64::from(step), "{tool}");
+        }
+        if let Some(member) = next_has {
+            assert!(in_time(stream.next()).await.get(member).is_some(), "{tool}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_handlers_unicode_line_breaks_are_escaped() {
+    let ((_, server), (near, far)) = (Client::ours(), tokio::io::duplex(4096));
+    let anyone = Default::default();
+    tokio::spawn(mcp_session_tokio::serve_pipe(far, server, anyone));
+    let params = json!({ "name": "calls", "_meta": { "progressToken": 1, "flood": true } });
+    let call = json!({ "jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params });
+    let mut pipe = tokio::io::BufReader::new(near);
+    let line = format!("{call}\n");
+    pipe.write_all(line.as_bytes()).await.unwrap();
+    let mut lines = pipe.lines();
+    in_time(lines.next_line()).await.unwrap();
+    let second = in_time(lines.next_line()).await.unwrap().unwrap();
+    assert!(second.contains(r"a\u2028b"), "{second}");
 }

@@ -119,6 +119,16 @@ impl ServerHandler for Subject {
                 .await
                 .unwrap();
         }
+        if let Some(token) = context.meta.get_progress_token()
+            && context.meta.contains_key("flood")
+        {
+            for step in 2..=200 {
+                let progress = ProgressNotificationParam::new(token.clone(), step.into());
+                peer.notify_progress(progress.with_message("a\u{2028}b"))
+                    .await
+                    .unwrap();
+            }
+        }
         let seen = match &*request.name {
             "calls" => json!(calls),
             "describe" => json!({
