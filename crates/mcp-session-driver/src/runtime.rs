@@ -87,12 +87,12 @@ pub trait Socket: Send + Unpin + 'static {
     }
 }
 
-/// A source of incoming connections.
-pub trait Listener: Send + 'static {
+/// A source of incoming connections. `Peer` is `Option<SocketAddr>` where they may have no IP address, as on a
+/// Unix socket.
+pub trait Listener<Peer = SocketAddr>: Send + 'static {
     /// An accepted connection.
     type Socket: Socket;
 
     /// Accepts a connection, with Nagle's algorithm off.
-    fn poll_accept(&mut self, cx: &mut Context<'_>)
-    -> Poll<io::Result<(Self::Socket, SocketAddr)>>;
+    fn poll_accept(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<(Self::Socket, Peer)>>;
 }

@@ -29,6 +29,8 @@
 pub mod client;
 mod pipe;
 mod runtime;
+#[cfg(unix)]
+mod unix;
 
 use std::io;
 use std::net::TcpListener;
@@ -41,6 +43,8 @@ pub use mcp_session_driver::server_list;
 pub use pipe::{serve_pipe, serve_stdio};
 pub use runtime::{Smol, Socket};
 pub use smol;
+#[cfg(unix)]
+pub use unix::serve_unix;
 
 /// OAuth, for clients and servers. [`mcp_session_driver::oauth`] has examples.
 #[cfg(feature = "oauth")]

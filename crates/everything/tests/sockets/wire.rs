@@ -17,7 +17,10 @@ on_hosts!([tokio, smol, std, #[cfg(feature = "axum")] axum, #[cfg(feature = "rmc
     bad_requests_are_refused_with_their_cause,
     a_large_message_makes_the_round_trip,
 );
-on_hosts!([tokio, smol, std, #[cfg(feature = "axum")] axum]: hooks_authenticate_and_answer_other_paths);
+on_hosts!([tokio, smol, std, #[cfg(feature = "axum")] axum]:
+    hooks_authenticate_and_answer_other_paths,
+    a_route_reaches_the_server_and_comes_before_other_paths,
+);
 
 pub(crate) fn count(n: u64, more: Value) -> Value {
     let mut call = rpc::call(1, "count", more);
@@ -152,6 +155,18 @@ fn bad_requests_are_refused_with_their_cause(host: Host) {
         ),
         (10, 10_u64, 0, 0)
     );
+}
+
+fn a_route_reaches_the_server_and_comes_before_other_paths(host: Host) {
+    let server = builder(|_| {}, everything::router())
+        .route("/sessions", async |server, _, _| {
+            Answer::new(200).body("application/json", server.stats().sessions.to_string())
+        })
+        .other_paths(async |_, _| Some(Answer::new(418)));
+    let site = host.serve(server.build());
+    site.open();
+    assert_eq!(site.fetch(Request::get().to("/sessions?x=1")).json(), 1);
+    assert_eq!(site.fetch(Request::get().to("/sessions/1")).status, 418);
 }
 
 fn hooks_authenticate_and_answer_other_paths(host: Host) {

@@ -2,7 +2,7 @@
 
 use std::future::poll_fn;
 use std::io::{self, ErrorKind};
-use std::net::{TcpListener, ToSocketAddrs};
+use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
 use std::task::Poll;
 use std::time::Duration;
 
@@ -31,7 +31,11 @@ pub fn bind(address: impl ToSocketAddrs) -> io::Result<TcpListener> {
 }
 
 /// Starts a task for each connection. It never returns.
-pub(super) async fn run<R: Runtime>(server: &Server, runtime: R, mut listener: impl Listener) {
+pub(super) async fn run<R: Runtime, Peer: Into<Option<SocketAddr>>>(
+    server: &Server,
+    runtime: R,
+    mut listener: impl Listener<Peer>,
+) {
     let mut alarm = Alarm::new(runtime.clone());
     let mut shortage: Option<Shortage> = None;
     for count in (0..usize::MAX).cycle() {
@@ -45,7 +49,8 @@ pub(super) async fn run<R: Runtime>(server: &Server, runtime: R, mut listener: i
                 // A connection that took the place of another does not show that the shortage is over.
                 shortage.take_if(|shortage| !std::mem::take(&mut shortage.has_freed_place));
                 let home_shard = count % server.0.shards.len();
-                let task = connection::serve(server, runtime.clone(), socket, peer, home_shard);
+                let task =
+                    connection::serve(server, runtime.clone(), socket, peer.into(), home_shard);
                 runtime.spawn(task);
             }
             Err(error) if concerns_one_connection(&error) => {}

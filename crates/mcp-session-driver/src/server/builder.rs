@@ -1,5 +1,6 @@
 //! The application's hooks, and putting a server together.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
@@ -19,12 +20,14 @@ use crate::store::Store;
 type Authenticate = dyn Fn(RequestHead) -> BoxFuture<Result<Caller, Response>> + Send + Sync;
 type OtherPaths = dyn Fn(RequestHead, Vec<u8>) -> BoxFuture<Option<Response>> + Send + Sync;
 type Check = dyn Fn(&ParsedRequest<'_>) -> Result<(), Refusal> + Send + Sync;
+type PathRoute = dyn Fn(Server, RequestHead, Vec<u8>) -> BoxFuture<Response> + Send + Sync;
 
 #[derive(Default)]
 pub(super) struct Hooks {
     pub(super) protection: Option<Box<dyn Protection>>,
     pub(super) authenticate: Option<Box<Authenticate>>,
     pub(super) checks: Vec<Box<Check>>,
+    pub(super) routes: BTreeMap<String, Box<PathRoute>>,
     pub(super) other_paths: Option<Box<OtherPaths>>,
     pub(super) on_session: Option<Box<dyn Fn(SessionEvent) + Send + Sync>>,
     /// How many threads are in a hook that may block.
@@ -142,8 +145,36 @@ impl Builder {
         self
     }
 
-    /// Answers requests for other paths, such as `/health` or `/.well-known/…`; `None` is 404. These are
-    /// not authenticated, and their `Origin` is not checked, though their `Host` is.
+    /// Answers requests of any method for one path besides the endpoint's. The hook is given the server,
+    /// the request's head and its body. As with [`Self::other_paths`], nobody is authenticated.
+    ///
+    /// ```
+    /// use mcp_session_driver::{Config, Response, Router, Server};
+    ///
+    /// let server = Server::builder(Config::new("notes", "1.0.0"), Router::new())
+    ///     .route("/sessions", async |server, _head, _body| {
+    ///         Response::new(200).body("text/plain", server.stats().sessions.to_string())
+    ///     })
+    ///     .build();
+    /// ```
+    pub fn route<F>(
+        mut self,
+        path: &str,
+        hook: impl FnOnce(Server, RequestHead, Vec<u8>) -> F + Clone + Send + Sync + 'static,
+    ) -> Self
+    where
+        F: Future<Output = Response> + Send + 'static,
+    {
+        let route: Box<PathRoute> = Box::new(move |server, head, body| {
+            let hook = hook.clone();
+            Box::pin(async move { hook(server, head, body).await })
+        });
+        self.hooks.routes.insert(path.into(), route);
+        self
+    }
+
+    /// Answers requests for all other paths that have no [route](Self::route); `None` is 404. These are not
+    /// authenticated, and their `Origin` is not checked, though their `Host` is.
     pub fn other_paths<F>(
         mut self,
         hook: impl FnOnce(RequestHead, Vec<u8>) -> F + Clone + Send + Sync + 'static,

@@ -67,10 +67,10 @@ pub(super) fn serve<R: Runtime, S: Socket>(
     server: &Server,
     runtime: R,
     mut socket: S,
-    peer: SocketAddr,
+    peer: Option<SocketAddr>,
     home_shard: usize,
 ) -> impl Future<Output = ()> + Send + use<R, S> {
-    let holder = Holder::new(None, Some(peer.ip()));
+    let holder = Holder::new(None, peer.map(|peer| peer.ip()));
     let mut registration = Registration::for_connection(server, holder);
     let turned_away_by = registration.take_eviction();
     async move {
@@ -81,7 +81,7 @@ pub(super) fn serve<R: Runtime, S: Socket>(
             registration: &mut registration,
             socket: &mut socket,
             alarm: Alarm::new(runtime),
-            http: Connection::new(now, Some(peer)),
+            http: Connection::new(now, peer),
             owed: Owed::Nothing,
             home_shard,
             unflushed: 0,

@@ -102,6 +102,10 @@ pub(super) async fn answer_other_path(
     {
         return metadata;
     }
+    if let Some(route) = server.0.hooks.routes.get(head.path()) {
+        let answer = hooks::run(server, || route(server.clone(), head.clone(), body)).await;
+        return answer.unwrap_or_else(|refusal| refuse(server, head, &refusal));
+    }
     let answer = match &server.0.hooks.other_paths {
         Some(hook) => hooks::run(server, || hook(head.clone(), body)).await,
         None => Ok(None),

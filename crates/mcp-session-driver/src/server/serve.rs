@@ -2,6 +2,7 @@
 
 use std::future::{pending, poll_fn};
 use std::io;
+use std::net::SocketAddr;
 use std::task::Poll;
 
 use mcp_session_core::pipe::Lines;
@@ -21,7 +22,11 @@ use crate::wait::unless;
 impl Server {
     /// Serves connections from `listener` until [`Self::shut_down`] has drained them. This is what
     /// an adapter's `serve` calls.
-    pub async fn serve_on<R: Runtime>(&self, runtime: R, listener: impl Listener) {
+    pub async fn serve_on<R: Runtime, Peer: Into<Option<SocketAddr>>>(
+        &self,
+        runtime: R,
+        listener: impl Listener<Peer>,
+    ) {
         self.attach(&runtime);
         unless(accept::run(self, runtime, listener), self.drain()).await;
     }
