@@ -84,6 +84,30 @@ describe("Workers", { concurrency: true }, () => {
       assert.equal(await textOf(await post(url, {}, toolCall("echo", { text: "🚀".slice(0, 1) + "\u2028" }))), "\ufffd\u2028");
     });
 
+    test("serves prompts and templates", async (t) => {
+      const client = await connect(t, url, LATEST);
+      assert.equal((await client.getPrompt({ name: "say", arguments: { text: "hi" } })).messages[0].content.text, "hi");
+      assert.equal((await client.readResource({ uri: "echo://a%20b" })).contents[0].text, "a b");
+    });
+
+    test("guards a subscription with one route in both eras", async (t) => {
+      const socket = new WebSocket(url.replace("http", "ws"));
+      t.after(() => socket.close());
+      await once(socket, "open");
+      const params = { notifications: { resourceSubscriptions: ["echo://open", "echo://secret"] }, _meta: STATELESS };
+      socket.send(JSON.stringify({ jsonrpc: "2.0", id: 1, method: "subscriptions/listen", params }));
+      assert.match((await once(socket, "message"))[0].data, /not yours/);
+      const subscribe = { method: "resources/subscribe", params: { uri: "echo://secret" } };
+      assert.match(await (await post(url, await open(url), subscribe)).text(), /not yours/);
+    });
+
+    test("gives each large reply of a batch its turn", async () => {
+      const body = JSON.stringify(oneTo(8).map((id) => ({ jsonrpc: "2.0", id, ...toolCall("large", { pad: 1e6 }) })));
+      const headers = { "content-type": "application/json", accept: "application/json, text/event-stream" };
+      const text = await (await fetch(url, { method: "POST", headers, body })).text();
+      assert.deepEqual(text.match(/"x+"/g).map(({ length }) => length), Array(8).fill(1e6 + 2));
+    });
+
     test("promises no announcement where none can reach, and sends none from there", async (t) => {
       const stateless = (method, params) =>
         post(url, { "mcp-protocol-version": "2026-07-28", "mcp-method": method }, { method, params: { ...params, _meta: STATELESS } });

@@ -60,7 +60,7 @@ pub mod prelude {
         Response, SendError, SessionId, SessionInfo, SharedLimit, StateKey,
     };
     pub use mcp_session_core::{Dialect, Json, LogLevel, RpcError, Version};
-    pub use mcp_session_handler::{InvalidTool, Tool};
+    pub use mcp_session_handler::{InvalidTool, Prompt, Resource, Tool};
     pub use serde_json::value::RawValue;
     pub use serde_json::{Map, Value, json};
 

@@ -132,7 +132,8 @@ impl CompiledTool {
     }
 }
 
-fn decode<Args: DeserializeOwned>(arguments: Json<'_>) -> Result<Args, String> {
+/// Decodes an object of arguments. A unit struct or `()` takes any.
+pub(crate) fn decode<Args: DeserializeOwned>(arguments: Json<'_>) -> Result<Args, String> {
     match arguments.parse() {
         Ok(decoded) => Ok(decoded),
         Err(error) => Args::deserialize(NoArguments).map_err(|_| error.to_string()),

@@ -7,6 +7,7 @@
 //! |---|---|
 //! | let a handler send, ask and wait | [`Call`] and [`Session`], over a [`Host`] that keeps [`Waiters`] |
 //! | describe a tool and enforce its schemas | [`Tool`] and [`CompiledTool`] |
+//! | describe a prompt or a resource | [`Prompt`] and [`Resource`] |
 //! | find the code that serves a call | [`Routes`] |
 //!
 //! Nothing here needs `Send` or a runtime. Each type is `Send` if its host or its routes are.
@@ -22,16 +23,21 @@ mod call;
 mod channel;
 mod compiled_tool;
 mod host;
+mod prompt;
+mod resource;
 mod routes;
 #[cfg(feature = "validation")]
 mod schema;
 mod session;
 mod tool;
+mod uri_template;
 mod waiters;
 
 pub use call::Call;
 pub use compiled_tool::{CompiledTool, InvalidTool};
 pub use host::Host;
+pub use prompt::Prompt;
+pub use resource::Resource;
 pub use routes::{Routed, Routes};
 pub use session::Session;
 pub use tool::Tool;

@@ -1,4 +1,4 @@
-//! The table behind a router: which tool or method a call is for.
+//! The table behind a router: which tool, prompt, resource or method a call is for.
 
 use std::collections::BTreeMap;
 use std::sync::OnceLock;
@@ -7,9 +7,13 @@ use mcp_session_core::server::{Call, Reply};
 use mcp_session_core::{Excerpt, RpcError};
 use serde_json::{Map, Value, json};
 
-use crate::{CompiledTool, Tool};
+use crate::{CompiledTool, Prompt, Resource, Tool};
 
-/// Tools and other methods by name. Each has a route, which is whatever the host runs to serve a call.
+/// How many prompts, resources or templates are listed at a time.
+const PAGE_SIZE: usize = 1000;
+
+/// Tools, prompts, resources and other methods. Each has a route, which is whatever the host runs to serve
+/// a call.
 #[derive(Clone)]
 pub struct Routes<R> {
     tools: BTreeMap<String, ToolRoute<R>>,
@@ -17,6 +21,8 @@ pub struct Routes<R> {
     tools_added: usize,
     /// Whether `tools/list` is served. It stays set when the last tool is removed.
     serves_tools: bool,
+    prompts: Vec<(Prompt, R)>,
+    resources: Vec<(Resource, R)>,
     methods: BTreeMap<String, R>,
     /// The result of `tools/list` in the revisions that have a handshake.
     handshake_listing: OnceLock<Result<Reply, RpcError>>,
@@ -88,8 +94,27 @@ impl<R> Routes<R> {
         self.serves_tools = true;
     }
 
-    /// Adds any other method. One for `tools/list` takes the listing's place, and one for `tools/call` gets
-    /// the tools that the table does not have.
+    /// Adds a prompt.
+    ///
+    /// # Panics
+    ///
+    /// If the name is taken.
+    pub fn add_prompt(&mut self, prompt: Prompt, route: R) {
+        let name = prompt.name();
+        assert!(
+            self.prompt_route(name).is_none(),
+            "there are two prompts called `{name}`"
+        );
+        self.prompts.push((prompt, route));
+    }
+
+    /// Adds a resource or a template. A URI goes to its own resource, or else to the first template that fits.
+    pub fn add_resource(&mut self, resource: Resource, route: R) {
+        self.resources.push((resource, route));
+    }
+
+    /// Adds any other method. One for a list takes the table's place. One for `tools/call`, `prompts/get` or
+    /// `resources/read` gets the names that the table does not have.
     pub fn add_method(&mut self, method: &str, route: R) {
         self.methods.insert(method.into(), route);
     }
@@ -100,19 +125,39 @@ impl<R> Routes<R> {
             && let Some(found) = call.name().and_then(|name| self.tools.get(&*name))
         {
             if filter.is_some_and(|allows| !allows(found.compiled.tool())) {
-                return Routed::Answered(Err(unknown_tool(call)));
+                return Routed::Answered(Err(unknown("tool", call)));
             }
             return match found.compiled.check_request(call) {
                 Ok(()) => Routed::To(&found.route),
                 Err(error) => Routed::Answered(Err(error)),
             };
         }
-        if let Some(route) = self.methods.get(call.method()) {
+        let named = match call.method() {
+            "prompts/get" => call.name().and_then(|name| self.prompt_route(&name)),
+            "resources/read" => call.name().and_then(|uri| self.resource_route(&uri)),
+            _ => None,
+        };
+        if let Some(route) = named.or_else(|| self.methods.get(call.method())) {
             return Routed::To(route);
         }
+        let has_prompts = !self.prompts.is_empty();
+        let has_resources = !self.resources.is_empty();
         Routed::Answered(match call.method() {
             "tools/list" if self.serves_tools => self.list_tools(call, filter),
-            "tools/call" if self.serves_tools => Err(unknown_tool(call)),
+            "tools/call" if self.serves_tools => Err(unknown("tool", call)),
+            "prompts/list" if has_prompts => {
+                let prompts = self.prompts.iter().map(|(prompt, _)| prompt);
+                Reply::page(call, prompts, PAGE_SIZE)
+            }
+            "prompts/get" if has_prompts => Err(unknown("prompt", call)),
+            "resources/list" if has_resources => self.list_resources(call, |it| !it.is_template()),
+            "resources/templates/list" if has_resources => {
+                self.list_resources(call, Resource::is_template)
+            }
+            "resources/read" if has_resources => Err(match call.name() {
+                Some(uri) => RpcError::resource_not_found(&uri),
+                None => RpcError::invalid_params("`uri` must be a string"),
+            }),
             other => Err(RpcError::method_not_found(other)),
         })
     }
@@ -129,6 +174,12 @@ impl<R> Routes<R> {
         if self.serves_tools {
             groups.push("tools");
         }
+        if !self.prompts.is_empty() {
+            groups.push("prompts");
+        }
+        if !self.resources.is_empty() {
+            groups.push("resources");
+        }
         for group in groups {
             match group {
                 "tools" | "prompts" | "resources" => {
@@ -139,6 +190,27 @@ impl<R> Routes<R> {
             };
         }
         capabilities
+    }
+
+    fn prompt_route(&self, name: &str) -> Option<&R> {
+        let (_, route) = self.prompts.iter().find(|(it, _)| it.name() == name)?;
+        Some(route)
+    }
+
+    fn resource_route(&self, uri: &str) -> Option<&R> {
+        let resources = self.resources.iter();
+        let fitting = resources.filter(|(it, _)| it.variables_in(uri).is_some());
+        let (_, route) = fitting.min_by_key(|(it, _)| it.is_template())?;
+        Some(route)
+    }
+
+    fn list_resources(
+        &self,
+        call: &Call,
+        is_listed: impl Fn(&Resource) -> bool,
+    ) -> Result<Reply, RpcError> {
+        let resources = self.resources.iter().map(|(resource, _)| resource);
+        Reply::page(call, resources.filter(|it| is_listed(it)), PAGE_SIZE)
     }
 
     fn list_tools(
@@ -187,9 +259,9 @@ impl<R> Routes<R> {
     }
 }
 
-fn unknown_tool(call: &Call) -> RpcError {
+fn unknown(kind: &str, call: &Call) -> RpcError {
     match call.name() {
-        Some(name) => RpcError::invalid_params(format_args!("unknown tool {}", Excerpt(&name))),
+        Some(name) => RpcError::invalid_params(format_args!("unknown {kind} {}", Excerpt(&name))),
         None => RpcError::invalid_params("`name` must be a string"),
     }
 }
@@ -200,6 +272,8 @@ impl<R> Default for Routes<R> {
             tools: BTreeMap::new(),
             tools_added: 0,
             serves_tools: false,
+            prompts: Vec::new(),
+            resources: Vec::new(),
             methods: BTreeMap::new(),
             handshake_listing: OnceLock::new(),
             stateless_listing: OnceLock::new(),

@@ -49,6 +49,34 @@ impl Router {
         Tools(self.0.tools())
     }
 
+    /// Adds a prompt: see [`driver::Router::prompt`].
+    pub fn prompt<Args: DeserializeOwned>(
+        self,
+        prompt: Prompt,
+        run: impl Fn(Call, Args) -> Result<Reply, RpcError> + Send + Sync + 'static,
+    ) -> Self {
+        let run = Arc::new(run);
+        self.map(|router| {
+            router.prompt(prompt, move |call, arguments| {
+                ready(run(Call(call), arguments))
+            })
+        })
+    }
+
+    /// Adds a resource, or a template for many: see [`driver::Router::resource`].
+    pub fn resource<Variables: DeserializeOwned>(
+        self,
+        resource: Resource,
+        read: impl Fn(Call, Variables) -> Result<Reply, RpcError> + Send + Sync + 'static,
+    ) -> Self {
+        let read = Arc::new(read);
+        self.map(|router| {
+            router.resource(resource, move |call, arguments| {
+                ready(read(Call(call), arguments))
+            })
+        })
+    }
+
     /// Serves any other method: see [`driver::Router::method`].
     pub fn method(
         self,

@@ -7,8 +7,8 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use mcp_session_workers::{
-    Call, Change, Config, Fallback, Identity, Input, LogLevel, Progress, Reply, Response, Router,
-    RpcError, Server, Session, Tool, Value, json,
+    Call, Change, Config, Content, Fallback, Identity, Input, LogLevel, Progress, Prompt, Reply,
+    Resource, Response, Router, RpcError, Server, Session, Tool, Value, json,
 };
 use worker::{Context, Env, Request, event};
 
@@ -123,6 +123,23 @@ fn tools() -> Router {
             call.announce_in_object(&Change::Tools)?;
             Ok(Reply::text("announced"))
         })
+        .tool(tool("large"), async |_, Args { pad, .. }| {
+            Ok(Reply::text("x".repeat(pad)))
+        })
+        .prompt(
+            Prompt::new("say", "Says it").argument("text", "What"),
+            async |_, Args { text, .. }| Ok(Reply::prompt([Content::text(text)])),
+        )
+        .resource(
+            Resource::template("echo://{text}", "Echoes"),
+            async |_, Args { text, .. }| Ok(Reply::resource_text("echo://", "text/plain", text)),
+        )
+        .method("resources/subscribe", async |call: Call| {
+            match call.name().as_deref() {
+                Some("echo://secret") => Err(RpcError::invalid_params("not yours")),
+                _ => Ok(Reply::empty()),
+            }
+        })
 }
 
 fn server(env: &Env) -> worker::Result<Server> {
@@ -140,6 +157,8 @@ fn server(env: &Env) -> worker::Result<Server> {
         &env.var("VERSION")
             .map_or("1".into(), |version| version.to_string()),
     );
+    let resources = json!({ "subscribe": true });
+    config.capabilities.insert("resources".into(), resources);
     config.max_connection_age = millis("MAX_CONNECTION_AGE_MS");
     // The runtime finds that a client has left when it next writes.
     config.limits.keep_alive = Duration::from_millis(250);

@@ -7,7 +7,7 @@ use std::rc::Rc;
 
 use mcp_session_core::RpcError;
 use mcp_session_core::server::{Message, Reply};
-use mcp_session_handler::{CompiledTool, Routed, Routes, Tool};
+use mcp_session_handler::{CompiledTool, Prompt, Resource, Routed, Routes, Tool};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 use worker::Env;
@@ -48,8 +48,8 @@ where
     }
 }
 
-/// A [`Handler`] that answers `tools/list` and `tools/call`, and declares the capabilities that its
-/// routes imply. A route is cloned for each call, so state that calls share goes behind an [`Rc`].
+/// A [`Handler`] that lists and serves tools, prompts and resources, and declares the capabilities that
+/// its routes imply. A route is cloned for each call, so state that calls share goes behind an [`Rc`].
 #[derive(Default)]
 #[must_use]
 pub struct Router {
@@ -100,7 +100,43 @@ impl Router {
         self
     }
 
-    /// Serves any other method, such as `resources/read`.
+    /// Adds a prompt. Its arguments are strings. A request that lacks a required one is refused.
+    ///
+    /// # Panics
+    ///
+    /// If the name is taken.
+    pub fn prompt<Args, F>(
+        mut self,
+        prompt: Prompt,
+        run: impl FnOnce(Call, Args) -> F + Clone + 'static,
+    ) -> Self
+    where
+        Args: DeserializeOwned,
+        F: Future<Output = Result<Reply, RpcError>> + 'static,
+    {
+        let listed = prompt.clone();
+        let route = decoding_route(move |call| prompt.arguments(call), run);
+        self.routes.add_prompt(listed, route);
+        self
+    }
+
+    /// Adds a resource, or a template for many. `read` is given the template's variables, which are strings.
+    pub fn resource<Variables, F>(
+        mut self,
+        resource: Resource,
+        read: impl FnOnce(Call, Variables) -> F + Clone + 'static,
+    ) -> Self
+    where
+        Variables: DeserializeOwned,
+        F: Future<Output = Result<Reply, RpcError>> + 'static,
+    {
+        let listed = resource.clone();
+        let route = decoding_route(move |call| resource.variables(call), read);
+        self.routes.add_resource(listed, route);
+        self
+    }
+
+    /// Serves any other method, such as `completion/complete`.
     pub fn method<F>(mut self, method: &str, run: impl FnOnce(Call) -> F + Clone + 'static) -> Self
     where
         F: Future<Output = Result<Reply, RpcError>> + 'static,
@@ -115,6 +151,19 @@ impl Router {
         self.notifications.insert(method.into(), Box::new(hear));
         self
     }
+}
+
+fn decoding_route<Args, F>(
+    decode: impl Fn(&Call) -> Result<Args, RpcError> + 'static,
+    run: impl FnOnce(Call, Args) -> F + Clone + 'static,
+) -> Route
+where
+    F: Future<Output = Result<Reply, RpcError>> + 'static,
+{
+    Box::new(move |call| match decode(&call) {
+        Ok(arguments) => Box::pin(run.clone()(call, arguments)),
+        Err(error) => Box::pin(ready(Err(error))),
+    })
 }
 
 impl Handler for Router {

@@ -52,7 +52,7 @@ pub use mcp_session_core::server::{
     Progress, Reply, RequestHead, Response, SendError, SessionId, SessionInfo, StateKey,
 };
 pub use mcp_session_core::{Dialect, Json, LogLevel, RpcError, Version};
-pub use mcp_session_handler::Tool;
+pub use mcp_session_handler::{Prompt, Resource, Tool};
 pub use object::SessionObject;
 pub use serde_json::value::RawValue;
 pub use serde_json::{Value, json};

@@ -5,10 +5,13 @@ mod connections;
 mod handlers;
 mod hooks;
 mod host;
+mod resources_and_prompts;
 mod resume;
 mod router;
 mod stress;
 mod threads;
+#[cfg(unix)]
+mod unix;
 mod watching;
 #[cfg(feature = "websocket")]
 mod websocket;

@@ -1,4 +1,4 @@
-//! A small router: tools with typed arguments, and any other method by name.
+//! A small router: tools, prompts and resources with typed arguments, and any other method by name.
 
 use std::collections::BTreeMap;
 use std::future::ready;
@@ -6,7 +6,7 @@ use std::sync::{Arc, PoisonError, RwLock};
 
 use mcp_session_core::RpcError;
 use mcp_session_core::server::{Change, Message, Reply};
-use mcp_session_handler::{CompiledTool, InvalidTool, Routed, Routes, Tool};
+use mcp_session_handler::{CompiledTool, InvalidTool, Prompt, Resource, Routed, Routes, Tool};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
@@ -17,8 +17,8 @@ type Route = Arc<dyn Fn(Call) -> BoxFuture<Result<Reply, RpcError>> + Send + Syn
 type Filter = Box<dyn Fn(&Call, &Tool) -> bool + Send + Sync>;
 type Listener = Box<dyn Fn(&Server, Message) + Send + Sync>;
 
-/// A [`Handler`] that answers `tools/list` and `tools/call`, and declares the capabilities that its
-/// routes imply.
+/// A [`Handler`] that lists and serves tools, prompts and resources, and declares the capabilities that
+/// its routes imply.
 ///
 /// ```
 /// use mcp_session_driver::{Call, Reply, Router, RpcError, Tool, json};
@@ -119,8 +119,77 @@ impl Router {
         Tools(self.routes.clone())
     }
 
-    /// Serves any other method, such as `resources/read`. One for `tools/list` takes the router's place,
-    /// and one for `tools/call` gets the tools that the router does not have.
+    /// Adds a prompt. Its arguments are strings. A request that lacks a required one is refused.
+    ///
+    /// ```
+    /// use mcp_session_driver::{Content, Prompt, Reply, Router};
+    ///
+    /// #[derive(serde::Deserialize)]
+    /// struct Poem {
+    ///     subject: String,
+    /// }
+    ///
+    /// let poem = Prompt::new("poem", "Asks for a poem").argument("subject", "What it is about");
+    /// let router = Router::new().prompt(poem, async |_call, Poem { subject }| {
+    ///     Ok(Reply::prompt([Content::text(format!("Write a poem about {subject}."))]))
+    /// });
+    /// ```
+    ///
+    /// # Panics
+    ///
+    /// If the name is taken.
+    pub fn prompt<Args, F>(
+        self,
+        prompt: Prompt,
+        run: impl FnOnce(Call, Args) -> F + Clone + Send + Sync + 'static,
+    ) -> Self
+    where
+        Args: DeserializeOwned,
+        F: Future<Output = Result<Reply, RpcError>> + Send + 'static,
+    {
+        let listed = prompt.clone();
+        let route = decoding_route(move |call| prompt.arguments(call), run);
+        self.routes
+            .change(|routes| routes.add_prompt(listed, route));
+        self
+    }
+
+    /// Adds a resource, or a template for many. `read` is given the template's variables, which are strings.
+    /// A URI goes to its own resource, or else to the first template that fits.
+    ///
+    /// ```
+    /// use mcp_session_driver::{Call, Reply, Resource, Router};
+    ///
+    /// #[derive(serde::Deserialize)]
+    /// struct Page {
+    ///     number: String,
+    /// }
+    ///
+    /// let pages = Resource::template("book://pages/{number}", "A page");
+    /// let router = Router::new().resource(pages, async |call: Call, Page { number }| {
+    ///     let uri = call.name().unwrap_or_default();
+    ///     Ok(Reply::resource_text(&uri, "text/plain", format!("This is page {number}.")))
+    /// });
+    /// ```
+    pub fn resource<Variables, F>(
+        self,
+        resource: Resource,
+        read: impl FnOnce(Call, Variables) -> F + Clone + Send + Sync + 'static,
+    ) -> Self
+    where
+        Variables: DeserializeOwned,
+        F: Future<Output = Result<Reply, RpcError>> + Send + 'static,
+    {
+        let listed = resource.clone();
+        let route = decoding_route(move |call| resource.variables(call), read);
+        self.routes
+            .change(|routes| routes.add_resource(listed, route));
+        self
+    }
+
+    /// Serves any other method, such as `completion/complete`. One for a list, such as `resources/list`, takes
+    /// the router's place. One for `tools/call`, `prompts/get` or `resources/read` gets the names that the
+    /// router does not have.
     pub fn method<F>(
         self,
         method: &str,
@@ -241,6 +310,19 @@ impl SharedRoutes {
         let mut routes = self.0.write().unwrap_or_else(PoisonError::into_inner);
         edit(Arc::make_mut(&mut routes))
     }
+}
+
+fn decoding_route<Args, F>(
+    decode: impl Fn(&Call) -> Result<Args, RpcError> + Send + Sync + 'static,
+    run: impl FnOnce(Call, Args) -> F + Clone + Send + Sync + 'static,
+) -> Route
+where
+    F: Future<Output = Result<Reply, RpcError>> + Send + 'static,
+{
+    Arc::new(move |call| match decode(&call) {
+        Ok(arguments) => Box::pin(run.clone()(call, arguments)),
+        Err(error) => Box::pin(ready(Err(error))),
+    })
 }
 
 fn tool_route<Args, F>(
