@@ -20,6 +20,7 @@ on_hosts!([tokio, smol, std, #[cfg(feature = "axum")] axum, #[cfg(feature = "rmc
 on_hosts!([tokio, smol, std, #[cfg(feature = "axum")] axum]:
     hooks_authenticate_and_answer_other_paths,
     a_route_reaches_the_server_and_comes_before_other_paths,
+    each_user_has_a_limit_of_its_own_on_tool_calls,
 );
 
 pub(crate) fn count(n: u64, more: Value) -> Value {
@@ -167,6 +168,24 @@ fn a_route_reaches_the_server_and_comes_before_other_paths(host: Host) {
     site.open();
     assert_eq!(site.fetch(Request::get().to("/sessions?x=1")).json(), 1);
     assert_eq!(site.fetch(Request::get().to("/sessions/1")).status, 418);
+}
+
+fn each_user_has_a_limit_of_its_own_on_tool_calls(host: Host) {
+    let server = builder(|_| {}, everything::router())
+        .authenticate(async |head| Ok(head.bearer_token().map(Caller::new).unwrap_or_default()))
+        .limit_tool_calls(2, std::time::Duration::from_secs(7200));
+    let site = host.serve(server.build());
+    let echo = rpc::echo(1, "hello");
+    let status = |request: Request, user| site.fetch(request.by(user)).status;
+    assert_eq!(status(Request::post(&echo), "eve"), 200);
+    assert_eq!(status(Request::stateless(&echo), "eve"), 200);
+    let refused = site.fetch(Request::post(&echo).by("eve"));
+    assert_eq!(refused.status, 429);
+    let seconds: u32 = refused.header("retry-after").unwrap().parse().unwrap();
+    assert!((3000..=3600).contains(&seconds), "{seconds}");
+    assert_eq!(status(Request::post(&rpc::ping(1)), "eve"), 200);
+    assert_eq!(status(Request::post(&echo), "bob"), 200);
+    assert_eq!(status(Request::post(&json!([echo, echo])), "bob"), 429);
 }
 
 fn hooks_authenticate_and_answer_other_paths(host: Host) {

@@ -147,13 +147,7 @@ impl Message {
 
     /// The tool's or prompt's name, or the resource's URI.
     pub fn name(&self) -> Option<Cow<'_, str>> {
-        let is_about_resource = self.method().starts_with("resources/");
-        let field = if is_about_resource {
-            Field::Uri
-        } else {
-            Field::Name
-        };
-        self.request().field(field)?.string()
+        self.request().name()
     }
 
     /// The arguments of a tool or prompt; `{}` if there are none.

@@ -1,12 +1,13 @@
 //! The application's hooks, and putting a server together.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use mcp_session_core::server::{
-    Caller, Config, EndReason, Endpoint, Gap, Gate, ParsedRequest, Refusal, RequestHead, Response,
-    SessionInfo,
+    Caller, Config, EndReason, Endpoint, Gap, Gate, ParsedRequest, RateLimit, Refusal, RequestHead,
+    Response, SessionInfo,
 };
 
 use super::intake::Protection;
@@ -27,6 +28,7 @@ pub(super) struct Hooks {
     pub(super) protection: Option<Box<dyn Protection>>,
     pub(super) authenticate: Option<Box<Authenticate>>,
     pub(super) checks: Vec<Box<Check>>,
+    pub(super) tool_call_limit: Option<Mutex<RateLimit>>,
     pub(super) routes: BTreeMap<String, Box<PathRoute>>,
     pub(super) other_paths: Option<Box<OtherPaths>>,
     pub(super) on_session: Option<Box<dyn Fn(SessionEvent) + Send + Sync>>,
@@ -142,6 +144,19 @@ impl Builder {
         check: impl Fn(&ParsedRequest<'_>) -> Result<(), Refusal> + Send + Sync + 'static,
     ) -> Self {
         self.hooks.checks.push(Box::new(check));
+        self
+    }
+
+    /// Allows each user a burst of `count` tool calls, which come back evenly over `period`. A call past
+    /// that gets 429 with `Retry-After`.
+    ///
+    /// A user is a principal, or an anonymous client's address. Each node counts for itself.
+    ///
+    /// # Panics
+    ///
+    /// If `count` is zero.
+    pub fn limit_tool_calls(mut self, count: u32, period: Duration) -> Self {
+        self.hooks.tool_call_limit = Some(Mutex::new(RateLimit::new(count, period)));
         self
     }
 

@@ -6,10 +6,9 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use mcp_session_core::server::{Admitted, Caller, Reason, Refusal, RequestHead, Response};
 use mcp_session_core::{Excerpt, Time};
 
-use super::Server;
 use super::exchange::Exchange;
-use super::hooks;
 use super::hosted::ResponseBody;
+use super::{Server, hooks, lock};
 use crate::clock;
 use crate::runtime::BoxFuture;
 use crate::wait::unless;
@@ -79,7 +78,7 @@ async fn ask(
     }
 }
 
-/// Runs the application's checks on what the gate has admitted.
+/// Runs the application's checks on what the gate has admitted, and then its rate limit.
 #[inline]
 pub(super) fn check(server: &Server, request: &Admitted) -> Result<(), Refusal> {
     for check in &server.0.hooks.checks {
@@ -88,7 +87,18 @@ pub(super) fn check(server: &Server, request: &Admitted) -> Result<(), Refusal> 
                 .unwrap_or_else(|_| Err(Reason::HookFailed.because("the server's check failed")))
         })?;
     }
-    Ok(())
+    let Some(limit) = &server.0.hooks.tool_call_limit else {
+        return Ok(());
+    };
+    request.check(|parsed| {
+        if parsed.method() != "tools/call" {
+            return Ok(());
+        }
+        let (head, _, caller) = request.parts();
+        let holder = server.0.gate.holder_of(head, caller);
+        let taken = lock(limit).take(clock::now(), holder);
+        taken.map_err(Refusal::rate_limited)
+    })
 }
 
 /// Asks the application for the response to a request for another path.
