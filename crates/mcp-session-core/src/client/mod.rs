@@ -32,6 +32,7 @@
 //! ```
 
 mod config;
+mod content;
 mod error;
 mod http;
 mod layers;
@@ -47,6 +48,7 @@ mod token;
 mod transport;
 
 pub use config::{Config, Revision};
+pub use content::Content;
 pub use error::{Attempt, Error, HttpError};
 pub use http::{ConnectionId, Forwarding, Http, Io, Origin, ResponsePiece, ResponseReader};
 pub use layers::{AnyClient, Client, ClientOver, PipeClient};

@@ -119,3 +119,40 @@ pub enum Event {
         reason: crate::mirror::InvalidAnnotation,
     },
 }
+
+impl Event {
+    /// Whether an earlier result of `list`, such as `tools/list`, may now be out of date. That is so if the
+    /// server says that the list has changed, or if such a message may have been lost.
+    pub fn outdates(&self, list: &str) -> bool {
+        match self {
+            Self::Notification(notification) => {
+                // Templates change with the list of resources.
+                let (kind, _) = list.split_once('/').unwrap_or_default();
+                notification.method() == format!("notifications/{kind}/list_changed")
+            }
+            Self::Missed { .. } | Self::SessionRenewed | Self::ListenResumed => true,
+            Self::ListenFailed(_) | Self::SubscriptionEnded(_) | Self::ToolRejected { .. } => false,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Json;
+    use crate::client::message::Part;
+
+    #[test]
+    fn a_list_is_outdated_by_its_own_change_and_by_any_loss() {
+        let params = Part::copy_of(Json::EMPTY_OBJECT);
+        let method = "notifications/resources/list_changed";
+        let changed = Event::Notification(Notification::new(None, method, params));
+        assert!(changed.outdates("resources/list"));
+        assert!(changed.outdates("resources/templates/list"));
+        assert!(!changed.outdates("tools/list"));
+
+        let (call, count) = (None, None);
+        assert!(Event::Missed { call, count }.outdates("tools/list"));
+        assert!(Event::SessionRenewed.outdates("tools/list"));
+    }
+}

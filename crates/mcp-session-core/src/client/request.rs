@@ -344,3 +344,15 @@ pub struct Subscription {
     #[serde(rename = "resourceSubscriptions")]
     pub uris: Vec<String>,
 }
+
+impl Subscription {
+    /// The lists of tools, prompts and resources.
+    pub fn lists() -> Self {
+        Self {
+            tools: true,
+            prompts: true,
+            resources: true,
+            uris: Vec::new(),
+        }
+    }
+}

@@ -33,8 +33,9 @@ pub use mcp_session_core::client::{Output, RequestId};
 /// What a client's user needs besides [`Client`] and [`Call`], for adapters to re-export.
 pub mod prelude {
     pub use mcp_session_core::client::{
-        Attempt, CallId, Config, Error, Event, HttpError, Notification, Progress, Reply, Request,
-        Revision, ServerInfo, ServerRequest, Subscription, Token, TokenError, TokenRequest,
+        Attempt, CallId, Config, Content, Error, Event, HttpError, Notification, Progress, Reply,
+        Request, Revision, ServerInfo, ServerRequest, Subscription, Token, TokenError,
+        TokenRequest,
     };
     pub use mcp_session_core::{Dialect, Json, LogLevel, RpcError, Version};
     #[cfg(feature = "tls")]
