@@ -61,6 +61,7 @@ enum Way {
     Session,
     Stateless,
     Pipe(Revision),
+    WebSocket(Revision),
 }
 
 async fn pair(way: Way) -> Pair {
@@ -96,7 +97,11 @@ async fn pair(way: Way) -> Pair {
     let mut config = Config::new("ours", "2");
     (config.retry, config.limits.drain_timeout) = (Duration::from_millis(1), Duration::ZERO);
     let (server, listener) = (Server::new(config, tools), bind("127.0.0.1:0").unwrap());
-    let url = format!("http://{}/mcp", listener.local_addr().unwrap());
+    let scheme = match way {
+        Way::WebSocket(_) => "ws",
+        _ => "http",
+    };
+    let url = format!("{scheme}://{}/mcp", listener.local_addr().unwrap());
     tokio::spawn(mcp_session_tokio::serve(listener, server.clone()));
     let client = mcp_session_rmcp::connect_by(application, async |options| {
         let options = options.configure(|config| {
@@ -104,7 +109,7 @@ async fn pair(way: Way) -> Pair {
             config.revision = match way {
                 Way::HttpSse | Way::Session => Revision::PreferSession,
                 Way::Stateless => Revision::Newest,
-                Way::Pipe(revision) => revision,
+                Way::Pipe(revision) | Way::WebSocket(revision) => revision,
             };
             (config.log_level, config.outage_timeout) =
                 (Some(LogLevel::Info), Duration::from_millis(200));
@@ -144,6 +149,8 @@ const ALL: &[Way] = &[
     Way::Stateless,
     Way::Pipe(Revision::PreferSession),
     Way::Pipe(Revision::Newest),
+    Way::WebSocket(Revision::PreferSession),
+    Way::WebSocket(Revision::Newest),
 ];
 
 async fn text_of(pair: &Pair, tool: &'static str) -> Result<String, ServiceError> {
@@ -231,7 +238,12 @@ async fn progress_has_rmcps_token_and_a_cancellation_reaches_the_server() {
 
 #[tokio::test]
 async fn a_subscription_gets_its_changes_and_its_end() {
-    in_each(&[Way::Stateless], async |pair| {
+    let ways = [
+        Way::Stateless,
+        Way::Pipe(Revision::Newest),
+        Way::WebSocket(Revision::Newest),
+    ];
+    in_each(&ways, async |pair| {
         let filter = serde_json::from_value(json!({ "toolsListChanged": true })).unwrap();
         let mut subscription = pair.client.listen(filter).await.unwrap();
         pair.server.announce(&Change::Tools);
