@@ -128,10 +128,10 @@ use_program() {
   export MCP_SESSION=$TARGET/debug/mcp-session
 }
 
-# make_certificate NAME: a self-signed one for 127.0.0.1, as NAME.key and NAME.pem in SCRATCH.
+# make_certificate NAME [SUBJECT]: a self-signed one for SUBJECT, by default IP:127.0.0.1, as NAME.key and NAME.pem in SCRATCH.
 make_certificate() {
   openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1 -subj "/CN=$1" \
-    -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE \
+    -addext "subjectAltName=${2:-IP:127.0.0.1}" -addext basicConstraints=critical,CA:FALSE \
     -keyout "$SCRATCH/$1.key" -out "$SCRATCH/$1.pem" 2>/dev/null
 }
 

@@ -186,6 +186,21 @@ fn a_connection_is_dropped_before_the_keep_alive_time_out_that_the_server_names(
 }
 
 #[test]
+fn a_connection_to_a_forwarding_proxy_is_used_again_only_if_the_proxy_says_so() {
+    for (headers, is_reused) in [
+        ("", false),
+        ("Connection: Keep-Alive\r\n", true),
+        ("Proxy-Connection: keep-alive\r\n", true),
+    ] {
+        let mut wire = Wire::session(config(|_| ()));
+        wire.client.set_forwarding(Some(Forwarding::default()));
+        let (_, first) = wire.call();
+        wire.reply(&first, 200, headers, first.result(json!({})));
+        assert_eq!(wire.call().1.on == first.on, is_reused, "{headers}");
+    }
+}
+
+#[test]
 fn a_redirect_that_is_not_followed_names_its_target_but_not_the_query() {
     let mut wire = Wire::session(config(|_| ()));
     for status in [301, 307] {

@@ -76,6 +76,13 @@ pub(super) fn idle_limit(headers: &HeaderMap) -> Option<Duration> {
     Some(timeout - (timeout / 2).min(Duration::from_secs(1)))
 }
 
+/// Whether the response says that its connection stays open.
+pub(super) fn promises_keep_alive(headers: &HeaderMap) -> bool {
+    let lines = ["connection", "proxy-connection"].map(|name| text(headers, name));
+    let mut options = lines.into_iter().flatten().flat_map(|line| line.split(','));
+    options.any(|option| option.trim().eq_ignore_ascii_case("keep-alive"))
+}
+
 /// A response that is not a success, still without its body.
 pub(in crate::client) fn refusal<B>(head: &Response<B>, now: Time) -> HttpError {
     let headers = head.headers();

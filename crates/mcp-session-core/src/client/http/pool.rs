@@ -251,6 +251,12 @@ impl Pool {
         }
     }
 
+    pub(super) fn forbid_reuse(&mut self, id: ConnectionId) {
+        if let Some(connection) = self.connections.get_mut(id) {
+            connection.idle_limit = Some(Duration::ZERO);
+        }
+    }
+
     pub(super) fn keep_idle(&mut self, id: ConnectionId, timeout: Duration, clock: &mut Clock) {
         if let Some(connection) = self.connections.get_mut(id) {
             let timeout = connection

@@ -132,6 +132,11 @@ impl Http {
         let headers = head.headers();
         let now = self.clock.now();
         self.credentials.keep_cookies(headers, now);
+        // Some proxies, such as tinyproxy, close after each response and do not say so. A call that crossed
+        // that close would have an unknown outcome.
+        if self.credentials.is_forwarded() && !fields::promises_keep_alive(headers) {
+            self.pool.forbid_reuse(connection);
+        }
         let Some(exchange) = self.exchanges.get_mut(&id) else {
             return Ok(());
         };

@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::sync::{Arc, LazyLock};
 use std::task::{Context, Poll, ready};
 
-use rustls::{ClientConfig, ClientConnection, RootCertStore};
+use rustls::{CertificateError, ClientConfig, ClientConnection, RootCertStore};
 
 use crate::runtime::Socket;
 
@@ -21,13 +21,8 @@ fn trust_the_system() -> Result<Arc<ClientConfig>, String> {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(found.certs);
     if roots.is_empty() {
-        for name in ["SSL_CERT_FILE", "SSL_CERT_DIR"] {
-            if let Some(path) = std::env::var_os(name) {
-                faults.push(format!("{name} is {path:?}"));
-            }
-        }
         faults.insert(0, "no certificate authority was found".into());
-        return Err(faults.join("; "));
+        return Err(faults.join("; ") + &variables_in_force());
     }
     for fault in faults {
         tracing::warn!(fault, "some certificate authorities are not trusted");
@@ -41,6 +36,17 @@ fn trust_the_system() -> Result<Arc<ClientConfig>, String> {
     ))
 }
 
+/// Names the variables that replace the system's certificate authorities, for the end of an error.
+fn variables_in_force() -> String {
+    let mut text = String::new();
+    for name in ["SSL_CERT_FILE", "SSL_CERT_DIR"] {
+        if let Some(path) = std::env::var_os(name) {
+            text += &format!("; {name} is {}", path.display());
+        }
+    }
+    text
+}
+
 pub(super) struct Tls<S> {
     socket: S,
     session: ClientConnection,
@@ -51,6 +57,7 @@ pub(super) async fn connect<S: Socket>(
     host: &str,
     config: Option<Arc<ClientConfig>>,
 ) -> io::Result<Tls<S>> {
+    let trusts_the_system = config.is_none();
     let config = config
         .map_or_else(|| SYSTEM.clone(), Ok)
         .map_err(io::Error::other)?;
@@ -60,13 +67,22 @@ pub(super) async fn connect<S: Socket>(
         session: ClientConnection::new(config, name).map_err(io::Error::other)?,
     };
     while tls.session.is_handshaking() {
-        if poll_fn(|cx| tls.poll_records(cx, true)).await? == 0 {
-            return Err(io::Error::other(
-                "the server closed the connection during the TLS handshake",
-            ));
-        }
+        let fault = match poll_fn(|cx| tls.poll_records(cx, true)).await {
+            Ok(0) => "the server closed the connection during the TLS handshake".into(),
+            Ok(_) => continue,
+            Err(error) if trusts_the_system && is_about_the_issuer(&error) => {
+                format!("{error}{}", variables_in_force())
+            }
+            Err(error) => return Err(error),
+        };
+        return Err(io::Error::other(fault));
     }
     Ok(tls)
+}
+
+fn is_about_the_issuer(error: &io::Error) -> bool {
+    let cause = error.get_ref().and_then(|cause| cause.downcast_ref());
+    cause == Some(&rustls::Error::from(CertificateError::UnknownIssuer))
 }
 
 impl<S: Socket> Tls<S> {
