@@ -38,6 +38,39 @@ where
     Blocking::new(reader, writer)
 }
 
+/// Connects to the Unix socket at `path`, whatever host the URL names. Give it to [`Options::connector`].
+#[cfg(unix)]
+pub fn unix_socket(path: impl Into<std::path::PathBuf>) -> Connector {
+    let path = path.into();
+    Connector::new().dial(async |_| {
+        let stream = std::os::unix::net::UnixStream::connect(path)?;
+        socket(stream.try_clone()?, UnixWriter(stream))
+    })
+}
+
+/// Ends the whole connection when it is dropped, and with it the thread that reads.
+#[cfg(unix)]
+struct UnixWriter(std::os::unix::net::UnixStream);
+
+#[cfg(unix)]
+impl Write for UnixWriter {
+    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+        self.0.write(bytes)
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        self.0.flush()
+    }
+}
+
+#[cfg(unix)]
+impl Drop for UnixWriter {
+    fn drop(&mut self) {
+        // This fails only if the peer has gone already.
+        let _ = self.0.shutdown(std::net::Shutdown::Both);
+    }
+}
+
 /// Speaks to a server over any byte stream, one message to a line. Closing the client drops `writer`.
 pub fn connect_pipe(
     reader: impl Read + Send + 'static,

@@ -38,6 +38,13 @@ pub fn socket(
     crate::pipe::Stream(Box::pin(stream))
 }
 
+/// Connects to the Unix socket at `path`, whatever host the URL names. Give it to [`Options::connector`].
+#[cfg(unix)]
+pub fn unix_socket(path: impl Into<std::path::PathBuf>) -> Connector {
+    let path = path.into();
+    Connector::new().dial(async |_| tokio::net::UnixStream::connect(path).await.map(socket))
+}
+
 /// Speaks to a server over any byte stream, such as a Unix socket, one message to a line.
 pub async fn connect_pipe(
     stream: impl tokio::io::AsyncRead + tokio::io::AsyncWrite + Send + 'static,

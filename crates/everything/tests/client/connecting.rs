@@ -194,6 +194,43 @@ async fn the_caller_can_supply_the_connection<R: Runtime + Default>() {
     }
 }
 
+#[cfg(unix)]
+#[test]
+fn each_adapter_calls_a_server_on_a_unix_socket() {
+    use mcp_session_smol::{Smol, smol};
+    use mcp_session_std::Threads;
+    use mcp_session_tokio::Tokio;
+
+    async fn check<R: Runtime + Default>(connector: Connector) {
+        for scheme in SCHEMES {
+            let options = Options::new().connector(connector.clone());
+            assert_echoes::<R>(&format!("{scheme}://localhost/mcp"), options).await;
+        }
+    }
+
+    let served = Served::everything();
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("mcp.sock");
+    let runtime = tokio::runtime::Runtime::new().unwrap();
+    let listener = runtime.block_on(async { tokio::net::UnixListener::bind(&path).unwrap() });
+    let address = served.address;
+    runtime.spawn(async move {
+        while let Ok((mut client, _)) = listener.accept().await {
+            let mut server = tokio::net::TcpStream::connect(address).await.unwrap();
+            tokio::spawn(
+                async move { tokio::io::copy_bidirectional(&mut client, &mut server).await },
+            );
+        }
+    });
+    runtime.block_on(check::<Tokio>(mcp_session_tokio::client::unix_socket(
+        &path,
+    )));
+    smol::block_on(check::<Smol>(mcp_session_smol::client::unix_socket(&path)));
+    mcp_session_std::block_on(check::<Threads>(mcp_session_std::client::unix_socket(
+        &path,
+    )));
+}
+
 async fn a_failed_token_provider_is_the_error<R: Runtime + Default>() {
     let served = Served::everything();
     for scheme in SCHEMES {

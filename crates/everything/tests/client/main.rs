@@ -1,5 +1,6 @@
 //! The client against the demo server, over sockets, on each runtime.
 
+mod bare_core;
 mod blocking;
 mod children;
 mod connecting;
@@ -7,6 +8,7 @@ mod cuts;
 mod pipes;
 mod proxy;
 mod usage;
+mod websocket;
 
 use std::num::NonZeroUsize;
 

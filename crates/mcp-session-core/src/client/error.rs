@@ -105,8 +105,9 @@ impl Error {
         matches!(self, Self::Http(refusal) if refusal.unavailable_for().is_some())
     }
 
-    /// The error of an opening that failed like this at `step`. It says that no call has run.
-    pub(crate) fn at_step(self, step: &'static str) -> Self {
+    /// The error of an opening that failed like this at `step`. It names the step, and says that no call has run.
+    #[must_use]
+    pub fn at_step(self, step: &'static str) -> Self {
         match self {
             Self::Http(mut refusal) => {
                 refusal.stage = Stage::Opening(step);

@@ -55,6 +55,24 @@ fn a_mislabelled_stream_is_resumed_like_any_other() {
 }
 
 #[test]
+fn half_an_emoji_is_replaced_in_a_result_and_in_an_error() {
+    let mut wire = Wire::session(config(|_| ()));
+    let cut = |message: Value| message.to_string().replace("CUT", r"report \ud83d");
+    let (call, post) = wire.call();
+    let result = post.result(json!({"content": [{"text": "CUT"}]}));
+    wire.reply(&post, 200, "", cut(result));
+    let expected = json!({"content": [{"text": "report \u{fffd}"}]});
+    assert_eq!(wire.outcome(call), Some(Ok(expected)));
+
+    for status in [200, 400, 403] {
+        let (call, post) = wire.call();
+        wire.reply(&post, status, "", cut(post.error(7, json!("CUT"))));
+        let data = wire.error(call).rpc().unwrap().data.clone();
+        assert_eq!(data, Some(json!("report \u{fffd}")), "{status}");
+    }
+}
+
+#[test]
 fn an_html_page_is_called_that() {
     for (status, label) in [
         (200, "text/html"),

@@ -13,5 +13,6 @@ mod pipe;
 mod relaying;
 mod renewal;
 mod resuming;
+mod saved;
 mod sessions;
 mod wire;

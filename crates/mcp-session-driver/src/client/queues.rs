@@ -37,7 +37,7 @@ impl Backlog {
         self.reader.take()
     }
 
-    /// The next output, which stays. If there is none, the task is woken when there is.
+    /// Returns the next output without taking it. If the backlog is empty, the next `push` wakes the task.
     pub(super) fn peek(&mut self, cx: &Context<'_>) -> Option<&Output> {
         if self.outputs.is_empty() {
             self.reader.register(cx);

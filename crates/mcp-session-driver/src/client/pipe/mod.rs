@@ -58,7 +58,8 @@ impl<R: Runtime> Client<R> {
         url: &str,
         options: Options,
     ) -> Result<Self, Error> {
-        let link = websocket::open(&runtime, url, &options).await?;
+        let link = websocket::open(&runtime, url, &options).await;
+        let link = link.map_err(|error| error.at_step("WebSocket upgrade"))?;
         Self::over(runtime, link, options).await
     }
 
