@@ -4,6 +4,7 @@
 
 mod call;
 mod connect;
+mod doctor;
 mod elicitation;
 mod list;
 mod logging;
@@ -38,6 +39,8 @@ enum Command {
     List(list::Arguments),
     /// Call a tool
     Call(call::Arguments),
+    /// Say what would break for real clients of a server, and how to mend it
+    Doctor(doctor::Arguments),
     /// Log in to a server that uses OAuth, and save its tokens for the other commands
     Login(login::Arguments),
     /// Revoke and forget a server's tokens
@@ -53,6 +56,7 @@ impl Command {
             Self::Connect(arguments) => connect::run(arguments).await,
             Self::List(arguments) => list::run(arguments).await,
             Self::Call(arguments) => call::run(arguments).await,
+            Self::Doctor(arguments) => doctor::run(arguments).await,
             Self::Login(arguments) => login::log_in(arguments).await,
             Self::Logout(arguments) => login::log_out(arguments).await,
             Self::Completions { shell } => {

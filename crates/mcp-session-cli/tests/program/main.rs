@@ -6,6 +6,7 @@ mod child;
 mod children;
 mod config;
 mod connect;
+mod doctor;
 mod inspect;
 mod relay;
 mod safety;

@@ -31,6 +31,18 @@ pub async fn log_out(runtime: impl Runtime, url: &str, options: &Options) -> Res
     source.meet(Need::Logout).await.map(drop)
 }
 
+/// The access token that is saved for the server at `url`, refreshed if that is due. It starts no login.
+pub async fn saved_token(
+    runtime: impl Runtime,
+    url: &str,
+    options: &Options,
+) -> Result<Option<Secret>, Error> {
+    let oauth = options.oauth.clone().unwrap_or_default();
+    let oauth = oauth.configure(|config| config.may_log_in = false);
+    let source = TokenSource::new(runtime, url, &options.clone().oauth(oauth))?;
+    Ok(source.meet(Need::Current).await?.map(|token| token.value))
+}
+
 /// Turns the OAuth settings of `options`, if it has any, into the token provider of one client.
 pub(crate) fn install<R: Runtime>(
     runtime: &R,

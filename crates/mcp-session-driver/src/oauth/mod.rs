@@ -34,10 +34,10 @@ pub mod prelude {
         Authorization, Config as ClientConfig, Credentials, PrivateKey, Signer,
     };
     pub use mcp_session_oauth::server::{Claims, Config as ServerConfig, Resource};
-    pub use mcp_session_oauth::{Error, ErrorResponse, Scopes, Url};
+    pub use mcp_session_oauth::{Error, ErrorResponse, Scopes, Secret, Url};
 
     pub use super::browser::open_in_browser;
-    pub use super::client::{log_in, log_out};
+    pub use super::client::{log_in, log_out, saved_token};
     pub use super::settings::OAuth;
     pub use super::store::{FileStore, MemoryStore, StoreLock, TokenStore};
 }
