@@ -1,6 +1,9 @@
 //! Logs, which always go to standard error.
 
-use tracing_subscriber::{filter::Targets, fmt, prelude::*};
+use mcp_session_driver::{spans, wire};
+use tracing::Level;
+use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::{fmt, prelude::*};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Logging")]
@@ -14,10 +17,17 @@ pub(crate) struct Logging {
         global = true
     )]
     log: Targets,
+    /// Log every exchange and message, with credentials and payloads masked
+    #[arg(long, global = true)]
+    trace: bool,
+    /// Like --trace, with the text of each message, which may hold secrets
+    #[arg(long, global = true)]
+    trace_payloads: bool,
 }
 
 impl Logging {
     pub(crate) fn start(self) {
+        wire::danger_show_payloads(self.trace_payloads);
         // A host may close our standard error, and a report of that failure would panic.
         let lines = fmt::layer()
             .with_writer(std::io::stderr)
@@ -25,7 +35,19 @@ impl Logging {
             .log_internal_errors(false);
         tracing_subscriber::registry()
             .with(lines)
-            .with(self.log)
+            .with(self.filter())
             .init();
+    }
+
+    fn filter(self) -> Targets {
+        let mut filter = self.log;
+        if self.trace || self.trace_payloads {
+            filter = filter.with_target(wire::TARGET, Level::TRACE);
+        }
+        // Spans cost time in every call, and here they only add context to the logs of `debug`.
+        if !filter.would_enable(spans::TARGET, &Level::DEBUG) {
+            filter = filter.with_target(spans::TARGET, LevelFilter::OFF);
+        }
+        filter
     }
 }

@@ -26,6 +26,7 @@
 //! | `relay` | the module `relay`: a handler that passes everything on to another server |
 //! | `server-list` | the module `server_list`: reads the `mcpServers` files of hosts |
 //! | `websocket` | WebSocket, for servers and clients |
+//! | `opentelemetry` | trace context in `_meta`: see [`spans`] |
 //! | `validation`, on by default | the enforcement of each tool's input and output schema |
 //! | `schemars` | `Tool::of`, which derives a tool's schema from the type of its arguments |
 
@@ -44,8 +45,10 @@ pub mod runtime;
 mod server;
 #[cfg(feature = "server-list")]
 pub mod server_list;
+pub mod spans;
 pub mod store;
 mod wait;
+pub mod wire;
 
 #[doc(inline)]
 pub use prelude::*;
@@ -55,9 +58,9 @@ pub use server::hosted;
 pub mod prelude {
     pub use mcp_session_core::mirror::ParamHeaders;
     pub use mcp_session_core::server::{
-        AskError, Caller, CancelReason, Carrier, Change, Config, Content, EndReason, Fallback, Gap,
-        Input, Limits, Message, ParsedRequest, Progress, Reason, Refusal, Reply, RequestHead,
-        Response, SendError, SessionId, SessionInfo, SharedLimit, StateKey,
+        AskError, CallOutcome, CallStats, Caller, CancelReason, Carrier, Change, Config, Content,
+        EndReason, Fallback, Gap, Input, Limits, Message, ParsedRequest, Progress, Reason, Refusal,
+        Reply, RequestHead, Response, SendError, SessionId, SessionInfo, SharedLimit, StateKey,
     };
     pub use mcp_session_core::{Dialect, Json, LogLevel, RpcError, Version};
     pub use mcp_session_handler::{InvalidTool, Prompt, Resource, Tool};
@@ -68,4 +71,5 @@ pub mod prelude {
     pub use crate::server::{
         Builder, Call, Handler, Router, Server, Session, SessionEvent, Stats, Tools, bind,
     };
+    pub use crate::{spans, wire};
 }

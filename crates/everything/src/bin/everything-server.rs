@@ -66,7 +66,7 @@ struct Options {
         long,
         value_name = "FILTER",
         env = "RUST_LOG",
-        default_value = "info,rmcp=warn"
+        default_value = "info,rmcp=warn,mcp_session_driver::spans=off"
     )]
     log: Targets,
 }

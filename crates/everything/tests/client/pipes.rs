@@ -121,7 +121,7 @@ async fn tokio_streams_carry_both_ends_even_if_they_buffer() {
     crate::until::<mcp_session_tokio::Tokio>(|| server.stats().calls == 1).await;
     client.close().await;
     serving.await.unwrap().unwrap();
-    assert_eq!(server.stats(), Default::default());
+    assert!(holds_nothing(&server));
 }
 
 #[test]
@@ -349,7 +349,7 @@ mod websocket {
                 .unwrap();
             exercise(&client, version).await;
             client.close().await;
-            until::<R>(|| served.server.stats() == Default::default()).await;
+            until::<R>(|| holds_nothing(&served.server)).await;
         }
     }
 
@@ -389,4 +389,10 @@ mod websocket {
         served.server.shut_down();
         assert!(client.next_event().await.is_none());
     }
+}
+
+fn holds_nothing(server: &Server) -> bool {
+    let mut stats = server.stats();
+    stats.ended_calls.clear();
+    stats == Default::default()
 }

@@ -120,7 +120,11 @@ fn a_close_or_a_cut_cancels_calls_and_frees_everything(host: Host) {
             assert_eq!(peer.read(), Err(CloseCode::Status));
         }
         drop(peer);
-        eventually(|| site.server.stats() == Default::default());
+        eventually(|| {
+            let mut stats = site.server.stats();
+            stats.ended_calls.clear();
+            stats == Default::default()
+        });
     }
 }
 

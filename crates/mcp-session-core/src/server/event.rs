@@ -57,6 +57,9 @@ pub enum Event {
     /// [`Input`](super::Input) comes again. So does one that subscribes to resources, under the method of the
     /// other era, so that a check on `resources/subscribe` or `subscriptions/listen` covers both.
     Call(Call),
+    /// The endpoint has answered this call by itself, with this error code if it failed. It comes only
+    /// after [`Endpoint::report_served`](super::Endpoint::report_served).
+    Served(Call, Option<i64>),
     /// A notification from a client, other than a cancellation.
     Notification(Message),
     /// The exchange has output: poll it.
@@ -92,7 +95,7 @@ pub struct Gap {
 }
 
 /// What [`Endpoint::poll_output`](super::Endpoint::poll_output) found.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Output {
     /// The head, which comes once and first. Poll again.
     Head(ResponseHead),

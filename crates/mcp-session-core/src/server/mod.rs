@@ -9,6 +9,7 @@
 //! ```
 
 mod call;
+mod call_stats;
 mod check;
 mod config;
 mod context;
@@ -38,6 +39,7 @@ mod timers;
 mod usage;
 mod watchers;
 
+pub use call_stats::{CallOutcome, CallStats};
 pub use check::ParsedRequest;
 pub use config::{Config, StateKey};
 pub use drain::{Drain, Phase};

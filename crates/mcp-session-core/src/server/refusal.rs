@@ -9,7 +9,8 @@ use crate::jsonrpc::{self, Rejected, RpcError};
 use crate::{Excerpt, Json, Version};
 
 /// The kind of a [`Refusal`], which decides its status.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Reason {
     /// 400: the HTTP framing is broken or ambiguous.

@@ -320,7 +320,7 @@ impl Server {
             return;
         };
         match peer.http.step(now, &self.gate) {
-            Step::Read | Step::Write => {}
+            Step::Read | Step::Write | Step::Preflight(..) => {}
             Step::Wait => {
                 if let Some(exchange) = peer.exchange {
                     let poll = |out: &mut _| self.endpoint.poll_output(now, exchange, out);

@@ -60,7 +60,8 @@ impl fmt::Debug for Holder {
 }
 
 /// One of the [`Limits`](super::Limits) that all clients share.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum SharedLimit {
     /// `sessions`

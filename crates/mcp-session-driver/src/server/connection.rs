@@ -18,7 +18,7 @@ use super::exchange::Exchange;
 use super::lifecycle::Registration;
 #[cfg(feature = "websocket")]
 use super::websocket::Upgrade;
-use super::{Server, buffers, intake, turns};
+use super::{Server, buffers, intake, trace, turns};
 use crate::alarm::Alarm;
 use crate::clock;
 use crate::runtime::{Runtime, Socket};
@@ -156,6 +156,7 @@ impl<R: Runtime, S: Socket> Driver<'_, R, S> {
                 self.owed = Owed::Nothing;
                 intake::refused(server, head.as_ref(), &refusal);
             }
+            Step::Preflight(request, response) => trace::answered(&request, &response),
             Step::CloseWrite => self.socket.close_write(),
             Step::Close => return Poll::Ready(Err(End::Closed)),
         }
@@ -291,7 +292,7 @@ impl<R: Runtime, S: Socket> Driver<'_, R, S> {
         self.account();
         match Exchange::open(self.server, self.now, &mut request, self.home_shard) {
             Ok(exchange) => self.owed = Owed::Response(exchange),
-            Err(refusal) => self.refuse(Some(request.parts().0), &refusal),
+            Err(refusal) => self.http.refuse(self.now, &self.server.0.gate, &refusal),
         }
     }
 

@@ -5,6 +5,7 @@ use std::task::Waker;
 use mcp_session_core::Time;
 use mcp_session_core::server::{Admitted, Endpoint, ExchangeId, Output, Refusal};
 
+use super::trace::Trace;
 use super::{Server, intake, lifecycle};
 use crate::clock;
 
@@ -14,12 +15,34 @@ pub(super) struct Exchange {
     shard: usize,
     /// `None` once the response has ended.
     id: Option<ExchangeId>,
+    trace: Option<Box<Trace>>,
 }
 
 impl Exchange {
     /// Every admitted HTTP request comes through here. `home` is the shard for one that names no
-    /// session. Handlers that need not wait run before this returns.
+    /// session. Handlers that need not wait run before this returns. A refusal has been recorded.
     pub(super) fn open(
+        server: &Server,
+        now: Time,
+        request: &mut Admitted,
+        home: usize,
+    ) -> Result<Self, Refusal> {
+        let trace = Trace::of_request(Some(request.head()));
+        if let Some(trace) = &trace {
+            trace.received_body(request);
+        }
+        let routed = Self::route(server, now, request, home);
+        if let Some(trace) = &trace {
+            trace.routed(request, routed.as_ref().err());
+        }
+        let exchange = routed.inspect_err(|refusal| {
+            intake::record(server, Some(request.head()), refusal);
+        })?;
+        Ok(exchange.with_trace(trace))
+    }
+
+    #[inline]
+    fn route(
         server: &Server,
         now: Time,
         request: &mut Admitted,
@@ -57,7 +80,17 @@ impl Exchange {
             server: server.clone(),
             shard,
             id: Some(id),
+            trace: None,
         }
+    }
+
+    pub(super) fn with_trace(mut self, trace: Option<Box<Trace>>) -> Self {
+        self.trace = trace;
+        self
+    }
+
+    pub(super) fn trace(&mut self) -> Option<&mut Trace> {
+        self.trace.as_deref_mut()
     }
 
     /// Lets `pull` take output under the shard's lock. Both give true once the response has ended.
@@ -92,15 +125,46 @@ impl Exchange {
         now: Time,
         frame: impl FnOnce(&mut dyn FnMut(&mut Vec<u8>) -> Output) -> bool,
     ) -> bool {
+        if self.trace.is_some() {
+            return self.pull_traced_response(waker, now, frame);
+        }
         self.pull(waker, |endpoint, id| {
             frame(&mut |out| endpoint.poll_output(now, id, out))
         })
+    }
+
+    /// The output is copied, so that the log is written only after the lock has been released.
+    #[cold]
+    fn pull_traced_response(
+        &mut self,
+        waker: &Waker,
+        now: Time,
+        frame: impl FnOnce(&mut dyn FnMut(&mut Vec<u8>) -> Output) -> bool,
+    ) -> bool {
+        let mut polls = Vec::new();
+        let has_ended = self.pull(waker, |endpoint, id| {
+            frame(&mut |out| {
+                let start = out.len();
+                let output = endpoint.poll_output(now, id, out);
+                polls.push((output.clone(), out[start..].to_vec()));
+                output
+            })
+        });
+        if let Some(trace) = self.trace() {
+            for (output, bytes) in polls {
+                trace.sent(&output, &bytes);
+            }
+        }
+        has_ended
     }
 }
 
 impl Drop for Exchange {
     fn drop(&mut self) {
         if let Some(id) = self.id {
+            if let Some(trace) = &self.trace {
+                trace.disconnected();
+            }
             self.server.with_shard(self.shard, |shard| {
                 shard.endpoint.handle_disconnect(clock::now(), id);
                 shard.readers.remove(id)

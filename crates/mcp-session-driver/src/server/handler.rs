@@ -5,12 +5,14 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
 use mcp_session_core::RpcError;
-use mcp_session_core::server::{self as core, Message, Reply, Sender};
+use mcp_session_core::server::{self as core, Message, Reply, SendError, Sender};
 use serde_json::{Map, Value};
+use tracing::{Instrument, Span};
 
 use super::{Call, Server, SessionEvent, buffers};
 use crate::clock;
 use crate::runtime::BoxFuture;
+use crate::spans::{self, Failure};
 
 /// Serves calls, in every dialect and on every runtime. [`Router`](super::Router) is one, and so is any
 /// async function of a [`Call`], which is cloned for each call.
@@ -66,12 +68,16 @@ where
 }
 
 /// The duty to respond. If it is dropped, as when a runtime stops, the call fails and does not hang.
-struct Owed(Option<Call>);
+struct Owed {
+    call: Option<Call>,
+    span: Option<Span>,
+}
 
 impl Drop for Owed {
     fn drop(&mut self) {
-        if let Some(call) = self.0.take() {
-            call.server().respond(call.shard(), &call, None);
+        if let Some(call) = self.call.take() {
+            call.server()
+                .respond(call.shard(), &call, self.span.as_ref(), None);
         }
     }
 }
@@ -79,8 +85,11 @@ impl Drop for Owed {
 impl Server {
     pub(super) fn start_call(&self, shard: usize, call: core::Call, run_here: bool) {
         let handle = |call: &core::Call| Call::new(self.clone(), shard, call.clone());
+        let span = spans::of_received(&call);
         let mut started = None;
         if run_here && !self.executor().handlers_block() {
+            let _entered = span.as_ref().map(Span::enter);
+            let respond = |returned| self.respond(shard, &call, span.as_ref(), returned);
             // Most calls finish at once, and need no task. One that does not is polled again by its own.
             let first_poll = self.run_application(|| {
                 let future = started.insert(self.0.handler.clone().call(handle(&call)));
@@ -92,19 +101,20 @@ impl Server {
                 Some(Poll::Pending) => {}
                 Some(Poll::Ready(Ok(reply))) if self.is_large(&reply) => {
                     match handle(&call).poll_room_for(&reply, Waker::noop()) {
-                        Poll::Ready(room) => {
-                            return self.respond(shard, &call, Some(room.map(|()| reply)));
-                        }
+                        Poll::Ready(room) => return respond(Some(room.map(|()| reply))),
                         Poll::Pending => started = Some(Box::pin(ready(Ok(reply)))),
                     }
                 }
-                Some(Poll::Ready(returned)) => return self.respond(shard, &call, Some(returned)),
-                None => return self.respond(shard, &call, None),
+                Some(Poll::Ready(returned)) => return respond(Some(returned)),
+                None => return respond(None),
             }
         }
-        let mut owed = Owed(Some(Call::new(self.clone(), shard, call)));
-        self.executor().spawn(Box::pin(async move {
-            let Some(call) = &owed.0 else { return };
+        let mut owed = Owed {
+            call: Some(Call::new(self.clone(), shard, call)),
+            span: span.clone(),
+        };
+        let task = async move {
+            let Some(call) = &owed.call else { return };
             let server = call.server();
             let start = || started.unwrap_or_else(|| server.0.handler.clone().call(call.clone()));
             let returned = match server.await_application(start).await {
@@ -114,9 +124,13 @@ impl Server {
                 }
                 returned => returned,
             };
-            server.respond(shard, call, returned);
-            std::mem::take(&mut owed.0);
-        }));
+            server.respond(shard, call, owed.span.as_ref(), returned);
+            owed.call.take();
+        };
+        self.executor().spawn(match span {
+            Some(span) => Box::pin(task.instrument(span)),
+            None => Box::pin(task),
+        });
     }
 
     /// Whether `reply` must find room on its stream before it is encoded.
@@ -125,20 +139,35 @@ impl Server {
     }
 
     /// `None` is a handler that ended with no outcome.
-    fn respond(&self, shard: usize, call: &core::Call, returned: Option<Result<Reply, RpcError>>) {
+    fn respond(
+        &self,
+        shard: usize,
+        call: &core::Call,
+        span: Option<&Span>,
+        returned: Option<Result<Reply, RpcError>>,
+    ) {
         let returned = returned.unwrap_or_else(|| {
             tracing::error!(method = ?call.method(), "a handler panicked or was dropped");
             Err(RpcError::internal("the handler stopped without an outcome"))
         });
         let now = clock::now();
+        let mut failure = None;
         let waiting = buffers::with_scratch(|buffer| {
             let outcome = self.0.gate.encode(now, call, returned, buffer);
+            failure = span.and_then(|_| Failure::of(&outcome));
             self.with_shard(shard, |shard| {
-                // An error means that the call was cancelled, and that has been dealt with.
-                let _ = shard.endpoint.respond(now, call.id(), outcome);
+                // The client of a call that was cancelled has been dealt with.
+                if let Err(SendError::Cancelled(_)) =
+                    shard.endpoint.respond(now, call.id(), outcome)
+                {
+                    failure = Some(Failure::Cancelled);
+                }
                 shard.waiters.take(Sender::Call(call.id()))
             })
         });
+        if let Some((span, failure)) = span.zip(failure) {
+            spans::fail(span, failure);
+        }
         waiting.into_iter().for_each(Waker::wake);
     }
 }

@@ -16,7 +16,7 @@ use super::exchange::Exchange;
 use super::lifecycle::Registration;
 #[cfg(feature = "websocket")]
 pub use super::websocket::Upgrade;
-use super::{Server, buffers, intake, turns};
+use super::{Server, buffers, intake, trace, turns};
 use crate::clock;
 use crate::runtime::BoxFuture;
 use crate::wait::yield_now;
@@ -158,7 +158,10 @@ pub(super) async fn serve(
             unidentified.identify(&server.0.gate, caller)
         }
         Screened::OtherPath(upload) => upload,
-        Screened::Preflight(response) => return Err(response),
+        Screened::Preflight(response) => {
+            trace::answered(&head, response.head());
+            return Err(response);
+        }
     };
     let mut admitted = match receive(server, upload, body).await.map_err(refuse)? {
         Received::Admitted(admitted) => admitted,
@@ -169,7 +172,7 @@ pub(super) async fn serve(
     };
     let exchange = Exchange::open(server, clock::now(), &mut admitted, next_home(server));
     drop(admitted);
-    let exchange = exchange.map_err(refuse)?;
+    let exchange = exchange.map_err(|refusal| server.0.gate.refuse(&head, &refusal))?;
     if poll_fn(|cx| Poll::Ready(turns::should_yield_before_writing(server, cx.waker()))).await {
         yield_now().await;
     }

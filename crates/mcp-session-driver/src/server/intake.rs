@@ -4,10 +4,11 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use mcp_session_core::server::{Admitted, Caller, Reason, Refusal, RequestHead, Response};
-use mcp_session_core::{Excerpt, Time};
+use mcp_session_core::{Excerpt, Time, mask};
 
 use super::exchange::Exchange;
 use super::hosted::ResponseBody;
+use super::trace::{self, Trace};
 use super::{Server, hooks, lock};
 use crate::clock;
 use crate::runtime::BoxFuture;
@@ -71,7 +72,8 @@ async fn ask(
         Ok(Err(response)) => {
             let reason = Reason::of_hook(response.head().status());
             let refusal = reason.because(format!("{name} turned it down"));
-            refused(server, Some(head), &refusal);
+            trace::answered(head, response.head());
+            record(server, Some(head), &refusal);
             Err(response)
         }
         Err(refusal) => Err(refuse(server, head, &refusal)),
@@ -107,24 +109,33 @@ pub(super) async fn answer_other_path(
     head: &RequestHead,
     body: Vec<u8>,
 ) -> Response {
+    match ask_for_other_path(server, head, body).await {
+        Ok(response) => {
+            trace::answered(head, response.head());
+            response
+        }
+        Err(refusal) => refuse(server, head, &refusal),
+    }
+}
+
+async fn ask_for_other_path(
+    server: &Server,
+    head: &RequestHead,
+    body: Vec<u8>,
+) -> Result<Response, Refusal> {
     if let Some(protection) = &server.0.hooks.protection
         && let Some(metadata) = protection.metadata(head)
     {
-        return metadata;
+        return Ok(metadata);
     }
     if let Some(route) = server.0.hooks.routes.get(head.path()) {
-        let answer = hooks::run(server, || route(server.clone(), head.clone(), body)).await;
-        return answer.unwrap_or_else(|refusal| refuse(server, head, &refusal));
+        return hooks::run(server, || route(server.clone(), head.clone(), body)).await;
     }
     let answer = match &server.0.hooks.other_paths {
-        Some(hook) => hooks::run(server, || hook(head.clone(), body)).await,
-        None => Ok(None),
+        Some(hook) => hooks::run(server, || hook(head.clone(), body)).await?,
+        None => None,
     };
-    match answer {
-        Ok(Some(response)) => response,
-        Ok(None) => refuse(server, head, &server.0.gate.no_such_path()),
-        Err(refusal) => refuse(server, head, &refusal),
-    }
+    answer.ok_or_else(|| server.0.gate.no_such_path())
 }
 
 /// Bounds the wait for a hook. The core does this for a connection of our own.
@@ -139,15 +150,26 @@ pub(super) async fn within_hook_timeout<T>(
     outcome.ok_or_else(|| refuse(server, head, &Refusal::hook_timed_out()))
 }
 
-/// Records a refusal, and gives its response.
+/// Traces and records a refusal, and gives its response.
 pub(super) fn refuse(server: &Server, head: &RequestHead, refusal: &Refusal) -> Response {
     refused(server, Some(head), refusal);
     server.0.gate.refuse(head, refusal)
 }
 
-/// Records a refusal. There is no `head` if that could not be read.
+/// Traces and records a refusal. There is no `head` if that could not be read.
 pub(super) fn refused(server: &Server, head: Option<&RequestHead>, refusal: &Refusal) {
-    let path = head.map(|head| tracing::field::display(Excerpt(head.path())));
+    if let Some(trace) = Trace::of_request(head) {
+        trace.refused(refusal.reason());
+    }
+    record(server, head, refusal);
+}
+
+/// Counts and logs a refusal that has been traced.
+pub(super) fn record(server: &Server, head: Option<&RequestHead>, refusal: &Refusal) {
+    let path = head.map(|head| mask::url(head.path()));
+    let path = path
+        .as_deref()
+        .map(|path| tracing::field::display(Excerpt(path)));
     let _request = tracing::info_span!("request", path).entered();
     server.note_refusal(refusal);
     if let Some(stand_in) = refusal.stand_in() {

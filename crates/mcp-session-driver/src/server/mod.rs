@@ -16,7 +16,9 @@ mod pipe;
 mod router;
 mod serve;
 mod shards;
+mod stats;
 mod stored;
+mod trace;
 mod turns;
 mod usage;
 #[cfg(feature = "websocket")]
@@ -31,10 +33,9 @@ pub use call::{Call, Session};
 pub use handler::Handler;
 #[cfg(feature = "oauth")]
 pub(crate) use intake::Protection;
-use mcp_session_core::server::{
-    self as core, Change, Config, Gate, Reason, Refusal, SessionId, SharedLimit,
-};
+use mcp_session_core::server::{Change, Config, Gate, Reason, Refusal, SessionId};
 pub use router::{Router, Tools};
+pub use stats::Stats;
 
 use crate::clock;
 
@@ -54,32 +55,6 @@ struct Shared {
     executor: executor::Slot,
     refusals: Mutex<BTreeMap<Reason, u64>>,
     stored: Option<Arc<stored::Stored>>,
-}
-
-/// A reading of a server's gauges and counters.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Stats {
-    /// Open connections.
-    pub connections: usize,
-    /// Live sessions.
-    pub sessions: usize,
-    /// Running calls and subscriptions.
-    pub calls: usize,
-    /// Streams, whether live or kept for replay.
-    pub streams: usize,
-    /// Bytes kept for replay.
-    pub replay_bytes: usize,
-    /// Bytes of requests being read or served, and of output not yet written.
-    pub buffered_bytes: usize,
-    /// Streams resumed so far.
-    pub resumes: u64,
-    /// Gaps reported so far.
-    pub gaps: u64,
-    /// Requests turned away so far.
-    pub refusals: BTreeMap<Reason, u64>,
-    /// How often each shared limit has been reached, for those that have.
-    pub limits_reached: BTreeMap<SharedLimit, u64>,
 }
 
 impl Server {
@@ -118,28 +93,6 @@ impl Server {
     pub fn session(&self, id: SessionId) -> Option<Session> {
         let session = Session::new(call::ShardHandle::new(self.clone(), self.shard_of(id)), id);
         session.info().is_some().then_some(session)
-    }
-
-    /// Gauges and counters. The cost does not grow with the load.
-    pub fn stats(&self) -> Stats {
-        let mut sum = core::Stats::default();
-        self.each_shard(|shard| sum = sum + shard.endpoint.stats());
-        let reached = SharedLimit::ALL.map(|limit| (limit, sum.limits_reached.get(limit)));
-        Stats {
-            limits_reached: reached
-                .into_iter()
-                .filter(|&(_, count)| count > 0)
-                .collect(),
-            connections: self.0.lifecycle.connections(),
-            sessions: sum.usage.sessions,
-            calls: sum.usage.calls,
-            streams: sum.streams,
-            replay_bytes: sum.usage.replay_bytes,
-            buffered_bytes: sum.usage.buffered_bytes + self.0.totals.in_connections(),
-            resumes: sum.resumes,
-            gaps: sum.gaps,
-            refusals: lock(&self.0.refusals).clone(),
-        }
     }
 
     fn note_refusal(&self, refusal: &Refusal) {

@@ -11,6 +11,7 @@ use mcp_session_core::{Grace, Time};
 
 use super::exchange::Exchange;
 use super::lifecycle::Registration;
+use super::trace::Trace;
 use super::{Server, intake};
 use crate::alarm::Alarm;
 use crate::clock;
@@ -81,7 +82,8 @@ impl OpenPipe {
             endpoint.open_pipe(clock::now(), head.clone(), caller.clone())
         })?;
         Ok(Self {
-            exchange: Exchange::new(server, shard, pipe.exchange()),
+            exchange: Exchange::new(server, shard, pipe.exchange())
+                .with_trace(Trace::of_pipe(head)),
             pipe,
             shard,
             input: Input::Open,
@@ -134,11 +136,15 @@ impl OpenPipe {
     }
 
     fn pull(&mut self, cx: &Context<'_>, now: Time, out: &mut Vec<u8>) -> Output {
+        let start = out.len();
         let mut output = Output::End;
         self.exchange.pull(cx.waker(), |endpoint, _| {
             output = endpoint.poll_pipe(now, &self.pipe, out);
             output == Output::End
         });
+        if let Some(trace) = self.exchange.trace() {
+            trace.sent(&output, &out[start..]);
+        }
         output
     }
 
@@ -156,6 +162,9 @@ impl OpenPipe {
             let message = match std::mem::replace(&mut self.input, Input::Open) {
                 Input::Paused(message, _) => Some(*message),
                 Input::Open => link.pop(|incoming| {
+                    if let Some(trace) = self.exchange.trace() {
+                        trace.received_on_pipe(&incoming);
+                    }
                     let message = server.0.gate.admit_message(now, &self.pipe, incoming);
                     message.checked(|request| intake::check(server, request))
                 })?,

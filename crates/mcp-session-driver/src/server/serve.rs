@@ -116,6 +116,11 @@ impl Server {
         self.each_shard(|shard| shard.endpoint.shut_down(clock::now()));
     }
 
+    /// Whether [`Self::shut_down`] has been called. A readiness check should fail from then on.
+    pub fn is_draining(&self) -> bool {
+        self.0.lifecycle.phase() != Phase::Serving
+    }
+
     /// Waits for [`Self::shut_down`], and sees it through. An adapter's `serve` does this; a host
     /// that calls [`Self::handle`] stops accepting connections once it returns.
     pub async fn drain(&self) {

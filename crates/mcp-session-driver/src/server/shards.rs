@@ -18,6 +18,7 @@ use super::usage::warn_of_limit;
 use super::{Server, SessionEvent, hooks, lock};
 use crate::clock;
 use crate::runtime::Runtime;
+use crate::spans::{self, Failure};
 
 /// Each on cache lines of its own.
 #[repr(align(128))]
@@ -48,6 +49,7 @@ struct FollowUp {
 
 impl PaddedShard {
     pub(super) fn new(mut endpoint: Endpoint, is_stored: bool) -> Self {
+        endpoint.report_served();
         if is_stored {
             endpoint.keep_journal();
         }
@@ -212,6 +214,14 @@ impl Server {
     fn deliver(&self, shard: usize, run_here: bool, event: Event) {
         let event = match event {
             Event::Call(call) => return self.start_call(shard, call, run_here),
+            Event::Served(call, error_code) => {
+                if let Some(span) = spans::of_received(&call)
+                    && let Some(code) = error_code
+                {
+                    spans::fail(&span, Failure::Code(code));
+                }
+                return;
+            }
             Event::Notification(message) => {
                 return hooks::tell(self, |server| server.0.handler.notified(server, message));
             }

@@ -46,6 +46,7 @@ fn ours(gate: &Gate, bytes: &[u8], piece_len: usize) -> (Vec<Option<Parsed>>, Ve
                     out.extend_from_slice(connection.output());
                     connection.handle_written(now, usize::MAX);
                 }
+                Step::Preflight(..) => {}
                 Step::Read => break,
                 Step::CloseWrite | Step::Close => return (requests, out),
                 step => panic!("nothing asked for {step:?}"),

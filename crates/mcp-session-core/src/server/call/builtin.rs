@@ -31,8 +31,12 @@ impl Calls<'_> {
         };
         let mut buffer = Vec::new();
         let outcome = self.cx.gate.encode(self.cx.now, &call, answer, &mut buffer);
+        let error_code = outcome.error_code();
         // Nothing can have ended a call that the host has yet to hear of.
         let _ = self.respond(call.id(), outcome);
+        if self.table.reports_served {
+            self.cx.events.push(Event::Served(call, error_code));
+        }
     }
 
     pub(super) fn hand_to_host(&mut self, call: Call, purpose: Purpose) {

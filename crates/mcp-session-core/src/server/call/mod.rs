@@ -18,6 +18,7 @@ use slotmap::SlotMap;
 pub(crate) use running::NewCall;
 
 use self::server_requests::ServerRequests;
+use super::call_stats::{EndedCalls, MethodLabel};
 use super::context::{Budget, Context};
 use super::delivery::Delivery;
 use super::event::{SessionKey, StreamKey};
@@ -27,7 +28,7 @@ use super::session::Sessions;
 use super::watchers::Watchers;
 use super::{AccountId, Call, CallId, CancelReason, Change, Charge, SendError, SharedLimit};
 use crate::jsonrpc::SharedId;
-use crate::{Json, LogLevel};
+use crate::{Json, LogLevel, Time};
 
 /// Every open call, and what they wait for.
 #[derive(Default)]
@@ -35,6 +36,9 @@ pub(crate) struct CallTable {
     calls: SlotMap<CallId, OpenCall>,
     server_requests: ServerRequests,
     watchers: Watchers<CallId>,
+    ended: EndedCalls,
+    /// Whether the host wants [`Event::Served`](super::Event::Served).
+    reports_served: bool,
 }
 
 impl CallTable {
@@ -55,6 +59,14 @@ impl CallTable {
             State::Cancelled(reason) => Err(SendError::Cancelled(reason)),
             State::Gathering(_) | State::Subscribed(_) => Err(SendError::Gone),
         }
+    }
+
+    pub(crate) fn ended(&self) -> &EndedCalls {
+        &self.ended
+    }
+
+    pub(crate) fn report_served(&mut self) {
+        self.reports_served = true;
     }
 
     pub(crate) fn awaits_answers(&self) -> bool {
@@ -144,6 +156,8 @@ pub(crate) enum Scope {
 pub(crate) struct OpenCall {
     state: State,
     request_id: SharedId,
+    method: MethodLabel,
+    started: Time,
     scope: Scope,
     /// Where it is. Neither applies once it is cancelled.
     session: Option<SessionKey>,
@@ -166,6 +180,7 @@ impl OpenCall {
         account: AccountId,
         session: Option<SessionKey>,
         new: NewCall,
+        now: Time,
     ) -> Self {
         let mut place = budget.charge(account, SharedLimit::Calls);
         budget.set(&mut place, 1);
@@ -174,6 +189,8 @@ impl OpenCall {
         Self {
             state: State::Running(Purpose::Plain),
             request_id: new.request_id,
+            method: new.method,
+            started: now,
             scope: new.scope,
             session,
             stream: new.stream,

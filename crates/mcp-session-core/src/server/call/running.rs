@@ -3,6 +3,7 @@
 use super::{Calls, OpenCall, Purpose, Scope};
 use crate::jsonrpc::SharedId;
 use crate::replay::Lane;
+use crate::server::call_stats::{CallOutcome, MethodLabel};
 use crate::server::event::{SessionKey, StreamKey};
 use crate::server::notification::{Topic, cancellation};
 use crate::server::record::{Record, StreamKind};
@@ -17,6 +18,7 @@ const LONGEST_REQUEST_ID: usize = 8 * 1024;
 /// A request that is about to become a call.
 pub(crate) struct NewCall {
     pub(crate) request_id: SharedId,
+    pub(crate) method: MethodLabel,
     pub(crate) stream: StreamKey,
     pub(crate) scope: Scope,
     pub(crate) request_bytes: usize,
@@ -26,6 +28,17 @@ pub(crate) struct NewCall {
 pub(super) struct Response<'a> {
     pub(super) line: &'a mut Vec<u8>,
     pub(super) error_code: Option<i64>,
+    pub(super) is_tool_error: bool,
+}
+
+impl Response<'_> {
+    fn outcome(&self) -> CallOutcome {
+        match self.error_code {
+            Some(_) => CallOutcome::Error,
+            None if self.is_tool_error => CallOutcome::ToolError,
+            None => CallOutcome::Ok,
+        }
+    }
 }
 
 /// Starting, and sending.
@@ -34,7 +47,8 @@ impl Calls<'_> {
         let key = new.stream;
         let stream = &self.delivery.streams()[key];
         let session = stream.session();
-        let call = OpenCall::new(&mut self.cx.budget, stream.account(), session, new);
+        let account = stream.account();
+        let call = OpenCall::new(&mut self.cx.budget, account, session, new, self.cx.now);
         let id = self.table.calls.insert(call);
         let request_id = self.table.calls[id].request_id.clone();
         self.delivery
@@ -178,7 +192,15 @@ impl Calls<'_> {
         };
         let stream = call.stream;
         let response = match outcome.0 {
-            Encoded::Response { line, error_code } => Response { line, error_code },
+            Encoded::Response {
+                line,
+                error_code,
+                is_tool_error,
+            } => Response {
+                line,
+                error_code,
+                is_tool_error,
+            },
             Encoded::Again(call) => {
                 self.hand_to_host(*call, purpose);
                 return Ok(());
@@ -218,6 +240,7 @@ impl Calls<'_> {
         let response = Response {
             line: &mut line,
             error_code: Some(error.code),
+            is_tool_error: false,
         };
         self.finish(id, response);
     }
@@ -281,6 +304,7 @@ impl Calls<'_> {
         let response = line.map(|line| Response {
             line,
             error_code: None,
+            is_tool_error: false,
         });
         self.leave_stream(id, response, SendError::Cancelled(reason));
         if self.table.calls[id].cancel(reason) {
@@ -294,12 +318,21 @@ impl Calls<'_> {
     fn leave_stream(&mut self, id: CallId, response: Option<Response<'_>>, why: SendError) {
         self.withdraw_requests_of(id, why);
         let call = &self.table.calls[id];
+        let outcome = match &response {
+            Some(response) if why == SendError::Gone => response.outcome(),
+            _ => CallOutcome::Cancelled,
+        };
+        let duration = self.cx.now - call.started;
+        self.table.ended.count(call.method, outcome, duration);
         let key = call.stream;
         for change in call.changes().unwrap_or_default() {
             self.table.watchers.remove(change, id);
         }
 
-        if let Some(Response { line, error_code }) = response {
+        if let Some(Response {
+            line, error_code, ..
+        }) = response
+        {
             self.delivery.send_response(self.cx, key, line, error_code);
             // A subscription on a pipe has no stream of its own to close, so the server cancels it.
             let streams = self.delivery.streams_mut();

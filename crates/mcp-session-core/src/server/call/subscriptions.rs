@@ -12,6 +12,7 @@ use crate::RpcError;
 use crate::json::JsonWriter;
 use crate::jsonrpc::{SharedId, write};
 use crate::replay::Lane;
+use crate::server::call_stats::MethodLabel;
 use crate::server::event::{SessionKey, StreamKey};
 use crate::server::notification::subscription_meta;
 use crate::server::record::{Frame, Record};
@@ -193,8 +194,12 @@ impl Calls<'_> {
         let line = response.line;
         line.clear();
         write::open_result(line, self.table.calls[id].request_id()).text("{}}\n");
-        let error_code = None;
-        self.finish(id, Response { line, error_code });
+        let response = Response {
+            line,
+            error_code: None,
+            is_tool_error: false,
+        };
+        self.finish(id, response);
     }
 
     fn change_resources(&mut self, id: CallId, record: Record<'_>) -> Result<(), RpcError> {
@@ -262,6 +267,7 @@ impl Calls<'_> {
     ) {
         let id = self.start(NewCall {
             request_id: SharedId::new(request_id),
+            method: MethodLabel::of("subscriptions/listen"),
             stream,
             scope: Scope::Request { log_level: None },
             request_bytes: 0,

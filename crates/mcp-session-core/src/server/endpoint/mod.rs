@@ -22,7 +22,7 @@ use super::record::Record;
 use super::session::{Sessions, State};
 use super::timers::Timer;
 use super::{
-    AskError, AskId, CallId, CancelReason, Change, EndReason, Event, ExchangeId, Gate,
+    AskError, AskId, CallId, CallStats, CancelReason, Change, EndReason, Event, ExchangeId, Gate,
     Notification, Outcome, Output, Reply, SendError, Sender, SessionId, SessionInfo, SharedLimit,
     Stats, Usage,
 };
@@ -101,6 +101,11 @@ impl Endpoint {
         }
     }
 
+    /// The calls that have ended so far, by method and outcome.
+    pub fn call_stats(&self) -> impl Iterator<Item = &CallStats> {
+        self.calls.ended().iter()
+    }
+
     /// What the handshake of a live session settled.
     pub fn session(&self, id: SessionId) -> Option<&Arc<SessionInfo>> {
         Some(self.sessions[self.sessions.key_of(id)?].info())
@@ -136,6 +141,11 @@ impl Endpoint {
 
 /// Commands.
 impl Endpoint {
+    /// Asks for [`Event::Served`], for a host that keeps a record of every call.
+    pub fn report_served(&mut self) {
+        self.calls.report_served();
+    }
+
     /// Gives a call its outcome, and frees its place. If it was cancelled, the outcome is dropped.
     pub fn respond(
         &mut self,

@@ -9,6 +9,7 @@ use crate::jsonrpc::{Kind, Payload};
 use crate::replay::{self, Resume};
 use crate::resolution::{Decision, Request};
 use crate::server::call::{NewCall, Scope};
+use crate::server::call_stats::MethodLabel;
 use crate::server::delivery::Start;
 use crate::server::event::{SessionKey, StreamKey};
 use crate::server::exchange::Exchange;
@@ -632,6 +633,7 @@ impl Endpoint {
         for message in post.requests() {
             calls.push(self.calls().start(NewCall {
                 request_id: message.shared_id(),
+                method: MethodLabel::of(message.method()),
                 stream,
                 scope,
                 request_bytes: bytes_each,

@@ -74,6 +74,11 @@ impl Admitted {
         &self.resolution
     }
 
+    /// Its method, target and headers.
+    pub fn head(&self) -> &RequestHead {
+        &self.head
+    }
+
     /// Who sent it.
     pub fn caller(&self) -> &Caller {
         &self.caller

@@ -9,7 +9,7 @@ use std::time::Duration;
 use super::buffer::Buffer;
 use super::chunked::Chunked;
 use super::framing::{self, Date, Framing};
-use super::{RequestHead, Response};
+use super::{RequestHead, Response, ResponseHead};
 use crate::json::JsonWriter;
 use crate::server::{
     Admitted, Caller, Gate, Holder, Limits, Output, Phase, Reason, Received, Refusal, Screened,
@@ -51,6 +51,8 @@ pub enum Step {
     /// A request was turned away, and the output says so. Its head is given if it had one. Whatever
     /// the host still owed it is no longer wanted.
     Refused(Option<RequestHead>, Refusal),
+    /// A browser's preflight was answered with this head, and the output has it. This is for the log.
+    Preflight(RequestHead, ResponseHead),
     /// Shut the socket's writing side, and go on. The peer may still be sending, and closing now
     /// would reset the connection, which can destroy the response.
     CloseWrite,
@@ -506,7 +508,11 @@ impl Connection {
                 return Ok(Some(Step::Authenticate(head)));
             }
             Screened::OtherPath(upload) => self.want_body(now, upload),
-            Screened::Preflight(response) => self.respond(now, gate, response),
+            Screened::Preflight(response) => {
+                let step = Step::Preflight(head.clone(), response.head.clone());
+                self.respond(now, gate, response);
+                return Ok(Some(step));
+            }
         }
         Ok(None)
     }

@@ -16,6 +16,7 @@ pub(in crate::server) enum Encoded<'b> {
     Response {
         line: &'b mut Vec<u8>,
         error_code: Option<i64>,
+        is_tool_error: bool,
     },
     /// The call needs input, which the endpoint asks for with requests to the client.
     Round(Box<(Call, Input)>),
@@ -24,15 +25,38 @@ pub(in crate::server) enum Encoded<'b> {
 }
 
 impl<'b> Outcome<'b> {
+    /// The code that the client gets, if this is a JSON-RPC error.
+    pub fn error_code(&self) -> Option<i64> {
+        match self.0 {
+            Encoded::Response { error_code, .. } => error_code,
+            Encoded::Round(_) | Encoded::Again(_) => None,
+        }
+    }
+
+    /// Whether this is a result with `isError`.
+    pub fn is_tool_error(&self) -> bool {
+        matches!(
+            self.0,
+            Encoded::Response {
+                is_tool_error: true,
+                ..
+            }
+        )
+    }
+
     pub(in crate::server) fn error(id: Json<'_>, error: &RpcError, line: &'b mut Vec<u8>) -> Self {
         line.clear();
         write::error(line, Some(id), error);
-        Self::response(line, Some(error.code))
+        Self::response(line, Some(error.code), true)
     }
 
-    fn response(line: &'b mut Vec<u8>, error_code: Option<i64>) -> Self {
+    fn response(line: &'b mut Vec<u8>, error_code: Option<i64>, is_error: bool) -> Self {
         line.push(b'\n');
-        Self(Encoded::Response { line, error_code })
+        Self(Encoded::Response {
+            line,
+            error_code,
+            is_tool_error: is_error && error_code.is_none(),
+        })
     }
 
     fn failure(call: &Call, mut error: RpcError, line: &'b mut Vec<u8>) -> Self {
@@ -66,6 +90,7 @@ impl Gate {
         returned: Result<Reply, RpcError>,
         buffer: &'b mut Vec<u8>,
     ) -> Outcome<'b> {
+        let is_error = returned.as_ref().is_ok_and(Reply::is_error);
         let body = match returned {
             Ok(Reply(body)) => body,
             Err(error) => return Outcome::failure(call, error, buffer),
@@ -114,7 +139,7 @@ impl Gate {
             let cause = "the result is larger than the server's `limits.message_bytes`";
             return Outcome::failure(call, RpcError::internal(cause), buffer);
         }
-        Outcome::response(buffer, error_code)
+        Outcome::response(buffer, error_code, is_error)
     }
 
     fn write_text(&self, call: &Call, text: &str, is_error: bool, out: &mut Vec<u8>) {
