@@ -1,6 +1,7 @@
 //! The wire trace, spans and statistics. They are a binary of their own, because they set the process's
 //! subscriber.
 
+mod serve;
 mod spans;
 mod statistics;
 #[allow(dead_code, reason = "the program's own tests use the rest")]

@@ -1,11 +1,15 @@
 //! Spans, as an OpenTelemetry exporter gets them.
 
+use mcp_session_tokio::client::Client;
 use mcp_session_tokio::{Call, Reply};
-use opentelemetry::trace::{SpanKind, Status};
+use opentelemetry::trace::{SpanKind, Status, TraceContextExt};
 use opentelemetry_sdk::trace::SpanData;
 use serde_json::{Value, json};
 use testkit::{Request, eventually, rpc};
+use tracing::Instrument;
+use tracing_opentelemetry::OpenTelemetrySpanExt;
 
+use crate::serve::Serve;
 use crate::support::Remote;
 use crate::{EXPORTER, observe};
 
@@ -124,4 +128,49 @@ fn a_context_that_is_unusable_fails_no_call() {
         let response = site.fetch(Request::stateless(&message));
         assert_eq!(rpc::text_of(&response.last()), "fine");
     }
+}
+
+async fn work(_: Call) -> Result<Reply, mcp_session_tokio::RpcError> {
+    tracing::info_span!("work").in_scope(|| Ok(Reply::tool_error("no luck")))
+}
+
+/// Calls [`work`] at `url`, and checks that one trace leads from the application to there.
+async fn assert_one_trace_to(url: &str) {
+    let client = Client::connect(url).await.unwrap();
+    let application = tracing::info_span!("application");
+    let trace = application.context().span().span_context().trace_id();
+    let calling = client.call_tool("build", ()).instrument(application);
+    assert!(calling.await.unwrap().is_error());
+    client.close().await;
+
+    let spans = spans_of(&trace.to_string(), 4);
+    let found: Vec<_> = spans.iter().map(|it| (&*it.name, &it.span_kind)).collect();
+    assert_eq!(
+        found,
+        [
+            ("application", &SpanKind::Internal),
+            ("tools/call build", &SpanKind::Client),
+            ("tools/call build", &SpanKind::Server),
+            ("work", &SpanKind::Internal),
+        ]
+    );
+    for pair in spans.windows(2) {
+        assert_eq!(pair[1].parent_span_id, pair[0].span_context.span_id());
+    }
+    assert_eq!(attribute(&spans[1], "error.type").unwrap(), "tool_error");
+}
+
+#[tokio::test]
+async fn a_trace_crosses_from_a_client_to_a_handler() {
+    let (remote, _) = observe(|| Remote::with(work));
+    assert_one_trace_to(&remote.url).await;
+}
+
+#[tokio::test]
+async fn a_trace_crosses_serve_in_either_era() {
+    let (remote, _) = observe(|| Remote::with(work));
+    let serve = Serve::start(&["--revision", "2026-07-28", &remote.url]);
+    assert_one_trace_to(&serve.url).await;
+    let serve = Serve::start(&["--revision", "2025-11-25", &remote.url]);
+    assert_one_trace_to(&serve.url).await;
 }

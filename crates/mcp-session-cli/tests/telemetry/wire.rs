@@ -3,7 +3,7 @@
 use serde_json::json;
 use testkit::{Request, eventually, rpc};
 
-use crate::support::Remote;
+use crate::support::{Remote, program, stderr};
 use crate::{log, observe};
 
 /// Checks that the exchange whose trace has `marker` has lines with these texts, in this order.
@@ -121,5 +121,33 @@ fn no_log_holds_a_token_a_payload_or_a_whole_session_id() {
     for secret in ["secret-", &session[..8], &old_session[..8]] {
         let leak = log.lines().find(|line| line.contains(secret));
         assert_eq!(leak, None);
+    }
+}
+
+#[test]
+fn the_program_traces_its_client_and_shows_payloads_only_when_asked() {
+    let (remote, _) = observe(Remote::demo);
+    for flag in ["--trace", "--trace-payloads"] {
+        let url = format!("{}?key=secret-query", remote.url);
+        let output = program(&["call", "echo", r#"{"text":"private"}"#, &url, flag])
+            .args(["--header", "Authorization: Bearer secret-token"])
+            .output()
+            .unwrap();
+        let trace = stderr(&output);
+        for expected in [
+            "/mcp?key=…; ",
+            "authorization: Bearer …",
+            ": tools/call 'echo' (",
+            "client #1 received 200; ",
+            "client #1 received result for ",
+            "client #1 sent DELETE ",
+        ] {
+            assert!(trace.contains(expected), "{expected} is not in {trace}");
+        }
+        assert!(!trace.contains("secret-"), "{trace}");
+        assert_eq!(trace.contains("private"), flag == "--trace-payloads");
+        for named in trace.split("mcp-session-id: ").skip(1) {
+            assert_eq!(named.find('…'), Some(6), "{named}");
+        }
     }
 }

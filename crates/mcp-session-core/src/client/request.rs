@@ -138,6 +138,12 @@ impl Request {
         self.name.as_deref()
     }
 
+    /// A member of `_meta` that is a string.
+    pub fn meta(&self, key: &str) -> Option<String> {
+        let object = String::from_utf8(self.meta.clone().into_object()).ok()?;
+        Some(Json::trusted(&object).get(key)?.string()?.into_owned())
+    }
+
     /// Sets a member of `_meta` to a string, in place of any that the parameters have.
     pub fn set_meta(&mut self, key: &str, value: &str) {
         self.meta.remove(key);

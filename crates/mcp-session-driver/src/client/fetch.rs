@@ -20,7 +20,9 @@ use mcp_session_core::client::{self as core, ResponsePiece, ResponseReader};
 pub use ureq_proto::http;
 
 use super::net::{ConnectError, Connection, Connector, Origin};
+use super::trace;
 use crate::runtime::Runtime;
+use crate::wire::{BodyTracer, Direction, Tracer};
 
 /// Why a request got no complete response.
 #[derive(Debug, thiserror::Error)]
@@ -46,33 +48,62 @@ pub async fn send(
 ) -> Result<http::Response<Body>, FetchError> {
     let origin = Origin::of(&request.uri().to_string())?;
     let mut connection = connector.connect(runtime, &origin).await?;
+    let tracer = Tracer::start("client");
+    let body_tracer = tracer.and_then(|tracer| trace_request(tracer, &request));
     let (bytes, reader) = ResponseReader::send(request, connection.forwarding())?;
     connection.write_all(&bytes).await?;
     let mut body = Body {
         connection,
         reader,
+        tracer: body_tracer,
         buffer: vec![0; 16 << 10],
     };
     match body.next_piece().await? {
-        ResponsePiece::Head(head) => Ok(head.map(|()| body)),
+        ResponsePiece::Head(head) => {
+            if let Some(tracer) = tracer {
+                trace::received_head(tracer, &head);
+            }
+            Ok(head.map(|()| body))
+        }
         _ => Err(core::Error::BadReply("the response has no head".into()).into()),
     }
+}
+
+/// Traces `request`, and gives the tracer for its response's body. Only MCP's bodies are traced, since those of
+/// OAuth hold tokens.
+fn trace_request(tracer: Tracer, request: &http::Request<Vec<u8>>) -> Option<BodyTracer> {
+    trace::sent_head(tracer, request);
+    let accept = request.headers().get(http::header::ACCEPT)?.to_str().ok()?;
+    if !accept.contains("text/event-stream") {
+        return None;
+    }
+    if !request.body().is_empty() {
+        tracer.message(Direction::Sent, request.body());
+    }
+    Some(BodyTracer::new(tracer, Direction::Received))
 }
 
 /// The body of a response. Dropping it closes the connection.
 pub struct Body {
     connection: Connection,
     reader: ResponseReader,
+    tracer: Option<BodyTracer>,
     buffer: Vec<u8>,
 }
 
 impl Body {
     /// The next bytes, or `None` at the end. Nothing is lost if the future is dropped.
     pub async fn chunk(&mut self) -> Result<Option<Vec<u8>>, FetchError> {
-        match self.next_piece().await? {
-            ResponsePiece::Body(bytes) => Ok(Some(bytes)),
-            _ => Ok(None),
+        let chunk = match self.next_piece().await? {
+            ResponsePiece::Body(bytes) => Some(bytes),
+            _ => None,
+        };
+        match (&mut self.tracer, &chunk) {
+            (Some(tracer), Some(bytes)) => tracer.push(bytes),
+            (Some(tracer), None) => tracer.finish_line(),
+            (None, _) => {}
         }
+        Ok(chunk)
     }
 
     /// All that is left. It fails if that is more than `max_bytes`.

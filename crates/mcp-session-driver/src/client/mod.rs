@@ -12,6 +12,7 @@ mod shared;
 mod state;
 mod tasks;
 mod token;
+mod trace;
 mod transport;
 mod unrouted;
 
@@ -25,9 +26,11 @@ use serde::Serialize;
 pub use self::call::Call;
 use self::prelude::*;
 use self::shared::Shared;
+use self::state::State;
 use self::transport::Core;
 use crate::clock;
 use crate::runtime::Runtime;
+use crate::spans;
 pub use mcp_session_core::client::{Output, RequestId};
 
 /// What a client's user needs besides [`Client`] and [`Call`], for adapters to re-export.
@@ -99,7 +102,7 @@ impl<R: Runtime> Client<R> {
                 "a ws or wss URL needs the cargo feature `websocket`".into(),
             ));
         }
-        let core = core::Client::new(url, options.config.clone(), clock::seed(), clock::now())?;
+        let core = core::Client::new(url, options.core_config(), clock::seed(), clock::now())?;
         check_tls(core.origin())?;
         let shared = Shared::start(runtime, Core::Http(Box::new(core)), options, &[]);
         Self::new(shared).connected().await
@@ -132,7 +135,7 @@ impl<R: Runtime> Client<R> {
         options: Options,
     ) -> Result<(Self, Vec<Call<R>>), Error> {
         let (core, ids) =
-            core::Client::restore(saved, options.config.clone(), clock::seed(), clock::now())?;
+            core::Client::restore(saved, options.core_config(), clock::seed(), clock::now())?;
         #[cfg(feature = "oauth")]
         let options = crate::oauth::install(&runtime, &core.url(), options)?;
         check_tls(core.origin())?;
@@ -224,14 +227,15 @@ impl<R: Runtime> Client<R> {
 
     /// Sends `request` now, and returns the means to follow it.
     pub fn start(&self, request: Request) -> Call<R> {
-        self.track(|core, now| core.call(request, now))
+        let (request, span) = spans::of_sent(request);
+        self.track(|state, now| state.call(request, span, now))
     }
 
     /// Replaces the client's subscription, in any dialect, and renews it after every break. The changes
     /// come from [`Self::next_event`]. It returns the part of `subscription` that this server can deliver.
     pub async fn subscribe(&self, subscription: Subscription) -> Result<Subscription, Error> {
         let reply = self
-            .track(|core, now| core.subscribe(subscription, now))
+            .track(|state, now| state.core().subscribe(subscription, now))
             .finish()
             .await?;
         Ok(reply
@@ -241,12 +245,9 @@ impl<R: Runtime> Client<R> {
             .unwrap_or_default())
     }
 
-    fn track(
-        &self,
-        begin: impl FnOnce(&mut core::AnyClient, mcp_session_core::Time) -> CallId,
-    ) -> Call<R> {
+    fn track(&self, begin: impl FnOnce(&mut State, mcp_session_core::Time) -> CallId) -> Call<R> {
         let id = self.shared().with(|state, now| {
-            let id = begin(state.core(), now);
+            let id = begin(state, now);
             state.open_inbox(id);
             id
         });

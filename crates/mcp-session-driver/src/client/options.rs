@@ -185,6 +185,13 @@ impl Options {
     pub(crate) fn timed_connector(&self) -> Connector {
         self.connector.clone().timeout(self.config.connect_timeout)
     }
+
+    /// The settings for a new client's core.
+    pub(super) fn core_config(&self) -> Config {
+        let mut config = self.config.clone();
+        config.trace = crate::wire::is_wanted();
+        config
+    }
 }
 
 impl std::fmt::Debug for Options {

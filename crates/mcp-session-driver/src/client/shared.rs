@@ -7,7 +7,7 @@ use mcp_session_core::Time;
 use super::prelude::{CallId, Options};
 use super::state::{Effect, State};
 use super::transport::Core;
-use super::{connection, tasks};
+use super::{connection, tasks, trace};
 use crate::clock;
 use crate::runtime::Runtime;
 
@@ -56,6 +56,8 @@ impl<R: Runtime> Shared<R> {
         for effect in effects {
             match effect {
                 Effect::Wake(waker) => waker.wake(),
+                Effect::Trace(tracer, what) => trace::write(tracer, &what),
+                Effect::EndSpan(span) => drop(span),
                 Effect::Connect(id) => self.runtime.spawn(connection::run(self.clone(), id)),
                 Effect::Answer(id, request) => {
                     self.runtime.spawn(tasks::answer(self.clone(), id, request))

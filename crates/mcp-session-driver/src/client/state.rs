@@ -5,14 +5,19 @@ use std::task::{Context, Poll, Waker};
 
 use mcp_session_core::Time;
 use mcp_session_core::client::{
-    AnyClient, Client, ConnectionId, Io, Output, PipeClient, RequestId, Unread,
+    AnyClient, Client, ConnectionId, Io, Output, PipeClient, RequestId, Trace, Unread,
 };
 use smallvec::SmallVec;
+use tracing::Span;
 
 use super::channels::{Channel, Channels};
-use super::prelude::{CallId, Error, Event, Options, Progress, ServerRequest, TokenRequest};
+use super::prelude::{
+    CallId, Error, Event, Options, Progress, Request, ServerRequest, TokenRequest,
+};
 use super::queues::{Backlog, Events, WakerSlot};
 use super::transport::{ChannelId, Core};
+use crate::spans;
+use crate::wire::Tracer;
 
 pub(super) struct State {
     core: Core,
@@ -31,6 +36,9 @@ pub(super) struct State {
     ending: Option<Error>,
     /// Tasks that wait for the handshake, an event or the end.
     watchers: Vec<Waker>,
+    /// The span of each call in flight, where anybody wants them.
+    spans: BTreeMap<CallId, Span>,
+    tracer: Option<Tracer>,
     effects: SmallVec<[Effect; 2]>,
 }
 
@@ -40,6 +48,9 @@ pub(super) enum Effect {
     Connect(ConnectionId),
     Answer(RequestId, ServerRequest),
     FetchToken(TokenRequest),
+    Trace(Tracer, Trace),
+    /// A span may be exported as it ends.
+    EndSpan(Span),
 }
 
 impl State {
@@ -59,6 +70,8 @@ impl State {
             timer_deadline: None,
             ending: None,
             watchers: Vec::new(),
+            spans: BTreeMap::new(),
+            tracer: Tracer::start("client"),
             effects: SmallVec::new(),
         }
     }
@@ -83,6 +96,15 @@ impl State {
 
     pub(super) fn ending(&self) -> Option<&Error> {
         self.ending.as_ref()
+    }
+
+    /// Starts a call, whose `span` lasts until its outcome.
+    pub(super) fn call(&mut self, request: Request, span: Option<Span>, now: Time) -> CallId {
+        let id = self.core.call(request, now);
+        if let Some(span) = span {
+            self.spans.insert(id, span);
+        }
+        id
     }
 
     pub(super) fn take_effects(&mut self) -> SmallVec<[Effect; 2]> {
@@ -230,10 +252,21 @@ impl State {
 
     fn route(&mut self, output: Output, source: Option<ChannelId>, now: Time) {
         log(&output, &self.core);
+        if let Output::Finished(id, outcome) = &output
+            && let Some(span) = self.spans.remove(id)
+        {
+            spans::record_outcome(&span, self.core.server(), outcome);
+            self.effects.push(Effect::EndSpan(span));
+        }
         match output {
             Output::Connected => self.wake_watchers(),
             Output::TokenNeeded(request) => self.effects.push(Effect::FetchToken(request)),
-            Output::Warning(_) | Output::Trace(_) => {}
+            Output::Warning(_) => {}
+            Output::Trace(trace) => {
+                if let Some(tracer) = self.tracer {
+                    self.effects.push(Effect::Trace(tracer, trace));
+                }
+            }
             Output::Closed(ref cause) => {
                 self.end(cause.clone().unwrap_or(Error::Closed));
                 self.queue(None, output, None, now);

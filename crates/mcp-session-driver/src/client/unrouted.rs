@@ -7,13 +7,15 @@ use mcp_session_core::client::{Output, RequestId};
 use super::Client;
 use super::prelude::{CallId, Json, Request, RpcError, Subscription};
 use crate::runtime::Runtime;
+use crate::spans;
 
 /// These methods go with [`Options::unrouted`](super::Options::unrouted). None of them runs a callback.
 impl<R: Runtime> Client<R> {
     /// Sends `request`. Its progress and its outcome come from [`Self::poll_output`].
     pub fn send(&self, request: Request) -> CallId {
+        let (request, span) = spans::of_sent(request);
         self.shared()
-            .with(|state, now| state.core().call(request, now))
+            .with(|state, now| state.call(request, span, now))
     }
 
     /// Like [`Self::subscribe`], with the outcome coming from [`Self::poll_output`].

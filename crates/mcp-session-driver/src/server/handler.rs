@@ -160,7 +160,7 @@ impl Server {
                 if let Err(SendError::Cancelled(_)) =
                     shard.endpoint.respond(now, call.id(), outcome)
                 {
-                    failure = Some(Failure::Cancelled);
+                    failure = Some(Failure::CANCELLED);
                 }
                 shard.waiters.take(Sender::Call(call.id()))
             })

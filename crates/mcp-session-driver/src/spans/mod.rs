@@ -6,6 +6,8 @@
 //! With the cargo feature `opentelemetry` and a `tracing-opentelemetry` layer, a client writes its span's
 //! context into each request's `_meta`, and a server makes that the parent of its own span.
 
+#[cfg(feature = "client")]
+mod client;
 #[cfg(feature = "opentelemetry")]
 mod context;
 
@@ -15,6 +17,9 @@ use mcp_session_core::server::{Call, Outcome};
 use mcp_session_core::{Dialect, Json, mask};
 use tracing::Span;
 use tracing::field::{Empty, debug};
+
+#[cfg(feature = "client")]
+pub(crate) use self::client::{of_sent, record_outcome};
 
 /// The `tracing` target of the spans.
 pub const TARGET: &str = "mcp_session_driver::spans";
@@ -29,10 +34,13 @@ pub(crate) enum Failure {
     Code(i64),
     /// A result with `isError`.
     ToolError,
-    Cancelled,
+    /// There was no response, for the reason with this name.
+    Unanswered(&'static str),
 }
 
 impl Failure {
+    pub(crate) const CANCELLED: Self = Self::Unanswered("cancelled");
+
     pub(crate) fn of(outcome: &Outcome<'_>) -> Option<Self> {
         match outcome.error_code() {
             Some(code) => Some(Self::Code(code)),
@@ -76,29 +84,19 @@ impl Operation<'_> {
         self.subject.as_deref().filter(|_| applies).map(clip)
     }
 
-    fn record(&self, span: &Span) {
-        span.record("mcp.method.name", clip(self.method));
-        span.record("gen_ai.operation.name", self.tool().map(|_| "execute_tool"));
-        span.record("gen_ai.tool.name", self.tool());
-        span.record("gen_ai.prompt.name", self.prompt());
-        span.record("mcp.resource.uri", self.resource());
-    }
-}
-
-/// Makes a span with a place for every field. `$operation` is evaluated only if somebody wants the span.
-macro_rules! call_span {
-    ($name:literal, $kind:literal, $operation:expr) => {
+    /// `kind` is `server` or `client`.
+    fn span(&self, kind: &str) -> Span {
         tracing::info_span!(
             target: TARGET,
-            $name,
-            otel.name = $operation.name(),
-            otel.kind = $kind,
+            "mcp",
+            otel.name = self.name(),
+            otel.kind = kind,
             otel.status_code = Empty,
-            mcp.method.name = Empty,
-            gen_ai.operation.name = Empty,
-            gen_ai.tool.name = Empty,
-            gen_ai.prompt.name = Empty,
-            mcp.resource.uri = Empty,
+            mcp.method.name = clip(self.method),
+            gen_ai.operation.name = self.tool().map(|_| "execute_tool"),
+            gen_ai.tool.name = self.tool(),
+            gen_ai.prompt.name = self.prompt(),
+            mcp.resource.uri = self.resource(),
             jsonrpc.request.id = Empty,
             mcp.protocol.version = Empty,
             mcp.session.id = Empty,
@@ -107,16 +105,18 @@ macro_rules! call_span {
             error.type = Empty,
             rpc.response.status_code = Empty,
         )
-    };
+    }
 }
 
 /// The span of a call that a server has received. `None` if nobody wants it.
 #[inline]
 pub(crate) fn of_received(call: &Call) -> Option<Span> {
-    if !tracing::span_enabled!(target: TARGET, tracing::Level::INFO) {
-        return None;
-    }
-    Some(describe_received(call))
+    are_wanted().then(|| describe_received(call))
+}
+
+#[inline]
+fn are_wanted() -> bool {
+    tracing::span_enabled!(target: TARGET, tracing::Level::INFO)
 }
 
 #[cold]
@@ -125,10 +125,9 @@ fn describe_received(call: &Call) -> Span {
         method: call.method(),
         subject: call.name(),
     };
-    let span = call_span!("mcp.server", "server", operation);
+    let span = operation.span("server");
     #[cfg(feature = "opentelemetry")]
-    context::adopt(&span, call);
-    operation.record(&span);
+    context::adopt(&span, |key| Some(meta_text(call.meta(), key)?.into_owned()));
     let id = call.request_id();
     let id = id.string().unwrap_or(id.text().into());
     span.record("jsonrpc.request.id", clip(&id));
@@ -154,7 +153,7 @@ pub(crate) fn fail(span: &Span, failure: Failure) {
             code
         }
         Failure::ToolError => "tool_error".to_owned(),
-        Failure::Cancelled => "cancelled".to_owned(),
+        Failure::Unanswered(why) => why.to_owned(),
     };
     span.record("error.type", kind);
     span.record("otel.status_code", "error");

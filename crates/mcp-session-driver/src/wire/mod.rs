@@ -40,6 +40,12 @@ pub fn danger_show_payloads(show: bool) {
     SHOWS_PAYLOADS.store(show, Relaxed);
 }
 
+/// Whether anybody would read the trace.
+#[inline]
+pub(crate) fn is_wanted() -> bool {
+    tracing::enabled!(target: TARGET, Level::TRACE)
+}
+
 /// Which way a head or message went.
 #[derive(Clone, Copy)]
 pub(crate) enum Direction {
@@ -67,7 +73,7 @@ impl Tracer {
     /// `None` if nobody would read the trace. `side` is `server` or `client`.
     #[inline]
     pub(crate) fn start(side: &'static str) -> Option<Self> {
-        if !tracing::enabled!(target: TARGET, Level::TRACE) {
+        if !is_wanted() {
             return None;
         }
         let number = NEXT_NUMBER.fetch_add(1, Relaxed);

@@ -64,7 +64,7 @@ fn no_report_or_trace_holds_a_token_a_key_or_a_whole_session_id() {
             visit.relay(answer);
         }
     });
-    for form in [&["--json"][..], &[]] {
+    for form in [&["--json"][..], &["--trace"]] {
         let output = program(&["doctor", "--quick", &format!("{url}?k={}", secrets[2])])
             .args(["--header", "Authorization: Bearer ${TOKEN}"])
             .args(["--header", &format!("X-Api-Key: {}", secrets[1])])
@@ -75,6 +75,7 @@ fn no_report_or_trace_holds_a_token_a_key_or_a_whole_session_id() {
             .unwrap();
         let shown = stdout(&output) + &stderr(&output);
         assert!(shown.contains("x-api-key"), "{shown}");
+        assert_eq!(shown.contains("received result for 1"), form == ["--trace"]);
         assert!(!shown.contains('\x1b') && !shown.contains("\\u001b"));
         let session_ids = session_ids.lock().unwrap();
         assert!(session_ids.len() >= 3);

@@ -78,7 +78,7 @@ impl<R: Runtime> Client<R> {
         options: Options,
         run: impl FnOnce(Arc<Shared<R>>) -> F,
     ) -> Self {
-        let core = PipeClient::new(options.config.clone(), clock::seed(), clock::now());
+        let core = PipeClient::new(options.core_config(), clock::seed(), clock::now());
         let shared = Shared::start(runtime, Core::Pipe(Box::new(core)), options, &[]);
         let client = Self::new(shared.clone());
         let running = run(shared.clone());
