@@ -44,5 +44,6 @@ pub fn router() -> Router {
 #[doc = include_str!("../../../README.md")]
 #[doc = include_str!("../../../docs/client.md")]
 #[doc = include_str!("../../../docs/server.md")]
+#[doc = include_str!("../../../docs/telemetry.md")]
 #[cfg_attr(feature = "oauth", doc = include_str!("../../../docs/oauth.md"))]
 struct Manual;

@@ -14,7 +14,7 @@ use anyhow::{Context, Result, ensure};
 use mcp_session_tokio::client::{Options, Revision};
 use mcp_session_tokio::relay::Relay;
 use mcp_session_tokio::server_list::{self, Address};
-use mcp_session_tokio::{Config, Fallback, Response, Server, bind, serve};
+use mcp_session_tokio::{Config, Fallback, Response, Server, Stats, bind, serve};
 
 use self::access::Policy;
 use self::routes::Routes;
@@ -42,9 +42,12 @@ pub(crate) struct Arguments {
     /// Serve at this path too
     #[arg(long, value_name = "PATH", conflicts_with = "config")]
     path: Vec<String>,
-    /// The path that answers 200 while the program is serving
+    /// The path that answers 200 while the program is serving, and 503 while it drains
     #[arg(long, value_name = "PATH", default_value = "/health")]
     health_path: String,
+    /// Serve statistics for Prometheus at this path, such as /metrics, with no authentication
+    #[arg(long, value_name = "PATH")]
+    metrics_path: Option<String>,
     /// The path that HTTP+SSE clients POST to, behind a proxy that adds a prefix
     #[arg(long, value_name = "PATH", conflicts_with = "config")]
     public_path: Option<String>,
@@ -95,13 +98,15 @@ pub(crate) async fn run(arguments: Arguments) -> Result<ExitCode> {
     let routes = arguments.routes(&config, &policy)?;
     config.paths = routes.paths();
 
-    let health_path = arguments.health_path.clone();
-    let server = Server::builder(config, routes.clone())
+    let mut builder = Server::builder(config, routes.clone())
         .authenticate(async move |head| policy.authenticate(head).await)
-        .other_paths(async move |head, _body| {
-            (head.path() == health_path).then(|| Response::new(200).body("text/plain", "ok\n"))
-        })
-        .build();
+        .route(&arguments.health_path, async |server, _, _| health(&server));
+    if let Some(path) = &arguments.metrics_path {
+        builder = builder.route(path, async |server, _, _| {
+            Response::new(200).body(Stats::PROMETHEUS_TYPE, server.stats().prometheus())
+        });
+    }
+    let server = builder.build();
 
     let mut stop = Stop::new()?;
     let listener =
@@ -124,6 +129,14 @@ pub(crate) async fn run(arguments: Arguments) -> Result<ExitCode> {
     routes.close().await;
     served?;
     Ok(ExitCode::SUCCESS)
+}
+
+fn health(server: &Server) -> Response {
+    if server.is_draining() {
+        Response::new(503).body("text/plain", "draining\n")
+    } else {
+        Response::new(200).body("text/plain", "ok\n")
+    }
 }
 
 impl Arguments {

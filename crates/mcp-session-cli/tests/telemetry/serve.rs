@@ -4,6 +4,7 @@ use std::fs::read_to_string;
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Stdio};
 
+use serde_json::json;
 use tempfile::NamedTempFile;
 use testkit::{Request, Site, eventually, rpc};
 
@@ -77,4 +78,44 @@ fn its_trace_shows_both_sides_and_no_credential() {
         !log.contains("secret-") && !log.contains(&session[..8]),
         "{log}"
     );
+}
+
+#[test]
+fn it_serves_metrics_only_when_asked() {
+    let (remote, _) = observe(Remote::demo);
+    let metrics = || Request::get().to("/metrics");
+    assert_eq!(
+        Serve::start(&[&remote.url]).site.fetch(metrics()).status,
+        404
+    );
+
+    let serve = Serve::start(&["--metrics-path", "/metrics", &remote.url]);
+    let failing = rpc::call(1, "test_error_handling", json!({}));
+    serve.site.post(&serve.site.open(), &failing);
+    let page = serve.site.fetch(metrics()).body;
+    let counted = r#"_count{mcp_method_name="tools/call",outcome="tool_error"} 1"#;
+    assert!(page.contains(counted), "{page}");
+}
+
+#[cfg(unix)]
+#[test]
+fn its_health_check_fails_while_a_call_drains() {
+    let (remote, _) = observe(Remote::demo);
+    let serve = Serve::start(&[&remote.url]);
+    let health = || serve.site.fetch(Request::get().to("/health")).status;
+    let endless = rpc::call(1, "count", json!({"n": 100_000, "interval_ms": 50}));
+    let mut running = serve.site.start(Request::stateless(&endless));
+    running.until(|response| !response.numbers().is_empty());
+    assert_eq!(health(), 200);
+
+    let mut terminate = std::process::Command::new("kill");
+    assert!(
+        terminate
+            .arg(serve.process.id().to_string())
+            .status()
+            .unwrap()
+            .success()
+    );
+    eventually(|| serve.log().contains("shutting down"));
+    assert_eq!(health(), 503);
 }
