@@ -14,6 +14,7 @@
 //! | [`server`] | a server for every revision, from bytes or from parsed HTTP |
 //! | `client` | a client that finds the dialect and resumes streams (cargo feature `client`, on by default) |
 //! | `relay` | a relay that translates between the eras (cargo feature `relay`) |
+//! | [`cluster`] | leases and links, for nodes that share sessions through a store |
 //! | [`pipe`] | the framing of stdio |
 //! | [`mask`] | URLs and headers without their credentials, for logs |
 //! | [`jsonrpc`], [`mirror`] | the message envelope, and the `Mcp-*` headers that repeat parts of it |
@@ -22,6 +23,7 @@
 
 #[cfg(feature = "client")]
 pub mod client;
+pub mod cluster;
 mod dialect;
 mod entropy;
 mod excerpt;

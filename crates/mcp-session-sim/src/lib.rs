@@ -19,6 +19,7 @@
 //! # Ok::<(), serde_json::Error>(())
 //! ```
 
+pub mod cluster;
 mod generate;
 pub mod greedy;
 mod host;

@@ -3,7 +3,7 @@
 //! | Store | Feature | For |
 //! |---|---|---|
 //! | `FileStore` | `file`, on by default | one node |
-//! | `ValkeyStore` | `valkey`, and `tls` for `rediss://` | any number of nodes, with no sticky routing, on Valkey or Redis |
+//! | `ValkeyStore` | `valkey`, and `tls` for `rediss://` | any number of nodes, with no sticky routing, on Valkey or Redis, standalone or as a cluster |
 //!
 //! Each does its I/O on threads of its own, so it works with every runtime and needs none.
 //!
@@ -29,6 +29,8 @@
 
 #[cfg(feature = "file")]
 mod file;
+#[cfg(any(feature = "file", feature = "valkey"))]
+mod parts;
 #[cfg(feature = "valkey")]
 mod valkey;
 #[cfg(any(feature = "file", feature = "valkey"))]

@@ -6,9 +6,11 @@ mod request;
 mod response;
 pub mod rpc;
 mod valkey;
+mod valkey_cluster;
 mod wire;
 
 pub use request::Request;
 pub use response::{Response, SseEvent};
 pub use valkey::Valkey;
+pub use valkey_cluster::ValkeyCluster;
 pub use wire::{Site, Wire, eventually};

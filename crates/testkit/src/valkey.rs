@@ -7,7 +7,7 @@ use std::process::{Child, Command, Stdio};
 
 use crate::eventually;
 
-/// It listens on loopback and keeps an append-only file.
+/// It listens on loopback.
 #[derive(Debug)]
 pub struct Valkey {
     child: Option<Child>,
@@ -16,7 +16,7 @@ pub struct Valkey {
     folder: tempfile::TempDir,
 }
 
-fn free_port() -> u16 {
+pub(crate) fn free_port() -> u16 {
     TcpListener::bind("127.0.0.1:0")
         .and_then(|free| free.local_addr())
         .unwrap()
@@ -24,30 +24,17 @@ fn free_port() -> u16 {
 }
 
 impl Valkey {
+    /// It syncs every write to an append-only file.
     pub fn start() -> Self {
-        Self::start_with(Vec::new())
+        Self::start_with(&["--appendonly", "yes", "--appendfsync", "always"])
     }
 
-    /// A cluster of one, which has every slot.
-    pub fn start_as_cluster() -> Self {
-        let flags = [
-            "--cluster-enabled",
-            "yes",
-            "--cluster-port",
-            &free_port().to_string(),
-        ]
-        .map(String::from);
-        let valkey = Self::start_with(flags.into());
-        valkey.command("CLUSTER ADDSLOTSRANGE 0 16383");
-        eventually(|| valkey.command("CLUSTER INFO").contains("cluster_state:ok"));
-        valkey
-    }
-
-    fn start_with(flags: Vec<String>) -> Self {
+    /// With no flags, it keeps nothing on disk unless it is told to `SAVE`.
+    pub fn start_with(flags: &[&str]) -> Self {
         let mut valkey = Self {
             child: None,
             port: free_port(),
-            flags,
+            flags: flags.iter().map(|&flag| flag.into()).collect(),
             folder: tempfile::tempdir().unwrap(),
         };
         valkey.restart();
@@ -83,9 +70,7 @@ impl Valkey {
             "--save",
             "",
         ]);
-        command
-            .args(["--appendonly", "yes", "--appendfsync", "always"])
-            .args(&self.flags);
+        command.args(&self.flags);
         let child = command
             .current_dir(&self.folder)
             .stdout(Stdio::null())
@@ -102,6 +87,22 @@ impl Valkey {
                 write!(socket, "{line}\r\nQUIT\r\n").and_then(|()| socket.read_to_end(&mut reply));
         }
         String::from_utf8_lossy(&reply).into()
+    }
+
+    /// The strings in a command's reply, which must have no line breaks in them.
+    pub fn strings(&self, line: &str) -> Vec<String> {
+        let reply = self.command(line);
+        let lines = reply.lines().zip(reply.lines().skip(1));
+        let strings = lines.filter(|(header, _)| header.starts_with('$'));
+        strings.map(|(_, string)| string.into()).collect()
+    }
+
+    /// The number that a command replies with.
+    #[track_caller]
+    pub fn number(&self, line: &str) -> i64 {
+        let reply = self.command(line);
+        let number = reply.lines().next().and_then(|line| line.strip_prefix(':'));
+        number.expect(&reply).parse().unwrap()
     }
 }
 

@@ -233,9 +233,13 @@ pub async fn measure(
             busy: None,
         });
     }
-    let (start, cpu_before) = (Instant::now(), server.cpu_time()?);
+    let measured = match workload.metric {
+        Metric::ValkeyCpu { .. } => server.valkey.as_deref().context("there is no Valkey")?,
+        _ => server,
+    };
+    let (start, cpu_before) = (Instant::now(), measured.cpu_time()?);
     let workers = operate_for(workers, duration).await?;
-    let cpu = server.cpu_time()? - cpu_before;
+    let cpu = measured.cpu_time()? - cpu_before;
     let elapsed = start.elapsed();
     let busy = Some(cpu.div_duration_f64(elapsed));
     let latencies: Vec<f64> = workers
@@ -247,7 +251,7 @@ pub async fn measure(
         "no operation fitted into the duration"
     );
     let figure = match workload.metric {
-        Metric::Cpu { parts } => {
+        Metric::Cpu { parts } | Metric::ValkeyCpu { parts } => {
             cpu.as_secs_f64() * 1e6 / latencies.len() as f64 / f64::from(parts)
         }
         Metric::Rate { parts } => latencies.len() as f64 * f64::from(parts) / elapsed.as_secs_f64(),

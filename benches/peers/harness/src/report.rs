@@ -27,7 +27,7 @@ impl Line {
 
     fn unit(&self) -> &'static str {
         match self.row.workload.metric {
-            Metric::Cpu { .. } | Metric::ClientCpu { .. } => "µs CPU",
+            Metric::Cpu { .. } | Metric::ValkeyCpu { .. } | Metric::ClientCpu { .. } => "µs CPU",
             Metric::MedianLatency => "µs",
             Metric::Rate { .. } => "a second",
             Metric::TakeOver => "ms",

@@ -48,7 +48,11 @@ pub enum Metric {
     Cpu {
         parts: u32,
     },
-    /// The same for the program's client, which calls mcp-session's server.
+    /// Valkey's share of that.
+    ValkeyCpu {
+        parts: u32,
+    },
+    /// The CPU time of the program's client, which calls mcp-session's server.
     ClientCpu {
         parts: u32,
     },
@@ -164,6 +168,8 @@ pub fn all() -> Vec<Row> {
     let store = |name, title, store, workload| in_set("store")(name, title, Workload { store, ..workload }).only(&[Ours]);
     let like_memory = |row: Row| row.against(Baseline::Row("memory")).target(0.667);
     let flow = Workload { metric: Metric::Rate { parts: 1000 }, ..events(Sessions(16)) };
+    let in_valkey = |parts, workload| Workload { metric: Metric::ValkeyCpu { parts }, ..workload };
+    let one_event = Workload { operation: Count { n: 1, interval_ms: 0 }, ..session };
     let alone = |metric| Workload { metric, connections: 1, ..sessions(1) };
     let list = |at_least| Workload { connections: 16, ..of(List { at_least }) };
     let broadcast = Workload { operation: Broadcast, metric: Metric::Cpu { parts: 10_000 }, ..sessions(10_000) };
@@ -256,7 +262,11 @@ pub fn all() -> Vec<Row> {
         store("memory", "small call in a session, no store", Store::Memory, session),
         like_memory(store("file", "small call in a session, in a file", Store::File, session)),
         like_memory(store("valkey", "small call in a session, in Valkey", Store::Valkey, session)),
-        store("relayed", "small call through another node", Store::Relayed, session).against(Baseline::Row("memory")),
+        store("relayed", "small call through another node", Store::Relayed, session).against(Baseline::Row("memory")).target(0.333),
+        store("relayed-share", "Valkey's share of a small call through another node", Store::Relayed, in_valkey(1, session)),
+        store("handshake-share", "Valkey's share of a handshake and DELETE", Store::Valkey, in_valkey(1, of(Handshake))),
+        store("progress-share", "Valkey's share of a call with one event", Store::Valkey, in_valkey(1, one_event)),
+        store("event-share", "Valkey's share of one event of a burst", Store::Valkey, in_valkey(1000, flow)),
         store("memory-events", "events, no store", Store::Memory, flow),
         store("file-events", "events, in a file", Store::File, flow),
         store("valkey-events", "events, in Valkey", Store::Valkey, flow),

@@ -7,12 +7,16 @@ use serde_json::{Value, json};
 use testkit::rpc::{self, text_of};
 use testkit::{Request, eventually};
 
-use crate::node::{LONG_LEASE_MS, cluster, count, follow, post, resume};
+use crate::node::{LONG_LEASE_MS, Node, cluster, count, follow, post, resume};
 
 #[test]
 #[ignore = "needs valkey-server"]
 fn a_call_its_resume_its_cancellation_and_an_answer_may_each_land_anywhere() {
-    let (_valkey, [owner, second, third]) = cluster(LONG_LEASE_MS, &[]);
+    let (_valkey, nodes) = cluster(LONG_LEASE_MS, &[]);
+    requests_land_anywhere(&nodes);
+}
+
+pub(crate) fn requests_land_anywhere([owner, second, third]: &[Node; 3]) {
     let session = owner.site.open();
 
     let cut = second
@@ -57,7 +61,7 @@ fn a_call_its_resume_its_cancellation_and_an_answer_may_each_land_anywhere() {
             .status,
         200
     );
-    for node in [&owner, &second, &third] {
+    for node in [owner, second, third] {
         node.site
             .post(&session, &rpc::ping(5))
             .assert_refused(404, "no such session");
@@ -67,7 +71,11 @@ fn a_call_its_resume_its_cancellation_and_an_answer_may_each_land_anywhere() {
 #[test]
 #[ignore = "needs valkey-server"]
 fn http_sse_posts_and_resumes_through_any_node() {
-    let (_valkey, [owner, second, third]) = cluster(LONG_LEASE_MS, &[]);
+    let (_valkey, nodes) = cluster(LONG_LEASE_MS, &[]);
+    http_sse_lands_anywhere(&nodes);
+}
+
+pub(crate) fn http_sse_lands_anywhere([owner, second, third]: &[Node; 3]) {
     let (mut stream, endpoint) = owner.site.open_http_sse();
     assert_eq!(
         second
@@ -94,6 +102,10 @@ fn http_sse_posts_and_resumes_through_any_node() {
 #[ignore = "needs valkey-server"]
 fn an_announcement_reaches_every_nodes_clients_once() {
     let (_valkey, nodes) = cluster(LONG_LEASE_MS, &[]);
+    announcements_reach_everyone(&nodes);
+}
+
+pub(crate) fn announcements_reach_everyone(nodes: &[Node; 3]) {
     let listen = |index: usize| {
         nodes[(index + 1) % 3]
             .site
@@ -237,7 +249,12 @@ fn a_node_that_shuts_down_hands_over_idle_sessions_at_once_and_busy_ones_when_th
         "moved"
     );
 
-    let mut waiting = third.site.start(post(&busy, rpc::echo(2, "waited")));
+    // The call keeps its session on the draining node, where the rest of it goes on working.
+    for node in [&owner, &second, &third] {
+        assert_eq!(node.site.post(&busy, &rpc::ping(2)).status, 200);
+        let counted = node.site.post(&busy, &count(3, 3, 0));
+        assert_eq!(counted.numbers(), [1, 2, 3]);
+    }
     let answer = json!({ "role": "assistant", "model": "m", "content": { "type": "text", "text": "in time" } });
     assert_eq!(
         third
@@ -247,6 +264,22 @@ fn a_node_that_shuts_down_hands_over_idle_sessions_at_once_and_busy_ones_when_th
         202
     );
     assert!(text_of(&asking.whole().last()).contains("in time"));
-    assert_eq!(text_of(&waiting.whole().last()), "waited");
+    let after = third.site.post(&busy, &rpc::echo(4, "moved"));
+    assert_eq!(text_of(&after.last()), "moved");
     owner.await_exit();
+}
+
+#[test]
+#[ignore = "needs valkey-server"]
+fn a_relaying_node_that_shuts_down_ends_listen_streams_and_sees_calls_through() {
+    let (_valkey, [owner, mut relay, _third]) = cluster(LONG_LEASE_MS, &[]);
+    let session = owner.site.open();
+    let mut listening = relay.site.start(Request::get().session(&session));
+    listening.until(|seen| seen.status == 200);
+    let mut calling = relay.site.start(post(&session, count(1, 100, 10)));
+    calling.until(|seen| !seen.numbers().is_empty());
+    relay.signal("TERM");
+    assert!(listening.whole().messages().is_empty());
+    assert_eq!(text_of(&calling.whole().last()), "counted 100");
+    relay.await_exit();
 }

@@ -2,9 +2,11 @@
 
 use serde_json::json;
 use testkit::rpc::{self, text_of};
-use testkit::{Request, eventually};
+use testkit::{Request, Valkey, eventually};
 
-use crate::node::{LONG_LEASE_MS, assert_died, cluster, count, follow, open, persist, post};
+use crate::node::{
+    LONG_LEASE_MS, assert_died, cluster, count, follow, nodes_on, open, persist, post,
+};
 
 const LEASE_MS: u32 = 1000;
 
@@ -148,4 +150,64 @@ fn while_valkey_restarts_senders_wait_and_requests_get_503() {
             .iter()
             .all(|node| node.site.post(&session, &rpc::ping(5)).status == 200)
     });
+}
+
+#[test]
+#[ignore = "needs valkey-server"]
+fn nodes_warn_of_a_valkey_that_can_lose_data_and_store_again_what_it_loses() {
+    let mut valkey = Valkey::start_with(&[]);
+    let [mut owner, second, third] = nodes_on(&valkey.url(), 5000, &[]);
+    eventually(|| owner.has_logged("set `appendonly yes`"));
+    let idle = owner.site.open();
+    let busy = owner.site.open();
+    // First it restarts empty, and then from a snapshot that lacks the last events.
+    for has_snapshot in [false, true] {
+        let mut stream = persist(owner.site, &post(&busy, count(1, 300, 5)));
+        stream.until(|seen| seen.numbers().len() >= 5);
+        if has_snapshot {
+            valkey.command("SAVE");
+        }
+        stream.until(|seen| seen.numbers().len() >= 20);
+        valkey.restart();
+        let outcome = follow(third.site, &busy, stream.whole());
+        assert_eq!(text_of(&outcome), "counted 300");
+        let ping = post(&idle, rpc::ping(2));
+        assert_eq!(persist(second.site, &ping).whole().status, 200);
+    }
+    owner.signal("TERM");
+    owner.await_exit();
+    for session in [&idle, &busy] {
+        let ping = post(session, rpc::ping(3));
+        assert_eq!(persist(second.site, &ping).whole().status, 200);
+    }
+}
+
+#[test]
+#[ignore = "needs valkey-server"]
+fn a_full_valkey_evicts_abandoned_sessions_first_and_never_a_lease() {
+    let (valkey, [owner, second, _third]) = cluster(LONG_LEASE_MS, &[]);
+    let sessions = || valkey.strings("KEYS mcp-session:session:*");
+    let idle_time = |key: &String| valkey.number(&format!("OBJECT IDLETIME {key}"));
+    let busy = owner.site.open();
+    let busy_key = sessions().remove(0);
+    owner.site.open();
+    let abandoned_key = sessions().into_iter().find(|key| *key != busy_key).unwrap();
+    // `volatile-lru` goes by idle time, and a small call writes nothing.
+    eventually(|| {
+        assert_eq!(owner.site.post(&busy, &rpc::ping(1)).status, 200);
+        idle_time(&abandoned_key) >= idle_time(&busy_key) + 2
+    });
+
+    let mut stream = second.site.start(post(&busy, count(2, 200, 5)));
+    stream.until(|seen| seen.numbers().len() >= 5);
+    // For a moment it is so full that it evicts all that it may.
+    valkey.command("CONFIG SET maxmemory-policy volatile-lru");
+    let pressure = "CONFIG SET maxmemory 1\r\nEXISTS x\r\nCONFIG SET maxmemory 0";
+    eventually(|| {
+        valkey.command(pressure);
+        !sessions().contains(&abandoned_key)
+    });
+    assert_eq!(valkey.number("HLEN mcp-session:leases"), 3);
+    let outcome = follow(second.site, &busy, stream.whole());
+    assert_eq!(text_of(&outcome), "counted 200");
 }

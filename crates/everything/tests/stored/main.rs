@@ -4,6 +4,9 @@
 #![cfg(all(unix, feature = "store"))]
 
 mod cluster;
+mod damage;
 mod failover;
+mod layouts;
 mod node;
 mod restart;
+mod sharded;

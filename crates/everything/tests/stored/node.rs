@@ -2,6 +2,7 @@
 
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};
+use std::sync::{Arc, Mutex};
 
 use serde_json::{Value, json};
 use testkit::{Request, Response, Site, Valkey, Wire, eventually, rpc};
@@ -15,6 +16,7 @@ pub(crate) struct Node {
     pub(crate) site: Site,
     flags: Vec<String>,
     turn: usize,
+    log: Arc<Mutex<String>>,
 }
 
 impl Node {
@@ -44,11 +46,14 @@ impl Node {
             .stderr(Stdio::piped())
             .spawn()
             .unwrap();
-        let log = BufReader::new(child.stderr.take().unwrap());
+        let stderr = BufReader::new(child.stderr.take().unwrap());
+        let log = Arc::<Mutex<String>>::default();
+        let lines = log.clone();
         std::thread::spawn(move || {
-            log.lines()
-                .map_while(Result::ok)
-                .for_each(|line| eprintln!("{turn}: {line}"))
+            for line in stderr.lines().map_while(Result::ok) {
+                eprintln!("{turn}: {line}");
+                lines.lock().unwrap().push_str(&line);
+            }
         });
         let line = BufReader::new(child.stdout.take().unwrap())
             .lines()
@@ -60,7 +65,12 @@ impl Node {
             site: Site(line.split('/').nth(2).unwrap().parse().unwrap()),
             flags,
             turn,
+            log,
         }
+    }
+
+    pub(crate) fn has_logged(&self, text: &str) -> bool {
+        self.log.lock().unwrap().contains(text)
     }
 
     pub(crate) fn kill(&mut self) {
@@ -104,16 +114,14 @@ impl Drop for Node {
 /// One node on each runtime.
 pub(crate) fn cluster(lease_ms: u32, flags: &[&str]) -> (Valkey, [Node; 3]) {
     let valkey = Valkey::start();
-    let (url, lease) = (valkey.url(), lease_ms.to_string());
-    (
-        valkey,
-        [0, 1, 2].map(|turn| {
-            Node::start(
-                turn,
-                &[&["--store", &url, "--lease-ms", &lease], flags].concat(),
-            )
-        }),
-    )
+    let nodes = nodes_on(&valkey.url(), lease_ms, flags);
+    (valkey, nodes)
+}
+
+pub(crate) fn nodes_on(url: &str, lease_ms: u32, flags: &[&str]) -> [Node; 3] {
+    let lease = lease_ms.to_string();
+    let flags = [&["--store", url, "--lease-ms", &lease], flags].concat();
+    [0, 1, 2].map(|turn| Node::start(turn, &flags))
 }
 
 /// Sends `request` until the answer is not 503, and gives the connection with the head read.

@@ -79,8 +79,6 @@ pub enum Event {
     /// A shared limit has been reached, and this holder has the most of it. It comes at most once a minute for
     /// each limit, and deserves a warning.
     LimitReached(SharedLimit, Holder),
-    /// A [deferred](super::Endpoint::defer) exchange has sent all that it was given, or is gone.
-    Consumed(ExchangeId),
 }
 
 /// Messages that a client will never get.

@@ -31,6 +31,7 @@ mod rate_limit;
 mod record;
 mod refusal;
 mod reply;
+pub(crate) mod retained;
 mod sans_io;
 mod session;
 mod shares;

@@ -267,6 +267,12 @@ impl Refusal {
         Reason::StoreUnavailable.because("the session cannot be reached for now: try again shortly")
     }
 
+    /// The response for a request that may have run on a node that has since lost its session.
+    pub fn outcome_unknown() -> Self {
+        Reason::OutcomeUnknown
+            .because("the session's node was lost: the request may or may not have taken effect")
+    }
+
     /// The refusal for a request that finds the shared limit called `limit` reached.
     pub fn overloaded(limit: &str) -> Self {
         Reason::Overloaded.because(format!(

@@ -2,7 +2,6 @@
 
 mod annotations;
 mod connections;
-mod deferred;
 mod expiry;
 mod fairness;
 mod framing;

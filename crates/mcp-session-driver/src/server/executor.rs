@@ -126,7 +126,7 @@ impl Server {
             for shard in 0..self.0.shards.len() {
                 Runtime::spawn(runtime, self.keep_time(shard, runtime.clone()));
             }
-            self.start_storing();
+            super::stored::start(self);
             self.0.executor.start_early_tasks();
         } else if executor.name() != type_name::<R>() {
             tracing::warn!(

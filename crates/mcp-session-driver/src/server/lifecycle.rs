@@ -14,7 +14,7 @@ pub(super) use mcp_session_core::server::Phase;
 use mcp_session_core::server::{ConnectionId, Drain, Eviction, Holder, Occupancy, SharedLimit};
 use slotmap::SecondaryMap;
 
-use super::{Server, lock};
+use super::{Server, lock, stored};
 use crate::clock;
 
 /// How often a shutdown looks whether it can go on.
@@ -176,19 +176,25 @@ pub(super) async fn drain(server: &Server) {
     lifecycle.shutdown_begins().await;
     tracing::info!("shutting down");
     let mut drain = Drain::new(clock::now(), &server.config().limits);
-    let is_drained = |shard| server.with_shard(shard, |shard| shard.endpoint.is_drained());
-    while !(0..server.0.shards.len()).all(is_drained) && clock::now() < drain.deadline() {
-        server.release_idle_sessions();
+    stored::start_drain(server);
+    while !is_drained(server) && clock::now() < drain.deadline() {
+        stored::release_idle_sessions(server);
         server.sleep(DRAIN_CHECK).await;
     }
     server.each_shard(|shard| shard.endpoint.close(clock::now()));
-    server.leave_store().await;
+    stored::leave(server).await;
 
     lifecycle.enter(drain.advance(clock::now()));
     while lifecycle.connections() > 0 && clock::now() < drain.deadline() {
         server.sleep(DRAIN_CHECK).await;
     }
     lifecycle.enter(drain.advance(clock::now()));
+}
+
+/// Whether no call is running and no response is open.
+fn is_drained(server: &Server) -> bool {
+    let is_shard_drained = |shard| server.with_shard(shard, |shard| shard.endpoint.is_drained());
+    !stored::has_open_exchanges(server) && (0..server.0.shards.len()).all(is_shard_drained)
 }
 
 /// The entry of a connection or an upload in the server's table, until this is dropped.

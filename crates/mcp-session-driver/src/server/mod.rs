@@ -79,10 +79,7 @@ impl Server {
     /// message did not reach, are told later that anything may have changed.
     pub fn announce(&self, change: &Change) {
         self.announce_here(change);
-        self.0
-            .stored
-            .iter()
-            .for_each(|stored| stored.broadcast(Some(change)));
+        stored::announce(self, change);
     }
 
     fn announce_here(&self, change: &Change) {

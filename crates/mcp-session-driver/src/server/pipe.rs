@@ -9,7 +9,7 @@ use mcp_session_core::server::{
 };
 use mcp_session_core::{Grace, Time};
 
-use super::exchange::Exchange;
+use super::exchange::LocalExchange;
 use super::lifecycle::Registration;
 use super::trace::Trace;
 use super::{Server, intake};
@@ -51,7 +51,8 @@ pub(super) async fn run<R: Runtime, S: Socket, F: Framing>(
 /// The session's side of the loop. The pipe is open in its shard until this is dropped.
 pub(super) struct OpenPipe {
     pipe: Pipe,
-    exchange: Exchange,
+    exchange: LocalExchange,
+    trace: Option<Box<Trace>>,
     shard: usize,
     input: Input,
 }
@@ -82,8 +83,8 @@ impl OpenPipe {
             endpoint.open_pipe(clock::now(), head.clone(), caller.clone())
         })?;
         Ok(Self {
-            exchange: Exchange::new(server, shard, pipe.exchange())
-                .with_trace(Trace::of_pipe(head)),
+            exchange: LocalExchange::new(server, shard, pipe.exchange()),
+            trace: Trace::of_pipe(head),
             pipe,
             shard,
             input: Input::Open,
@@ -142,7 +143,7 @@ impl OpenPipe {
             output = endpoint.poll_pipe(now, &self.pipe, out);
             output == Output::End
         });
-        if let Some(trace) = self.exchange.trace() {
+        if let Some(trace) = &mut self.trace {
             trace.sent(&output, &out[start..]);
         }
         output
@@ -162,7 +163,7 @@ impl OpenPipe {
             let message = match std::mem::replace(&mut self.input, Input::Open) {
                 Input::Paused(message, _) => Some(*message),
                 Input::Open => link.pop(|incoming| {
-                    if let Some(trace) = self.exchange.trace() {
+                    if let Some(trace) = &mut self.trace {
                         trace.received_on_pipe(&incoming);
                     }
                     let message = server.0.gate.admit_message(now, &self.pipe, incoming);
@@ -212,6 +213,16 @@ impl OpenPipe {
         });
         if let Err(refusal) = served {
             server.note_refusal(&refusal);
+        }
+    }
+}
+
+impl Drop for OpenPipe {
+    fn drop(&mut self) {
+        if let Some(trace) = &self.trace
+            && !self.exchange.has_ended()
+        {
+            trace.disconnected();
         }
     }
 }

@@ -89,11 +89,6 @@ impl Shard {
         while let Some(event) = self.endpoint.poll_event() {
             match event {
                 Event::Output(exchange) => wakers.extend(self.readers.remove(exchange)),
-                Event::Consumed(exchange) => wakers.extend(
-                    self.stored
-                        .as_mut()
-                        .and_then(|stored| stored.feeders.remove(exchange)),
-                ),
                 _ => {
                     if let Some(event) = self.waiters.handle_event(event, wakers) {
                         news.extend(self.keep_in_order(event));
@@ -104,7 +99,7 @@ impl Shard {
         if let Some(stored) = &mut self.stored
             && self.endpoint.has_journal_writes()
         {
-            wakers.extend(stored.keeper.take());
+            wakers.extend(stored.take_store_task());
         }
         if let Some(deadline) = self
             .endpoint

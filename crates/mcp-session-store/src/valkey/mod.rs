@@ -1,28 +1,27 @@
 //! Sessions in Valkey or Redis.
-//!
-//! A session is one hash, so that it expires or is evicted whole. A node's lease is one key with an expiry,
-//! however many sessions the node owns.
 
-mod connection;
+mod command;
+mod names;
 mod peers;
+mod servers;
+mod sessions;
+mod settings;
 
 use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use connection::Connection;
 use mcp_session_driver::StateKey;
 use mcp_session_driver::store::{
-    Claim, Edit, Key, NodeId, Outcome, Peers, Renewal, Store, Verdict, Write,
+    Claim, Findings, Key, NodeId, Outcome, Peers, Renewal, Store, Upkeep, Verdict, Write,
 };
-use redis::FromRedisValue;
 
+use self::command::Command;
+use self::names::Names;
+use self::servers::Servers;
+use self::sessions::Sessions;
 use crate::worker::{Worker, random};
 
-/// The most sessions in one run of a script, during which the server does nothing else.
-const SCRIPT_KEYS: usize = 256;
-/// The server refuses an expiry that would overflow its clock.
-const LONGEST_EXPIRY: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 /// How long running nodes may take to subscribe again after a restart of the server.
 const RESUBSCRIBE: Duration = Duration::from_millis(300);
 
@@ -47,7 +46,7 @@ impl Default for ValkeyOptions {
     }
 }
 
-/// Keeps sessions in one Valkey or Redis server, for any number of nodes.
+/// Keeps sessions in Valkey or Redis, standalone or as a cluster, for any number of nodes.
 ///
 /// Any node serves any request. It passes one whose session another node owns to that node, and takes the
 /// session over once that node's lease has lapsed.
@@ -67,58 +66,11 @@ pub struct ValkeyStore {
     state_key: StateKey,
 }
 
-#[derive(Clone)]
-struct Names {
-    prefix: String,
-    /// Channels, unlike keys, are shared by all of a server's databases.
-    database: i64,
-    node: NodeId,
-}
-
-struct Sessions {
-    connection: Connection,
-    names: Names,
-    lease: Duration,
-    state_key: StateKey,
-    /// After trouble of its own, a node takes nothing over until then: the others may have had the same.
-    patient_until: Instant,
-    has_leased: bool,
-}
-
-impl Names {
-    fn session(&self, key: Key) -> String {
-        format!("{}session:{:032x}", self.prefix, key.0)
-    }
-
-    fn leases(&self) -> String {
-        format!("{}lease:", self.prefix)
-    }
-
-    fn state_key(&self) -> String {
-        format!("{}state-key", self.prefix)
-    }
-
-    fn channel(&self, node: Option<NodeId>) -> String {
-        format!(
-            "{}{}:{}",
-            self.prefix,
-            self.database,
-            node.map_or_else(|| "all".into(), name)
-        )
-    }
-}
-
-fn name(node: NodeId) -> String {
-    format!("{:016x}", node.0)
-}
-
-fn millis(span: Duration) -> String {
-    span.min(LONGEST_EXPIRY).as_millis().to_string()
-}
-
 impl ValkeyStore {
     /// Connects to `url`, such as `redis://user:password@host:6379/0`. It blocks until it has, or has
-    /// failed; after that it reconnects by itself. The server must be a primary, and not in cluster mode.
+    /// failed; after that it reconnects by itself. The server must be a primary, or any node of a cluster.
+    ///
+    /// It logs a warning for each of the server's settings that can lose sessions.
     pub fn connect(url: &str) -> io::Result<Self> {
         Self::connect_with(url, ValkeyOptions::default())
     }
@@ -134,22 +86,16 @@ impl ValkeyStore {
                 "`lease` must be at least 100 ms",
             ));
         }
-        let mut connection = Connection::to(url)?;
+        let mut servers = Servers::at(url)?;
         let names = Names {
             prefix,
-            database: connection.database(),
+            database: servers.database(),
             node: NodeId(u64::from_le_bytes(random()?)),
         };
-        let state_key = share_key(&mut connection, &names, lease)?;
-        let peers = peers::PubSub::start(&connection, names.clone(), lease)?;
-        let sessions = Sessions {
-            connection,
-            names,
-            lease,
-            state_key: state_key.clone(),
-            patient_until: Instant::now(),
-            has_leased: false,
-        };
+        let state_key = share_key(&mut servers, &names, lease)?;
+        settings::warn_of_unsafe_settings(&mut servers);
+        let peers = peers::PubSub::start(&servers, names.clone(), lease)?;
+        let sessions = Sessions::new(servers, names, lease, state_key.clone());
         Ok(Self {
             worker: Worker::start(sessions)?,
             peers,
@@ -160,26 +106,23 @@ impl ValkeyStore {
 
 /// Reads the nodes' key, or makes it. If the server has lost it, running nodes get the time to put theirs
 /// back: a node with another key could not talk to them.
-fn share_key(connection: &mut Connection, names: &Names, lease: Duration) -> io::Result<StateKey> {
-    let (key, started) = (names.state_key(), Instant::now());
+fn share_key(servers: &mut Servers, names: &Names, lease: Duration) -> io::Result<StateKey> {
+    let name = names.state_key();
+    let started = Instant::now();
     loop {
-        let (shared, (_, nodes)): (Option<Vec<u8>>, (String, u64)) = connection.query(
-            redis::pipe()
-                .get(&key)
-                .cmd("PUBSUB")
-                .arg("NUMSUB")
-                .arg(names.channel(None)),
-        )?;
-        if let Some(shared) = shared {
-            return shared
-                .try_into()
-                .map(StateKey)
-                .map_err(|_| connection.blame(format!("{key} is not 32 bytes long")));
+        if let Some(key) = servers.run_one::<Option<Vec<u8>>>(Command::new(&["GET"], &name))? {
+            let wrong_length = |_| servers.blame(format!("{name} is not 32 bytes long"));
+            return key.try_into().map(StateKey).map_err(wrong_length);
         }
-        if started.elapsed() < if nodes > 0 { lease } else { RESUBSCRIBE } {
+        let wait = if peers::any_node_listens(servers, names)? {
+            lease
+        } else {
+            RESUBSCRIBE
+        };
+        if started.elapsed() < wait {
             std::thread::sleep(RESUBSCRIBE / 6);
         } else {
-            connection.query::<()>(redis::pipe().set_nx(&key, &random::<32>()?[..]))?;
+            servers.run_one::<()>(Command::new(&["SETNX"], &name).arg(&random::<32>()?[..]))?;
         }
     }
 }
@@ -202,6 +145,14 @@ impl Store for ValkeyStore {
         self.worker.run(move |sessions| sessions.commit(&writes))
     }
 
+    fn upkeep(&self, upkeep: Upkeep) -> Outcome<Findings> {
+        self.worker.run(move |sessions| sessions.upkeep(&upkeep))
+    }
+
+    fn close(&self) -> Outcome<()> {
+        self.worker.run(Sessions::end_lease)
+    }
+
     fn peers(&self) -> Option<&dyn Peers> {
         Some(&self.peers)
     }
@@ -212,119 +163,5 @@ impl std::fmt::Debug for ValkeyStore {
         f.debug_struct("ValkeyStore")
             .field("node", &self.peers.node())
             .finish_non_exhaustive()
-    }
-}
-
-impl Sessions {
-    fn query<T: FromRedisValue>(&mut self, commands: &redis::Pipeline) -> io::Result<T> {
-        self.connection
-            .query(commands)
-            .inspect_err(|_| self.be_patient())
-    }
-
-    fn be_patient(&mut self) {
-        self.patient_until = Instant::now() + self.lease.min(LONGEST_EXPIRY);
-    }
-
-    fn renew(&mut self) -> io::Result<Renewal> {
-        let (names, mut commands) = (&self.names, redis::pipe());
-        commands
-            .cmd("SET")
-            .arg(names.leases() + &name(names.node))
-            .arg(1)
-            .arg("PX")
-            .arg(millis(self.lease))
-            .arg("GET");
-        let key = names.state_key();
-        let (earlier, has_key): (Option<Vec<u8>>, bool) = self.query(commands.exists(&key))?;
-        if !has_key {
-            // For nodes that start later.
-            self.query::<()>(redis::pipe().set_nx(key, &self.state_key.0[..]))?;
-        }
-        let lapsed = std::mem::replace(&mut self.has_leased, true) && earlier.is_none();
-        if lapsed {
-            self.be_patient();
-        }
-        Ok(Renewal {
-            term: self.lease,
-            lapsed,
-        })
-    }
-
-    fn claim(&mut self, keys: &[Key]) -> io::Result<Vec<Claim>> {
-        let (node, mut commands) = (name(self.names.node), redis::pipe());
-        for keys in keys.chunks(SCRIPT_KEYS) {
-            self.eval(
-                &mut commands,
-                include_str!("claim.lua"),
-                keys.iter().copied(),
-            );
-            commands
-                .arg(self.names.leases())
-                .arg(Instant::now() >= self.patient_until);
-        }
-        let claim = |(owner, token, sequence, pieces): (String, u64, u64, Vec<Vec<u8>>)| {
-            match u64::from_str_radix(&owner, 16) {
-                Ok(_) if owner == node => Claim::Granted {
-                    token,
-                    sequence,
-                    bytes: pieces.concat(),
-                },
-                Ok(owner) => Claim::HeldBy(NodeId(owner)),
-                Err(_) => Claim::Absent,
-            }
-        };
-        Ok(self
-            .query::<Vec<Vec<_>>>(&commands)?
-            .into_iter()
-            .flatten()
-            .map(claim)
-            .collect())
-    }
-
-    fn commit(&mut self, writes: &[Write]) -> io::Result<Vec<Verdict>> {
-        let mut commands = redis::pipe();
-        for writes in writes.chunks(SCRIPT_KEYS) {
-            self.eval(
-                &mut commands,
-                include_str!("commit.lua"),
-                writes.iter().map(|write| write.key),
-            );
-            for write in writes {
-                let edit = match &write.edit {
-                    Edit::Replace(bytes) => ("replace", &bytes[..]),
-                    Edit::Append(bytes) => ("append", &bytes[..]),
-                    Edit::Keep => ("keep", &[][..]),
-                    Edit::Delete => ("delete", &[][..]),
-                };
-                let keep_for = write.keep_for.map(millis).unwrap_or_default();
-                commands.arg((write.token, write.sequence, edit, keep_for, write.release));
-            }
-        }
-        let verdict = |stored| {
-            if stored {
-                Verdict::Stored
-            } else {
-                Verdict::Fenced
-            }
-        };
-        Ok(self
-            .query::<Vec<Vec<bool>>>(&commands)?
-            .into_iter()
-            .flatten()
-            .map(verdict)
-            .collect())
-    }
-
-    /// Starts a run of `script` on these sessions, up to and with its first argument, which is this node.
-    fn eval(
-        &self,
-        commands: &mut redis::Pipeline,
-        script: &str,
-        keys: impl ExactSizeIterator<Item = Key>,
-    ) {
-        commands.cmd("EVAL").arg(script).arg(keys.len());
-        keys.for_each(|key| _ = commands.arg(self.names.session(key)));
-        commands.arg(name(self.names.node));
     }
 }

@@ -1,5 +1,6 @@
 //! What the `Store` trait promises, checked against each store.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use mcp_session_driver::store::{Claim, Edit, Key, Store, Verdict, Write};
@@ -24,12 +25,31 @@ pub(crate) fn create(key: u128, bytes: &[u8]) -> Write {
     write(key, 0, 1, Edit::Replace(bytes.into()))
 }
 
-pub(crate) fn commit<const N: usize>(store: &impl Store, writes: [Write; N]) -> Vec<Verdict> {
+/// Offers the writes once.
+fn offer(store: &impl Store, writes: &[Write]) -> Vec<Verdict> {
     block_on(store.commit(writes.into())).unwrap()
 }
 
-pub(crate) fn claim(store: &impl Store, key: u128) -> Claim {
+/// Offers each write until it has its final verdict.
+pub(crate) fn commit(store: &impl Store, writes: impl IntoIterator<Item = Write>) -> Vec<Verdict> {
+    let writes = Vec::from_iter(writes);
+    let mut verdicts = offer(store, &writes);
+    for (write, verdict) in writes.into_iter().zip(&mut verdicts) {
+        let again: Arc<[Write]> = [write].into();
+        while *verdict == Verdict::Partial {
+            *verdict = block_on(store.commit(again.clone())).unwrap()[0];
+        }
+    }
+    verdicts
+}
+
+fn claim_once(store: &impl Store, key: u128) -> Claim {
     block_on(store.claim(vec![Key(key)])).unwrap().remove(0)
+}
+
+pub(crate) fn claim(store: &impl Store, key: u128) -> Claim {
+    let mut claims = std::iter::repeat_with(|| claim_once(store, key));
+    claims.find(|claim| *claim != Claim::Partial).unwrap()
 }
 
 #[track_caller]
@@ -116,11 +136,10 @@ pub(crate) fn keeps_the_contract<S: Store>(open: impl Fn() -> S) {
     // Many sessions and many bytes fit in one commit.
     let large = vec![7; 8 << 20];
     let many = (100..1100).map(|key| create(key, if key == 700 { &large } else { b"small" }));
-    assert_eq!(
-        block_on(store.commit(many.collect())).unwrap(),
-        [Stored; 1000]
-    );
+    assert_eq!(commit(&store, many), [Stored; 1000]);
     assert!(granted(&store, 700).2 == large);
+
+    takes_large_writes_in_parts(&store);
 
     // What was released is there for the next process at once, under a token that fences the old one.
     let release = Write {
@@ -142,6 +161,46 @@ pub(crate) fn keeps_the_contract<S: Store>(open: impl Fn() -> S) {
     assert_eq!(commit(&store, [write(1, token, 4, Edit::Keep)]), [Stored]);
     assert_eq!(commit(&store, [append(1, 5, b"?")]), [Fenced]);
     assert_eq!(commit(&store, [create(1, b"?")]), [Fenced]);
+}
+
+/// A large write holds up no other, and changes nothing until the store has all of it.
+fn takes_large_writes_in_parts(store: &impl Store) {
+    use Verdict::{Partial, Stored};
+    let large = |seed: u32| Vec::from_iter((seed..seed + (2 << 20)).map(|n| (n % 251) as u8));
+    let first = create(10, &large(0));
+    assert_eq!(
+        offer(store, &[first.clone(), create(11, b"small")]),
+        [Partial, Stored]
+    );
+    assert_eq!(commit(store, [first]), [Stored]);
+    assert_eq!(claim_once(store, 10), Claim::Partial);
+    assert!(granted(store, 10).2 == large(0));
+
+    // These are never finished, as if their node had crashed.
+    for edit in [Edit::Append(large(1)), Edit::Replace(large(2))] {
+        let unfinished = [write(10, 0, 2, edit)];
+        assert_eq!(offer(store, &unfinished), [Partial]);
+        assert_eq!(offer(store, &unfinished), [Partial]);
+        assert!(granted(store, 10).2 == large(0));
+        assert_eq!(commit(store, [write(10, 0, 1, Edit::Keep)]), [Stored]);
+    }
+    let append = write(10, 0, 2, Edit::Append(b"end".into()));
+    assert_eq!(commit(store, [append]), [Stored]);
+    assert!(granted(store, 10).2 == [&large(0)[..], b"end"].concat());
+
+    for sequence in [3, 5] {
+        let replace = write(10, 0, sequence, Edit::Replace(large(3)));
+        let append = write(10, 0, sequence + 1, Edit::Append(large(4)));
+        assert_eq!(commit(store, [replace]), [Stored]);
+        assert_eq!(commit(store, [append]), [Stored]);
+        assert!(granted(store, 10).2 == [large(3), large(4)].concat());
+    }
+    let replace = write(10, 0, 7, Edit::Replace(b"small".into()));
+    assert_eq!(commit(store, [replace]), [Stored]);
+    assert_eq!(granted(store, 10).2, b"small");
+
+    assert_eq!(offer(store, &[create(12, &large(5))]), [Partial]);
+    assert_eq!(claim(store, 12), Claim::Absent);
 }
 
 #[test]
@@ -196,4 +255,44 @@ fn a_full_file_drops_what_would_expire_soonest() {
         [1, 2, 3].map(|key| claim(&store, key) == Claim::Absent),
         [true, false, false]
     );
+}
+
+#[test]
+fn a_file_gives_back_the_space_of_a_session_that_is_deleted() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("sessions");
+    let store = FileStore::open(&path).unwrap();
+    // The second is written last, so that the file cannot simply be cut short.
+    commit(&store, [create(1, &vec![7; 24 << 20])]);
+    commit(&store, [create(2, &vec![8; 100_000])]);
+    assert!(path.metadata().unwrap().len() > 24 << 20);
+    commit(&store, [write(1, 0, 2, Edit::Delete)]);
+    block_on(store.renew()).unwrap();
+    assert!(path.metadata().unwrap().len() < 2 << 20);
+    assert!(granted(&store, 2).2 == vec![8; 100_000]);
+}
+
+#[test]
+fn a_file_that_cannot_be_opened_is_left_alone_with_advice() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("sessions");
+    let store = FileStore::open(&path).unwrap();
+    commit(&store, [create(1, b"a marker")]);
+    commit(&store, [create(2, b"later")]);
+    let mut after_a_crash = std::fs::read(&path).unwrap();
+    drop(store);
+    for at in 0..after_a_crash.len() {
+        if after_a_crash[at..].starts_with(b"a marker") {
+            after_a_crash[at] ^= 1;
+        }
+    }
+    let closed = std::fs::read(&path).unwrap();
+    let mut zeroed = closed.clone();
+    zeroed[4096..].fill(0);
+    for bytes in [&after_a_crash[..], &closed[..closed.len() / 2], &zeroed] {
+        std::fs::write(&path, bytes).unwrap();
+        let error = FileStore::open(&path).unwrap_err().to_string();
+        assert!(error.contains("move it away"), "{error}");
+        assert!(std::fs::read(&path).unwrap() == bytes, "{error}");
+    }
 }

@@ -3,14 +3,13 @@
 use std::io;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
-use std::thread::JoinHandle;
 
-use mcp_session_driver::store::{Claim, Key, Outcome, Renewal, Store, Verdict, Write};
-use mcp_session_driver::{
-    Call, Change, Config, Progress, Reply, RpcError, Server, SessionId, StateKey, bind, json,
-};
+use mcp_session_driver::store::{Claim, Edit, Key, Outcome, Renewal, Store, Verdict, Write};
+use mcp_session_driver::{Change, Reason, SessionId, StateKey, json};
 use mcp_session_store::FileStore;
-use testkit::{Request, Site, eventually, rpc};
+use testkit::{Request, eventually, rpc};
+
+use crate::node::{Node, large};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Fault {
@@ -21,6 +20,8 @@ enum Fault {
     /// The first byte of what is claimed becomes this.
     Format(u8),
     Cut,
+    /// No write of more than 100 KB is ever finished.
+    SlowLargeWrites,
 }
 
 struct State {
@@ -67,9 +68,22 @@ impl Store for Faulty {
     }
 
     fn commit(&self, writes: Arc<[Write]>) -> Outcome<Vec<Verdict>> {
-        let (committed, state) = (self.unless_down(|| self.0.commit(writes)), self.1.clone());
+        let state = self.1.clone();
+        let is_slow = state.lock().unwrap().fault == Fault::SlowLargeWrites;
+        let is_put_off = move |write: &Write| match &write.edit {
+            Edit::Append(bytes) | Edit::Replace(bytes) => is_slow && bytes.len() > 100_000,
+            Edit::Keep | Edit::Delete => false,
+        };
+        let taken = writes.iter().filter(|write| !is_put_off(write));
+        let committed = self.unless_down(|| self.0.commit(taken.cloned().collect()));
         Box::pin(async move {
-            let (verdicts, mut state) = (committed.await?, state.lock().unwrap());
+            let mut verdicts = committed.await?;
+            for (index, write) in writes.iter().enumerate() {
+                if is_put_off(write) {
+                    verdicts.insert(index, Verdict::Partial);
+                }
+            }
+            let mut state = state.lock().unwrap();
             state.commits += 1;
             let is_lost = state.fault == Fault::LostAnswers && state.commits % 3 == 0;
             if is_lost {
@@ -79,58 +93,28 @@ impl Store for Faulty {
             }
         })
     }
-}
 
-/// Reports progress up to its argument `n`.
-async fn count(call: Call) -> Result<Reply, RpcError> {
-    for step in 1..=call
-        .arguments()
-        .get("n")
-        .map_or(0, |n| n.parse::<u32>().unwrap())
-    {
-        call.progress(Progress::new(step).message(&"x".repeat(1000)))
-            .await?;
+    fn close(&self) -> Outcome<()> {
+        self.0.close()
     }
-    Ok(Reply::text("done"))
 }
 
-struct Node {
-    site: Site,
-    server: Server,
+struct FaultyNode {
+    node: Node,
     state: Arc<Mutex<State>>,
-    serving: JoinHandle<io::Result<()>>,
 }
 
-impl Node {
+impl FaultyNode {
     fn start(folder: &Path, sessions: usize) -> Self {
-        let (mut file, state) = (
-            None,
-            Arc::new(Mutex::new(State {
-                fault: Fault::None,
-                commits: 0,
-            })),
-        );
-        // An earlier server lets go of the file when its last task has ended.
-        eventually(|| {
-            file = FileStore::open(folder.join("sessions")).ok();
-            file.is_some()
+        let state = Arc::new(Mutex::new(State {
+            fault: Fault::None,
+            commits: 0,
+        }));
+        let file = FileStore::open(folder.join("sessions")).unwrap();
+        let node = Node::start(Faulty(file, state.clone()), |limits| {
+            limits.sessions = sessions;
         });
-        let mut config = Config::new("test", "1");
-        config.limits.sessions = sessions;
-        config
-            .capabilities
-            .insert("resources".into(), json!({ "subscribe": true }));
-        let server = Server::builder(config, count)
-            .store(Faulty(file.unwrap(), state.clone()))
-            .build();
-        let (listener, served) = (bind("127.0.0.1:0").unwrap(), server.clone());
-        let site = Site(listener.local_addr().unwrap());
-        Self {
-            site,
-            server,
-            state,
-            serving: std::thread::spawn(|| mcp_session_std::serve(listener, served)),
-        }
+        Self { node, state }
     }
 
     fn fail(&self, fault: Fault) {
@@ -138,15 +122,22 @@ impl Node {
     }
 
     fn stop(self) {
-        self.server.shut_down();
-        self.serving.join().unwrap().unwrap();
+        self.node.stop();
+    }
+}
+
+impl std::ops::Deref for FaultyNode {
+    type Target = Node;
+
+    fn deref(&self) -> &Node {
+        &self.node
     }
 }
 
 #[test]
 fn while_the_store_is_down_sessions_get_503_and_stateless_calls_carry_on() {
     let folder = tempfile::tempdir().unwrap();
-    let node = Node::start(folder.path(), 10);
+    let node = FaultyNode::start(folder.path(), 10);
     let (site, session) = (node.site, node.site.open());
     node.fail(Fault::Down);
     site.fetch(Request::post(&rpc::initialize(rpc::LATEST)))
@@ -178,7 +169,7 @@ fn while_the_store_is_down_sessions_get_503_and_stateless_calls_carry_on() {
 #[test]
 fn a_commit_whose_answer_is_lost_is_stored_once() {
     let folder = tempfile::tempdir().unwrap();
-    let node = Node::start(folder.path(), 10);
+    let node = FaultyNode::start(folder.path(), 10);
     let (session, all) = (node.site.open(), (1..=2000).collect::<Vec<_>>());
     eventually(|| node.state.lock().unwrap().commits == 2);
     node.fail(Fault::LostAnswers);
@@ -188,7 +179,7 @@ fn a_commit_whose_answer_is_lost_is_stored_once() {
     assert_eq!(live.numbers(), all);
     node.stop();
 
-    let node = Node::start(folder.path(), 10);
+    let node = FaultyNode::start(folder.path(), 10);
     let from_the_start = Request::get()
         .session(&session)
         .after(live.events()[0].id.as_ref().unwrap());
@@ -199,7 +190,7 @@ fn a_commit_whose_answer_is_lost_is_stored_once() {
 #[test]
 fn sessions_beyond_the_limit_take_turns_in_memory_with_their_values() {
     let folder = tempfile::tempdir().unwrap();
-    let node = Node::start(folder.path(), 2);
+    let node = FaultyNode::start(folder.path(), 2);
     let live = |session: &str| {
         node.server
             .session(SessionId::parse(session).unwrap())
@@ -223,7 +214,7 @@ fn sessions_beyond_the_limit_take_turns_in_memory_with_their_values() {
 #[test]
 fn an_unreadable_session_is_refused_with_the_cause_and_left_as_it_is() {
     let folder = tempfile::tempdir().unwrap();
-    let node = Node::start(folder.path(), 1);
+    let node = FaultyNode::start(folder.path(), 1);
     let (session, other) = (node.site.open(), node.site.open());
     for (fault, status, cause) in [
         (Fault::Format(2), 503, "has format 2"),
@@ -243,7 +234,7 @@ fn an_unreadable_session_is_refused_with_the_cause_and_left_as_it_is() {
 #[test]
 fn a_session_that_is_only_stored_hears_of_a_change_when_it_is_back() {
     let folder = tempfile::tempdir().unwrap();
-    let node = Node::start(folder.path(), 1);
+    let node = FaultyNode::start(folder.path(), 1);
     let (session, about) = (node.site.open(), json!({ "uri": "test://watched" }));
     node.site.post(
         &session,
@@ -260,5 +251,54 @@ fn a_session_that_is_only_stored_hears_of_a_change_when_it_is_back() {
         heard.messages(),
         [rpc::notification("notifications/resources/updated", about)]
     );
+    node.stop();
+}
+
+#[test]
+fn a_write_that_takes_long_holds_up_no_other_session() {
+    let folder = tempfile::tempdir().unwrap();
+    let node = FaultyNode::start(folder.path(), 10);
+    let heavy = node.site.open();
+    node.fail(Fault::SlowLargeWrites);
+    let mut waiting = node
+        .site
+        .start(Request::post(&large(1, 1 << 20)).session(&heavy));
+    eventually(|| node.state.lock().unwrap().commits > 100);
+    // Sessions take the shards in turn, so some of these share the heavy one's.
+    for _ in 0..8 {
+        let counted = rpc::call(1, "count", json!({ "n": 3 }));
+        let reply = node.site.post(&node.site.open(), &counted);
+        assert_eq!(reply.numbers(), [1, 2, 3]);
+    }
+    node.fail(Fault::None);
+    assert_eq!(rpc::text_of(&waiting.whole().last()).len(), 1 << 20);
+    node.stop();
+}
+
+#[test]
+fn a_drain_with_a_healthy_store_refuses_for_the_shutdown() {
+    let folder = tempfile::tempdir().unwrap();
+    let node = FaultyNode::start(folder.path(), 10);
+    let site = node.site;
+    let (idle, busy) = (site.open(), site.open());
+    node.fail(Fault::SlowLargeWrites);
+    let commits = || node.state.lock().unwrap().commits;
+    let mut waiting = site.start(Request::post(&large(1, 1 << 20)).session(&busy));
+    eventually(|| commits() > 100);
+    node.server.shut_down();
+    let idle_id = SessionId::parse(&idle).unwrap();
+    eventually(|| node.server.session(idle_id).is_none());
+
+    for request in [
+        Request::post(&rpc::initialize(rpc::LATEST)),
+        Request::post(&large(2, 1)).session(&idle),
+        Request::post(&large(2, 1)).session(&busy),
+    ] {
+        site.fetch(request).assert_refused(503, "shutting down");
+    }
+    let refusals = Vec::from_iter(node.server.stats().refusals);
+    assert_eq!(refusals, [(Reason::ShuttingDown, 3)]);
+    node.fail(Fault::None);
+    assert_eq!(rpc::text_of(&waiting.whole().last()).len(), 1 << 20);
     node.stop();
 }

@@ -4,5 +4,7 @@
 
 mod contract;
 mod faults;
+mod load;
+mod node;
 #[cfg(feature = "valkey")]
 mod valkey;

@@ -11,9 +11,12 @@ use std::time::Duration;
 use mcp_session_driver::store::{Claim, Edit, Store, Verdict};
 use mcp_session_std::block_on;
 use mcp_session_store::{ValkeyOptions, ValkeyStore};
-use testkit::{Valkey, eventually};
+use testkit::{Valkey, ValkeyCluster, eventually};
 
 use crate::contract::{HOUR, claim, commit, create, granted, keeps_the_contract, write};
+
+const ACL: &str =
+    "ACL SETUSER mcp on >p@ss ~mcp-session:* resetchannels &mcp-session:* +@all -@dangerous +info";
 
 fn node(url: &str, lease: Duration) -> ValkeyStore {
     let mut options = ValkeyOptions::default();
@@ -119,9 +122,7 @@ fn first_to_arrive(from: &ValkeyStore, to: &ValkeyStore, message: &str) -> Strin
 #[ignore = "needs valkey-server"]
 fn the_acl_in_the_manual_is_enough_and_a_wrong_password_is_not_quoted() {
     let valkey = Valkey::start();
-    valkey.command(
-        "ACL SETUSER mcp on >p@ss ~mcp-session:* resetchannels &mcp-session:* +@all -@dangerous",
-    );
+    valkey.command(ACL);
     let url = |password| format!("redis://mcp:{password}@127.0.0.1:{}/3", valkey.port());
     keeps_the_contract(|| ValkeyStore::connect(&url("p%40ss")).unwrap());
     let [first, second] = [(); 2].map(|()| node(&url("p%40ss"), HOUR));
@@ -138,11 +139,43 @@ fn the_acl_in_the_manual_is_enough_and_a_wrong_password_is_not_quoted() {
 
 #[test]
 #[ignore = "needs valkey-server"]
-fn a_cluster_is_refused_at_the_start() {
-    let error = ValkeyStore::connect(&Valkey::start_as_cluster().url())
-        .unwrap_err()
-        .to_string();
-    assert!(error.contains("cluster mode"), "{error}");
+fn a_cluster_keeps_the_contract_with_the_acl_in_the_manual_and_sessions_on_every_primary() {
+    let cluster = ValkeyCluster::start();
+    for primary in cluster.primaries() {
+        primary.command(ACL);
+    }
+    let url = cluster.url().replace("//", "//mcp:p%40ss@");
+    keeps_the_contract(|| ValkeyStore::connect(&url).unwrap());
+    for primary in cluster.primaries() {
+        assert!(primary.number("DBSIZE") > 250);
+    }
+    let [first, second] = [(); 2].map(|()| node(&url, HOUR));
+    assert_eq!(first_to_arrive(&first, &second, "heard"), "heard");
+}
+
+#[test]
+#[ignore = "needs valkey-server"]
+fn writes_and_messages_follow_a_slot_that_moves() {
+    let cluster = ValkeyCluster::start();
+    let [first, second] = [(); 2].map(|()| node(&cluster.url(), Duration::from_secs(5)));
+    commit(&first, [create(1, b"a")]);
+    let mut sequence = 1;
+    let mut store = |edit| {
+        sequence += 1;
+        let verdicts = commit(&first, [write(1, 0, sequence, edit)]);
+        assert_eq!(verdicts, [Verdict::Stored]);
+    };
+    cluster.move_slot_of(&format!("mcp-session:session:{:032x}", 1), |_| {
+        store(Edit::Replace(vec![b'b'; 1 << 20]));
+        store(Edit::Replace(b"c".into()));
+        store(Edit::Append(b"d".into()));
+    });
+    store(Edit::Append(b"e".into()));
+    assert_eq!(granted(&first, 1).2, b"cde");
+
+    let channel = format!("mcp-session:0:{:016x}", second.peers().unwrap().node().0);
+    cluster.move_slot_of(&channel, |_| {});
+    assert_eq!(first_to_arrive(&first, &second, "moved"), "moved");
 }
 
 #[test]
@@ -155,7 +188,8 @@ fn a_node_that_starts_after_the_server_lost_its_data_gets_the_running_nodes_key(
     thread::scope(|scope| {
         let starting = scope.spawn(|| ValkeyStore::connect(&valkey.url()).unwrap());
         eventually(|| valkey.command("INFO commandstats").contains("cmdstat_get:"));
-        block_on(running.renew()).unwrap();
+        let error = block_on(running.renew()).unwrap_err().to_string();
+        assert!(error.contains("lost data"), "{error}");
         assert_eq!(
             starting.join().unwrap().state_key().0,
             running.state_key().0
@@ -227,4 +261,21 @@ fn after_a_fail_over_nodes_meet_on_the_new_primary_and_what_reached_nobody_does_
         first_to_arrive(&left_behind, &moved, "and back"),
         "and back"
     );
+}
+
+#[test]
+#[ignore = "needs valkey-server"]
+fn a_node_that_stops_listening_gets_each_message_that_was_not_refused() {
+    let (valkey, cluster) = (Valkey::start(), ValkeyCluster::start());
+    for url in [valkey.url(), cluster.url()] {
+        let [staying, leaving] = [(); 2].map(|()| node(&url, HOUR));
+        assert!(send(&staying, &leaving, "early"));
+        assert!(leaving.peers().unwrap().stop_listening());
+        let mut sent = 1;
+        while send(&staying, &leaving, "late") {
+            sent += 1;
+        }
+        let arrived = std::iter::from_fn(|| block_on(leaving.peers().unwrap().receive()));
+        assert_eq!(arrived.count(), sent);
+    }
 }

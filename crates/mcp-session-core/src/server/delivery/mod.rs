@@ -1,11 +1,11 @@
 //! Joins streams to the exchanges that read them.
 //!
 //! This file has the way of a POST's reply. `listen.rs` attaches a GET or a pipe, `output.rs` turns an exchange
-//! into bytes, and `relay.rs` has the exchanges whose response comes from elsewhere.
+//! into bytes, and `refuse.rs` puts a refusal in the place of a response.
 
 mod listen;
 mod output;
-mod relay;
+mod refuse;
 
 use slotmap::SlotMap;
 
@@ -17,7 +17,7 @@ use super::exchange::{Exchange, SpareBuffers, State};
 use super::gate::Accept;
 use super::record::StreamKind;
 use super::stream::Streams;
-use super::{Event, ExchangeId, Holder, ResponseHead};
+use super::{ExchangeId, Holder, ResponseHead};
 use crate::replay::{EventWriter, Lane, StreamName};
 
 /// The exchanges and the streams. An exchange holds a stream exactly when that stream has it as its reader.
@@ -73,9 +73,6 @@ impl Delivery {
         let Some(exchange) = self.exchanges.remove(id) else {
             return;
         };
-        if matches!(exchange.state(), State::Deferred | State::Relayed) {
-            cx.events.push(Event::Consumed(id));
-        }
         exchange.release(cx, id, &mut self.spare_buffers);
     }
 

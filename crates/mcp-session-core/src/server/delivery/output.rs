@@ -4,7 +4,7 @@ use super::Delivery;
 use crate::server::context::Context;
 use crate::server::event::StreamKey;
 use crate::server::exchange::State;
-use crate::server::{Event, ExchangeId, Output};
+use crate::server::{ExchangeId, Output};
 use crate::{Time, replay};
 
 /// About how much one poll gives: enough to share a write, and little to hold for a slow reader.
@@ -21,16 +21,12 @@ impl Delivery {
         let Some(exchange) = self.exchanges.get(id) else {
             return Output::End;
         };
-        match *exchange.state() {
-            State::Deferred => return self.wait(cx, id, Time::NEVER),
-            State::Undecided { stream, .. } => {
-                let stream_at = exchange.stream_at(cx.limits());
-                if cx.now < stream_at || !self.ensure_events(cx, stream) {
-                    return self.wait(cx, id, stream_at);
-                }
-                self.exchanges[id].write_ahead(|_, out| replay::write_keep_alive(out));
+        if let State::Undecided { stream, .. } = *exchange.state() {
+            let stream_at = exchange.stream_at(cx.limits());
+            if cx.now < stream_at || !self.ensure_events(cx, stream) {
+                return self.wait(cx, id, stream_at);
             }
-            _ => {}
+            self.exchanges[id].write_ahead(|_, out| replay::write_keep_alive(out));
         }
         if cx.journal.is_holding(id) {
             return self.wait(cx, id, Time::NEVER);
@@ -49,7 +45,6 @@ impl Delivery {
                 exchange.discard_bytes(cx);
                 self.poll_stream(cx, id, stream, out, start)
             }
-            State::Relayed => self.poll_relayed(cx, id),
             _ => Output::End,
         };
         if output == Output::End {
@@ -139,19 +134,6 @@ impl Delivery {
             self.report_gap(cx, key, Some(uncounted), out);
         }
         true
-    }
-
-    /// Asks the host for more of a relayed stream, now that all that it gave has gone out.
-    fn poll_relayed(&mut self, cx: &mut Context, id: ExchangeId) -> Output {
-        let exchange = &mut self.exchanges[id];
-        if exchange.discard_bytes(cx) > 0 {
-            cx.events.push(Event::Consumed(id));
-        }
-        // The client of a GET comes back, through a node that is not shutting down.
-        if cx.is_draining && exchange.is_repeatable() {
-            return Output::End;
-        }
-        self.wait(cx, id, Time::NEVER)
     }
 
     fn wait(&mut self, cx: &mut Context, id: ExchangeId, deadline: Time) -> Output {

@@ -1,4 +1,4 @@
-//! What a host with a store needs: the journal, restores, and exchanges whose session is somewhere else.
+//! What a host with a store needs: the journal, and restores.
 
 use std::sync::Arc;
 
@@ -76,6 +76,21 @@ impl Endpoint {
         self.release_output(released);
     }
 
+    /// Makes the session's next write a snapshot, for a store that has lost some or all of its copy.
+    pub fn rewrite(&mut self, id: SessionId) {
+        if let Some(key) = self.sessions.key_of(id) {
+            self.cx.journal.rewrite(key);
+        }
+    }
+
+    /// The stored sessions that have a call or a listener, or have been active since `since`.
+    pub fn sessions_in_use(&self, since: Time) -> impl Iterator<Item = SessionId> {
+        self.sessions.iter().filter_map(move |(key, session)| {
+            let is_in_use = session.state() == State::Busy || session.last_active() >= since;
+            (is_in_use && self.cx.journal.is_stored(key)).then(|| session.info().id())
+        })
+    }
+
     fn release_output(&mut self, released: Vec<journal::Output>) {
         for output in released {
             match output {
@@ -116,6 +131,19 @@ impl Endpoint {
                 }
             }
         });
+    }
+
+    /// Like [`Self::handle_request`], but a drain does not refuse it. This is for a session that a long call
+    /// keeps on this node, so that no other node can serve the rest of it.
+    pub fn handle_request_despite_drain(
+        &mut self,
+        now: Time,
+        request: &mut Admitted,
+    ) -> Result<ExchangeId, Refusal> {
+        let was_draining = std::mem::take(&mut self.cx.is_draining);
+        let opened = self.handle_request(now, request);
+        self.cx.is_draining = was_draining;
+        opened
     }
 
     /// Releases every session that has no call and no listener, so that another node can have it.
@@ -274,79 +302,5 @@ impl Endpoint {
                 }
             }
         }
-    }
-}
-
-/// Exchanges whose session is not here. They wait until it is restored, or carry another node's response.
-impl Endpoint {
-    /// Opens an exchange for a request that cannot be served yet. It is polled like any other, and has no
-    /// output until [`Self::serve_deferred`], [`Self::relay_head`] or [`Self::refuse`].
-    pub fn defer(&mut self, now: Time, request: &Admitted) -> ExchangeId {
-        self.at(now, |this| {
-            let id = this.open_exchange(request);
-            let (head, body, _) = request.parts();
-            if let Some(exchange) = this.delivery.exchange_mut(id) {
-                exchange.defer(&mut this.cx, head.len() + body.len());
-            }
-            id
-        })
-    }
-
-    /// Like [`Self::handle_request`], with the response on the exchange that [`Self::defer`] gave. If its
-    /// client has left, the request is dropped.
-    pub fn serve_deferred(
-        &mut self,
-        now: Time,
-        id: ExchangeId,
-        request: &mut Admitted,
-    ) -> Result<(), Refusal> {
-        if !self.delivery.is_deferred(id) {
-            return Ok(());
-        }
-        self.at(now, |this| {
-            // From here on its calls count the request.
-            if let Some(exchange) = this.delivery.exchange_mut(id) {
-                exchange.defer(&mut this.cx, 0);
-            }
-            this.serve(id, request)?;
-            this.cx.events.wake(id);
-            Ok(())
-        })
-    }
-
-    /// Gives a deferred exchange the response of another node's endpoint: all of it, or with no `body`,
-    /// the head of an event stream.
-    pub fn relay_head<'h>(
-        &mut self,
-        id: ExchangeId,
-        status: u16,
-        headers: impl IntoIterator<Item = (&'h str, &'h str)>,
-        body: Option<Vec<u8>>,
-    ) {
-        self.delivery
-            .relay_head(&mut self.cx, id, status, headers, body);
-    }
-
-    /// Adds to a relayed event stream. Add more once [`Self::relay_backlog`] is zero.
-    pub fn relay_events(&mut self, id: ExchangeId, bytes: &[u8], is_last: bool) {
-        self.delivery.relay_events(&mut self.cx, id, bytes, is_last);
-    }
-
-    /// The bytes that a deferred exchange has yet to send; `None` once it takes no more.
-    /// [`Event::Consumed`](crate::server::Event::Consumed) says when to look again.
-    pub fn relay_backlog(&self, id: ExchangeId) -> Option<usize> {
-        self.delivery.relay_backlog(id)
-    }
-
-    /// Gives up on an exchange whose request may have been served. It is refused as such, or, if its
-    /// head has gone out, it breaks off.
-    pub fn interrupt(&mut self, now: Time, id: ExchangeId) {
-        self.at(now, |this| this.delivery.interrupt(&mut this.cx, id));
-    }
-
-    /// Puts `refusal` in the place of whatever an exchange has yet to send. If its head has gone out, it
-    /// only ends.
-    pub fn refuse(&mut self, now: Time, id: ExchangeId, refusal: &Refusal) {
-        self.at(now, |this| this.delivery.refuse(&mut this.cx, id, refusal));
     }
 }

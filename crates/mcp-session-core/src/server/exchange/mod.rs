@@ -18,8 +18,6 @@ use crate::{Dialect, Facts, RpcError, Time, Version};
 
 /// What an exchange sends after the bytes that it has.
 pub(crate) enum State {
-    /// Its request waits for a session that is not here, so it has no output yet.
-    Deferred,
     /// Its calls are running, and it may become either [`Self::Complete`] with JSON or [`Self::Events`].
     Undecided {
         stream: StreamKey,
@@ -41,8 +39,6 @@ pub(crate) enum State {
         /// The client will send no more, so the output ends once its calls have.
         is_input_closed: bool,
     },
-    /// Its host feeds it the event stream of another node.
-    Relayed,
 }
 
 pub(crate) struct Exchange {
@@ -114,7 +110,7 @@ impl Exchange {
             State::Undecided { stream, .. }
             | State::Events { stream, .. }
             | State::Pipe { stream, .. } => Some(stream),
-            State::Deferred | State::Complete | State::Relayed => None,
+            State::Complete => None,
         }
     }
 
@@ -158,12 +154,6 @@ impl Exchange {
 
 /// Its transitions.
 impl Exchange {
-    /// Makes it wait for [`Self::start`] or [`Self::replace`], and count `request_bytes` meanwhile.
-    pub(crate) fn defer(&mut self, cx: &mut Context, request_bytes: usize) {
-        self.state = State::Deferred;
-        cx.budget.set(&mut self.buffered, request_bytes);
-    }
-
     /// Says that its request is served, with this status and under these rules.
     pub(crate) fn start(&mut self, cx: &mut Context, status: u16, facts: Facts) {
         self.state = State::Complete;
@@ -317,17 +307,6 @@ impl Exchange {
         self.sent = 0;
         self.recount(cx);
         held
-    }
-
-    /// Adds part of another node's event stream.
-    pub(crate) fn relay(&mut self, cx: &mut Context, bytes: &[u8], is_last: bool) {
-        self.state = if is_last {
-            State::Complete
-        } else {
-            State::Relayed
-        };
-        self.bytes.extend_from_slice(bytes);
-        self.recount(cx);
     }
 
     pub(crate) fn release(mut self, cx: &mut Context, id: ExchangeId, spare: &mut SpareBuffers) {

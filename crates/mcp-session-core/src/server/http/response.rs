@@ -3,7 +3,26 @@
 use std::borrow::Cow;
 use std::fmt;
 
+use serde::{Deserialize, Serialize};
+
 use crate::is_token;
+
+/// The headers that an endpoint or a refusal can add to those that the content implies.
+const RELAYED_HEADERS: [&str; 13] = [
+    "access-control-allow-credentials",
+    "access-control-allow-origin",
+    "access-control-expose-headers",
+    "allow",
+    "cache-control",
+    "content-type",
+    "mcp-replay-missed",
+    "mcp-session-id",
+    "retry-after",
+    "set-cookie",
+    "vary",
+    "www-authenticate",
+    "x-connection-id",
+];
 
 /// A response's status and headers. The host adds those that frame the body.
 #[derive(Clone, PartialEq, Eq)]
@@ -14,7 +33,7 @@ pub struct ResponseHead {
 }
 
 /// Most responses need no header but those that their content implies, and so no allocation.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Content {
     Json(usize),
     EventStream,
@@ -65,6 +84,27 @@ impl ResponseHead {
             .copied()
             .chain(given)
             .chain(lacks_challenge.then_some(("www-authenticate", "Bearer")))
+    }
+
+    /// The form in which it travels to another node, as the head of a [`Piece`](crate::cluster::Piece).
+    pub fn to_relayed(&self) -> Vec<u8> {
+        postcard::to_allocvec(&(self.status, self.content, &self.extra))
+            .expect("a head always serialises")
+    }
+
+    /// Reads what [`Self::to_relayed`] wrote. It keeps only the headers that this crate can set.
+    pub fn from_relayed(bytes: &[u8]) -> Option<Self> {
+        let (status, content, headers): (_, _, Vec<(&str, &str)>) =
+            postcard::from_bytes(bytes).ok()?;
+        let mut head = Self::new(status);
+        head.content = content;
+        for (name, value) in headers {
+            let mut known = RELAYED_HEADERS.into_iter();
+            if let Some(name) = known.find(|known| known.eq_ignore_ascii_case(name)) {
+                head.add(name, value.to_owned());
+            }
+        }
+        Some(head)
     }
 
     pub(in crate::server) fn add(
@@ -158,5 +198,20 @@ impl Response {
     /// The head and the body, for a host that frames HTTP itself.
     pub fn into_parts(self) -> (ResponseHead, Vec<u8>) {
         (self.head, self.body)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_relayed_head_keeps_its_content_and_the_headers_that_this_crate_sets() {
+        let known = Response::new(429)
+            .header("retry-after", "1")
+            .body("text/plain", "busy");
+        let sent = known.clone().header("x-other", "1").head.to_relayed();
+        assert_eq!(ResponseHead::from_relayed(&sent), Some(known.head));
+        assert_eq!(ResponseHead::from_relayed(&sent[..sent.len() - 1]), None);
     }
 }

@@ -188,6 +188,19 @@ impl Journal {
         }
     }
 
+    /// Makes a session's next write a snapshot, which is due now.
+    pub(crate) fn rewrite(&mut self, key: SessionKey) {
+        if let Some(copy) = self.copies.get_mut(key) {
+            copy.next_write = NextWrite::Snapshot;
+            copy.latest = self.polled.next();
+            self.changed.insert(key);
+        }
+    }
+
+    pub(crate) fn is_stored(&self, key: SessionKey) -> bool {
+        self.copies.contains_key(key)
+    }
+
     pub(crate) fn request_review(&mut self, key: SessionKey) {
         if self.copies.contains_key(key) {
             self.due_for_review.insert(key);

@@ -130,8 +130,11 @@ impl Streams {
             let streams = &mut self.sessions[session];
             streams.remove(number);
             cx.journal.record(session, Record::StreamDropped(number));
-            // A session that has gone quiet shrinks without its journal growing.
-            if (streams.numbered().len() + 1).is_power_of_two() {
+            if streams.numbered().all(|(left, _)| left == QUEUE_NUMBER) {
+                // It has no event left, so none should stay in the store.
+                cx.journal.rewrite(session);
+            } else if (streams.numbered().len() + 1).is_power_of_two() {
+                // A session that has gone quiet shrinks without its journal growing.
                 cx.journal.request_review(session);
             }
         }

@@ -1,210 +1,170 @@
-//! A server's use of a [`Store`]: one task keeps it up to date, and requests for sessions that are not in
-//! memory wait for that task, or are passed to the node that has them.
+//! A server's use of a [`Store`]. The rules are in the core's `cluster` module, and this runs them.
+//!
+//! | File | Does |
+//! |---|---|
+//! | `store_task` | runs the store's operations, and answers where sessions are |
+//! | `deferred` | sees through a request that cannot be served from memory at once |
+//! | `relay`, `owner` | the two ends of a request that is passed to another node |
+//! | `network`, `seal` | carry messages between nodes |
 
-mod detour;
-mod keeper;
-mod letters;
-mod links;
+mod deferred;
+mod mailbox;
+mod network;
+mod owner;
 mod relay;
 mod seal;
+mod store_task;
 
-use std::collections::HashMap;
-use std::future::poll_fn;
-use std::pin::pin;
-use std::sync::{Arc, Mutex};
-use std::task::{Poll, Waker};
+use std::sync::Arc;
+use std::task::Waker;
 use std::time::Duration;
 
 use mcp_session_core::Time;
-use mcp_session_core::server::{
-    Admitted, Config, Endpoint, ExchangeId, RestoreError, SessionId, StateKey,
-};
-use slotmap::SecondaryMap;
+use mcp_session_core::server::{Admitted, Change, Config, Endpoint};
 
-use super::{Server, lock};
+pub(super) use self::deferred::{DeferredExchange, defer};
+use self::network::Network;
+pub(super) use self::relay::RelayedResponse;
+use super::Server;
 use crate::clock;
-use crate::store::{NodeId, Store};
+use crate::store::Store;
 
-/// How long a shutdown waits for the store to take the last writes, and how often it looks.
+/// How long a shutdown waits for the store to take the last writes, if it has stopped taking any.
 const LEAVE_TIMEOUT: Duration = Duration::from_secs(5);
+/// How often a shutdown looks whether it has.
 const LEAVE_CHECK: Duration = Duration::from_millis(2);
-/// A longer lease counts as this long, for the waits that are measured in leases.
-const LONGEST_TERM: Duration = Duration::from_secs(30);
 
+/// What a server with a store has, besides its shards.
 pub(super) struct Stored {
-    store: Box<dyn Store>,
-    desk: Mutex<Desk>,
-    links: Mutex<links::Links>,
-    /// How many changes this node has announced.
-    announced: Mutex<u64>,
-    sealer: Mutex<seal::Sealer>,
+    store: Arc<dyn Store>,
+    task: store_task::Handle,
+    /// `None` if the store serves one node.
+    network: Option<Arc<Network>>,
+    open_exchange: OpenExchange,
 }
 
-/// What the keeper shares with other tasks.
-#[derive(Default)]
-struct Desk {
-    keeper: Option<Waker>,
-    inquiries: Inquiries,
-    term: Option<Duration>,
-    is_down: bool,
-    /// The server has closed; and then, the store has all its sessions back.
-    is_leaving: bool,
-    has_left: bool,
+/// Each exchange that no shard knows of holds a clone of this, so that a drain can wait for them all.
+#[derive(Clone, Default)]
+struct OpenExchange(Arc<()>);
+
+impl Stored {
+    pub(super) fn new(store: Box<dyn Store>, config: &Config) -> Self {
+        let store = Arc::from(store);
+        Self {
+            network: Network::new(&store, config).map(Arc::new),
+            task: store_task::Handle::new(),
+            store,
+            open_exchange: OpenExchange::default(),
+        }
+    }
+
+    fn of(server: &Server) -> &Self {
+        let stored = server.0.stored.as_ref();
+        stored.expect("only a server with a store comes here")
+    }
 }
 
-/// Who waits to hear where each session is. `None` waits only for the lease.
-type Inquiries = HashMap<Option<SessionId>, Vec<Arc<Mutex<Inquiry>>>>;
-
-enum Inquiry {
-    Waiting(Waker),
-    Answered(Place),
-}
-
-/// Where a session is.
-#[derive(Clone, Copy)]
-enum Place {
-    /// In memory, at least when the keeper looked.
-    Here,
-    Absent,
-    Elsewhere(NodeId),
-    Unreadable(RestoreError),
-    Unreachable,
-}
-
-/// A shard's part.
+/// What a server with a store keeps under each shard's lock.
 #[derive(Default)]
 pub(super) struct StoredShard {
-    /// Until this time no other node can have taken its sessions.
+    /// Before this time, a request need not ask where its session is.
     owned_until: Time,
-    pub(super) keeper: Option<Waker>,
-    /// The tasks that feed deferred exchanges.
-    pub(super) feeders: SecondaryMap<ExchangeId, Waker>,
+    /// The store's task, while it waits for this shard to have a write.
+    store_task: Option<Waker>,
 }
 
 impl StoredShard {
     /// Whether `request` can be served without asking the store.
     pub(super) fn can_serve(&self, now: Time, endpoint: &Endpoint, request: &Admitted) -> bool {
-        match request.resolution().session() {
-            Some(session) => now < self.owned_until && endpoint.session(session).is_some(),
-            None => now < self.owned_until || !request.involves_session(endpoint.gate()),
+        can_serve_until(self.owned_until, now, endpoint, request)
+    }
+
+    pub(super) fn take_store_task(&mut self) -> Option<Waker> {
+        self.store_task.take()
+    }
+}
+
+/// Whether `request` can be served, given that its session is surely this node's before `until`.
+fn can_serve_until(until: Time, now: Time, endpoint: &Endpoint, request: &Admitted) -> bool {
+    match request.resolution().session() {
+        Some(session) => now < until && endpoint.session(session).is_some(),
+        None => now < until || !request.involves_session(endpoint.gate()),
+    }
+}
+
+/// Starts the tasks that a store needs, if there is one. They do not keep the server alive.
+pub(super) fn start(server: &Server) {
+    let Some(stored) = &server.0.stored else {
+        return;
+    };
+    store_task::start(server);
+    if stored.network.is_some() {
+        network::start(server);
+    }
+}
+
+/// Has the other nodes announce `change` too.
+pub(super) fn announce(server: &Server, change: &Change) {
+    if let Some(stored) = &server.0.stored
+        && let Some(network) = &stored.network
+    {
+        network.announce(Some(change));
+    }
+}
+
+/// From now on this node claims no session, and ends the listen streams that it relays.
+pub(super) fn start_drain(server: &Server) {
+    if let Some(stored) = &server.0.stored {
+        stored.task.drain();
+        if let Some(network) = &stored.network {
+            network.wake_links();
         }
     }
 }
 
-impl Stored {
-    pub(super) fn new(store: Box<dyn Store>, config: &Config) -> Self {
-        let seed = clock::seed();
-        Self {
-            store,
-            desk: Mutex::default(),
-            links: Mutex::new(links::Links::new()),
-            announced: Mutex::default(),
-            sealer: Mutex::new(seal::Sealer::new(
-                state_key(config),
-                std::array::from_fn(|at| seed[at]),
-            )),
-        }
-    }
+/// Whether a request is deferred, or its response is being relayed.
+pub(super) fn has_open_exchanges(server: &Server) -> bool {
+    let stored = server.0.stored.as_ref();
+    stored.is_some_and(|stored| Arc::strong_count(&stored.open_exchange.0) > 1)
+}
 
-    fn term(&self) -> Duration {
-        lock(&self.desk)
-            .term
-            .map_or(LEAVE_TIMEOUT, |term| term.min(LONGEST_TERM))
-    }
-
-    /// How often the lease is renewed, and peers are told that this node lives.
-    fn beat(&self) -> Duration {
-        (self.term() / 5).min(Duration::from_secs(1))
-    }
-
-    /// Has the keeper find a session, and load it if no other node has it.
-    async fn find(&self, session: Option<SessionId>) -> Place {
-        let inquiry = Arc::new(Mutex::new(Inquiry::Waiting(Waker::noop().clone())));
-        let keeper = match &mut *lock(&self.desk) {
-            desk if desk.is_down || desk.is_leaving => return Place::Unreachable,
-            desk => {
-                desk.inquiries
-                    .entry(session)
-                    .or_default()
-                    .push(inquiry.clone());
-                desk.keeper.take()
-            }
-        };
-        keeper.into_iter().for_each(Waker::wake);
-        poll_fn(|cx| match &mut *lock(&inquiry) {
-            Inquiry::Answered(place) => Poll::Ready(*place),
-            Inquiry::Waiting(waker) => {
-                waker.clone_from(cx.waker());
-                Poll::Pending
-            }
-        })
-        .await
+/// During a drain, lets other nodes have the sessions that this one is done with.
+pub(super) fn release_idle_sessions(server: &Server) {
+    if server.0.stored.is_some() {
+        server.each_shard(|shard| shard.endpoint.release_idle(clock::now()));
     }
 }
 
-impl Server {
-    fn stored(&self) -> &Arc<Stored> {
-        self.0
-            .stored
-            .as_ref()
-            .expect("only a server with a store comes here")
+/// After the endpoints have closed, waits until the store and the other nodes have the last of it.
+pub(super) async fn leave(server: &Server) {
+    let Some(stored) = &server.0.stored else {
+        return;
+    };
+    let started = clock::now();
+    stored.task.leave();
+    if !wait_to_leave(server, started, || stored.task.has_left()).await {
+        return tracing::warn!(
+            "the store did not take the last writes in time: other nodes must wait for the lease"
+        );
     }
-
-    /// Starts the tasks that a store needs, if there is one. They do not keep the server alive.
-    pub(super) fn start_storing(&self) {
-        let Some(stored) = &self.0.stored else { return };
-        let server = || Arc::downgrade(&self.0);
-        self.executor().spawn(Box::pin(keeper::run(server())));
-        if stored.store.peers().is_some() {
-            self.executor().spawn(Box::pin(letters::listen(
-                server(),
-                state_key(self.config()).clone(),
-            )));
-            self.executor().spawn(Box::pin(links::keep_pulse(server())));
-        }
-    }
-
-    /// During a drain, lets other nodes have the sessions that this one is done with.
-    pub(super) fn release_idle_sessions(&self) {
-        if self.0.stored.is_some() {
-            self.each_shard(|shard| shard.endpoint.release_idle(clock::now()));
-        }
-    }
-
-    /// After the endpoints have closed, waits until the store and the other nodes have the last of it.
-    pub(super) async fn leave_store(&self) {
-        let Some(stored) = &self.0.stored else { return };
-        let keeper = {
-            let mut desk = lock(&stored.desk);
-            desk.is_leaving = true;
-            desk.keeper.take()
-        };
-        keeper.into_iter().for_each(Waker::wake);
-        let deadline = clock::now() + LEAVE_TIMEOUT;
-        while !lock(&stored.desk).has_left || lock(&stored.links).is_serving() {
-            if clock::now() >= deadline {
-                return tracing::warn!(
-                    "the store did not take the last writes in time: other nodes must wait for the lease"
-                );
-            }
-            self.sleep(LEAVE_CHECK).await;
-        }
+    let Some(network) = &stored.network else {
+        return;
+    };
+    // The last responses need the other nodes' acknowledgements, so this node listens until they are out.
+    let has_sent_all = wait_to_leave(server, started, || !network.is_serving()).await;
+    if has_sent_all && network.stop_listening() {
+        wait_to_leave(server, started, || network.has_answered_all()).await;
     }
 }
 
-fn state_key(config: &Config) -> &StateKey {
-    config
-        .state_key
-        .as_ref()
-        .expect("`Builder::store` has set it")
-}
-
-/// `work`'s output, or `None` if `stop` finishes first.
-async fn until<T>(stop: impl Future<Output: Sized>, work: impl Future<Output = T>) -> Option<T> {
-    let (mut stop, mut work) = (pin!(stop), pin!(work));
-    poll_fn(|cx| match work.as_mut().poll(cx) {
-        Poll::Pending => stop.as_mut().poll(cx).map(|_| None),
-        done => done.map(Some),
-    })
-    .await
+/// Returns `false` if the time is up before `is_done` holds.
+async fn wait_to_leave(server: &Server, started: Time, is_done: impl Fn() -> bool) -> bool {
+    while !is_done() {
+        let last_progress = started.max(Stored::of(server).task.committed_at());
+        if clock::now() >= last_progress + LEAVE_TIMEOUT {
+            return false;
+        }
+        server.sleep(LEAVE_CHECK).await;
+    }
+    true
 }

@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use mcp_session_core::server::StateKey;
 use orion::hazardous::aead::xchacha20poly1305::{Nonce, SecretKey, XChaCha20Poly1305};
 
-const FORMAT: u8 = 1;
+const FORMAT: u8 = 2;
 const TAG_LEN: usize = 16;
 /// Keeps these apart from `requestState`, which has the same key.
 const PURPOSE: Option<&[u8]> = Some(b"between nodes");
