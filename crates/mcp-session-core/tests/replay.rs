@@ -175,6 +175,17 @@ fn events_are_framed_as_the_standard_says() {
     assert_eq!(String::from_utf8(out).unwrap(), expected);
 }
 
+#[test]
+fn a_writers_debug_output_has_no_id() {
+    let writer = EventWriter::new(StreamName {
+        owner: Owner::Session(SessionId::new([7; 16])),
+        epoch: 0,
+        purpose: StreamPurpose::Listen,
+        number: 1,
+    });
+    assert_eq!(format!("{writer:?}"), "EventWriter { .. }");
+}
+
 fn event_id() -> impl Strategy<Value = EventId> {
     let owner = prop_oneof![
         any::<u32>().prop_map(Owner::Tag),

@@ -395,3 +395,9 @@ fn a_fallback_is_named_in_any_case() {
     assert_eq!("peer".parse(), Ok(Fallback::Peer));
     assert!("everyone".parse::<Fallback>().is_err());
 }
+
+#[test]
+fn the_debug_output_of_open_streams_is_only_their_number() {
+    let streams = OpenStreams::<String>::default();
+    assert_eq!(format!("{streams:?}"), "OpenStreams(0)");
+}

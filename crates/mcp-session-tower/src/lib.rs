@@ -98,7 +98,9 @@ where
         let (request, mut body) = request::split(request, self.routed);
         let server = self.server.clone();
         #[cfg(feature = "websocket")]
-        if let Some(connection) = connection.filter(|_| request.head.wants_websocket()) {
+        if request.head.wants_websocket()
+            && let Some(connection) = connection
+        {
             return Box::pin(self.upgrades.clone().answer(server, request, connection));
         }
         Box::pin(async move {

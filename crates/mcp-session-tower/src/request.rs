@@ -34,7 +34,8 @@ pub(crate) fn split<B: http_body::Body>(
         .unwrap_or_default();
     let mut seen = Caller::default();
     seen.peer = peer_of(&parts);
-    (request.caller, request.routed) = (named.or(seen.with(parts)), routed);
+    request.caller = named.or(seen.with(parts));
+    request.routed = routed;
     (request, Incoming { body, arriving })
 }
 

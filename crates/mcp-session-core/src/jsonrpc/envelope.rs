@@ -167,11 +167,13 @@ impl<T: Deref<Target = str> + Clone> Payload<T> {
         scanner: &mut Scanner<'_>,
         max_len: usize,
     ) -> Result<Result<Self, Rejected>, Fault> {
-        let (mut batch, mut len) = (Ok(Vec::new()), 0);
+        let mut batch = Ok(Vec::new());
+        let mut len = 0;
         scanner.container(b'[', |scanner| {
             len += 1;
-            let Some(messages) = batch.as_mut().ok().filter(|_| len <= max_len) else {
-                return scanner.value().map(|_| ());
+            let messages = match &mut batch {
+                Ok(messages) if len <= max_len => messages,
+                _ => return scanner.value().map(|_| ()),
             };
             match Envelope::scan(text, scanner)? {
                 Ok(message) => messages.push(message),
@@ -304,8 +306,10 @@ impl<T: Deref<Target = str>> Envelope<T> {
 
     /// The result of a response that succeeded.
     pub fn result(&self) -> Option<Json<'_>> {
+        if self.kind != Kind::Response || self.error().is_some() {
+            return None;
+        }
         self.field(Field::Result)
-            .filter(|_| self.kind == Kind::Response && self.error().is_none())
     }
 
     /// The error of a response that failed.

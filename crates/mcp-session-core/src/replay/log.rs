@@ -512,3 +512,6 @@ fn offset_after(segment: &Segment, position: u64) -> usize {
     let line_feed = line_feeds.nth_back(later_messages as usize);
     line_feed.map_or(0, |at| at + 1)
 }
+
+#[cfg(test)]
+mod tests;

@@ -165,10 +165,10 @@ impl Calls<'_> {
     #[inline]
     pub(super) fn withdraw_requests_of(&mut self, call: CallId, why: SendError) {
         let requests = &self.table.server_requests;
-        let Some(session) = self.table.calls[call]
-            .session
-            .filter(|_| !requests.is_empty())
-        else {
+        if requests.is_empty() {
+            return;
+        }
+        let Some(session) = self.table.calls[call].session else {
             return;
         };
         for id in requests.select(session, |asker, _| asker.call() == Some(call)) {

@@ -40,9 +40,8 @@ impl Delivery {
         };
         self.streams.seek(cx, key, position);
         let stream = &self.streams[key];
-        if let Some(session) = stream
-            .session()
-            .filter(|_| stream.kind() != StreamKind::Call)
+        if stream.kind() != StreamKind::Call
+            && let Some(session) = stream.session()
         {
             self.start_listening(cx, session, key);
         }

@@ -97,7 +97,10 @@ impl Delivery {
         for (_, key) in streams.numbered() {
             let stream = &self.streams[key];
             let is_all_stored = stream.log().committed() == stream.log().appended();
-            let Some(reader) = stream.reader().filter(|_| !is_all_stored) else {
+            if is_all_stored {
+                continue;
+            }
+            let Some(reader) = stream.reader() else {
                 continue;
             };
             // The client needs its calls' outcomes, but must get no cursor for what the store never has.

@@ -362,9 +362,10 @@ impl Endpoint {
         let taken = stream.buffered_bytes();
         let calls = stream.calls().collect();
         // A stream that carries every reply cannot lose some and go on, since their calls would wait for ever.
-        let whole_session = stream
-            .session()
-            .filter(|_| stream.kind() == StreamKind::Shared);
+        let whole_session = match stream.kind() {
+            StreamKind::Shared => stream.session(),
+            _ => None,
+        };
         self.delivery.discard_unread(&mut self.cx, key);
         self.calls().cancel_all(calls, CancelReason::Displaced);
         if let Some(session) = whole_session {

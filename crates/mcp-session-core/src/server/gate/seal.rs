@@ -78,8 +78,11 @@ impl Sealer {
         )
         .ok()?;
         let (&expiry, state) = plain.split_first_chunk()?;
-        let fresh = now <= Time::EPOCH + Duration::from_millis(u64::from_le_bytes(expiry));
-        String::from_utf8(state.to_vec()).ok().filter(|_| fresh)
+        let expiry = Time::EPOCH + Duration::from_millis(u64::from_le_bytes(expiry));
+        if now > expiry {
+            return None;
+        }
+        String::from_utf8(state.to_vec()).ok()
     }
 
     /// A keyed hash of what is sealed: it repeats only where the whole output does, and needs no state.
