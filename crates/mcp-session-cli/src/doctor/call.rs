@@ -19,8 +19,9 @@ use super::session::Session;
 const BURST: Duration = Duration::from_millis(50);
 /// A call must take this much longer than a ping before a burst means anything.
 const SLOW_CALL: Duration = Duration::from_millis(300);
-/// How long the client stays away after a cut, so that events are sent meanwhile.
-const TIME_AWAY: Duration = Duration::from_millis(300);
+/// The least and the most time that the client stays away after a cut.
+const SHORTEST_ABSENCE: Duration = Duration::from_millis(100);
+const LONGEST_ABSENCE: Duration = Duration::from_secs(2);
 /// How often to come back to a server that closes the stream by itself.
 const MAX_RESUMES: usize = 20;
 
@@ -72,7 +73,7 @@ pub(super) async fn check(probe: &Probe, session: &Session, tool: &Tool, finding
         session,
         id,
         seen: Vec::new(),
-        delay: TIME_AWAY,
+        delay: SHORTEST_ABSENCE,
     };
     call.read_until_cut(&mut events, can_resume).await;
     drop(events);
@@ -80,7 +81,10 @@ pub(super) async fn check(probe: &Probe, session: &Session, tool: &Tool, finding
     if let Some(finding) = call.judge_buffering(started, slow, &reply) {
         findings.add(Check::Buffering, finding);
     }
-    let resumed = if can_resume {
+    let resumed = if let Some(code) = call.error_code() {
+        let evidence = reply.evidence().then(format!("error {code}"));
+        Finding::skipped("The call failed. Check `--tool` and `--arguments`.").shown_by(evidence)
+    } else if can_resume {
         call.resume(reply.evidence()).await
     } else if session.dialect() == Dialect::Stateless {
         Finding::skipped("2026-07-28 has no resumption.")
@@ -106,10 +110,27 @@ impl Call<'_> {
         while let Ok(event) = events.next(self.probe.deadline()).await {
             self.seen.push(event);
             if self.is_finished(&self.seen) || (can_resume && self.is_time_to_cut()) {
-                break;
+                self.delay = self.time_for_a_few_events();
+                return;
             }
         }
-        self.delay = events.retry().unwrap_or_default().max(TIME_AWAY);
+        // The server closed the stream, so it may say when to come back.
+        self.delay = events.retry().unwrap_or(SHORTEST_ABSENCE);
+    }
+
+    /// An absence in which some events are missed, yet too few to overflow a small replay buffer.
+    fn time_for_a_few_events(&self) -> Duration {
+        let (Some(first), Some(last)) = (self.seen.first(), self.seen.last()) else {
+            return SHORTEST_ABSENCE;
+        };
+        let gap = (last.arrived - first.arrived).div_f64(self.seen.len() as f64);
+        (3 * gap).clamp(SHORTEST_ABSENCE, LONGEST_ABSENCE)
+    }
+
+    /// The code of the JSON-RPC error that ended the call before the cut.
+    fn error_code(&self) -> Option<i64> {
+        let response = self.seen.last().filter(|it| it.is_response_to(&self.id))?;
+        response.message()["error"]["code"].as_i64()
     }
 
     fn is_finished(&self, events: &[Event]) -> bool {

@@ -106,6 +106,14 @@ impl Events {
         Ok(bytes)
     }
 
+    /// The messages that have been read and not yet taken.
+    pub(super) fn take_messages(&mut self) -> Vec<Value> {
+        let messages = self.decoded.drain(..).map(|event| event.message());
+        messages
+            .filter(|message| message.get("jsonrpc").is_some())
+            .collect()
+    }
+
     fn decode(&mut self, mut bytes: &[u8]) {
         let arrived = Instant::now();
         while let Some(decoded) = self.decoder.next(&mut bytes) {

@@ -5,7 +5,7 @@ use serde_json::json;
 use tokio::time::Instant;
 use url::Url;
 
-use super::events::Events;
+use super::events::{Event, Events};
 use super::finding::Evidence;
 use super::probe::{PATIENCE, Probe};
 use super::reply::{Failure, Reply, seconds};
@@ -125,7 +125,12 @@ pub(super) async fn http_sse(probe: &Probe, url: &Url) -> Opening {
     let Some(mut events) = first.take_events() else {
         return Opening::refused(first, Obstacle::First);
     };
-    let Some(endpoint) = read_endpoint(&mut events, &first.request().url, until).await else {
+    let announced = read_endpoint(&mut events, until).await;
+    let base = &first.request().url;
+    let Some(endpoint) = announced
+        .as_ref()
+        .and_then(|it| base.join(it.data.trim()).ok())
+    else {
         let seen = format!("no endpoint event in {}", seconds(started.elapsed()));
         return Opening::refused(first, Obstacle::NoEndpoint(evidence.then(seen)));
     };
@@ -135,8 +140,10 @@ pub(super) async fn http_sse(probe: &Probe, url: &Url) -> Opening {
     }
 
     let session = Session::new(Dialect::HttpSse, &endpoint);
-    // A server that can resume this stream keeps the session after it closes.
-    probe.end_later(session.delete());
+    // Only a server that can resume this stream keeps the session after it closes. Others expect no DELETE.
+    if announced.is_some_and(|event| event.id.is_some()) {
+        probe.end_later(session.delete());
+    }
     let initialize = session.initialize(Version::V2024_11_05);
     let mut last = ask_over(&mut events, probe, initialize).await;
     if last.result().is_some() {
@@ -153,11 +160,11 @@ pub(super) async fn http_sse(probe: &Probe, url: &Url) -> Opening {
     }
 }
 
-async fn read_endpoint(events: &mut Events, base: &Url, until: Instant) -> Option<Url> {
+async fn read_endpoint(events: &mut Events, until: Instant) -> Option<Event> {
     loop {
         let event = events.next(until).await.ok()?;
         if event.name == "endpoint" {
-            return base.join(event.data.trim()).ok();
+            return Some(event);
         }
     }
 }

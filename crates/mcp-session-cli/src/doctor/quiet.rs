@@ -185,19 +185,26 @@ struct Seen {
     ended: bool,
     /// Whether the server asked for a reconnection, so that an end is on purpose.
     polls: bool,
+    /// Whether the server ended a subscription by giving its response.
+    has_response: bool,
 }
 
 impl Seen {
     async fn watch(events: &mut Events, started: Instant, until: Instant, watch: Watch) -> Self {
         let mut first_bytes = None;
         let mut keep_alive = None;
+        let mut has_response = false;
         let ended = loop {
             if let Err(stop) = events.read(until).await {
                 break stop == Stop::Ended;
             }
             let elapsed = started.elapsed();
             let first = *first_bytes.get_or_insert(elapsed);
-            if elapsed > PATIENCE || elapsed > first + OPENING_TIME {
+            let messages = events.take_messages();
+            has_response |= messages.iter().any(|it| it.get("method").is_none());
+            // Some servers keep a stream alive with pings. Any other message came by chance.
+            let is_filler = messages.iter().all(|it| it["method"] == "ping");
+            if is_filler && (elapsed > PATIENCE || elapsed > first + OPENING_TIME) {
                 keep_alive.get_or_insert(elapsed);
             }
             match watch {
@@ -212,6 +219,7 @@ impl Seen {
             watched: started.elapsed(),
             ended,
             polls: events.retry().is_some(),
+            has_response,
         }
     }
 
@@ -254,6 +262,7 @@ impl Seen {
             findings.add(Check::KeepAlive, finding);
         }
         let finding = match watch {
+            _ if self.has_response => return,
             _ if self.ended && self.polls => Finding::ok(format!(
                 "The server closed a quiet stream after {watched}, and told clients when to come back."
             )),

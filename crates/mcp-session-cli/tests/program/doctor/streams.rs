@@ -121,6 +121,18 @@ fn a_quiet_stream_that_is_cut_or_survives() {
     assert_eq!(doctor(&server.url, &["--idle", "5"]).level("idle"), "ok");
 }
 
+#[test]
+fn a_subscription_that_the_server_ends_at_once_is_no_cut() {
+    let url = behind(|visit, server| {
+        if !visit.body.contains("subscriptions/listen") {
+            return visit.pass_to(server);
+        }
+        let event = "data: {\"jsonrpc\":\"2.0\",\"id\":3,\"result\":{}}\n\n";
+        visit.answer("200 OK\r\ncontent-type: text/event-stream", event);
+    });
+    doctor(&url, &["--idle", "1"]).assert_problems(&[]);
+}
+
 /// A proxy that lets `spoil` change the events of a resumed stream.
 fn resumed(spoil: fn(&mut Vec<String>)) -> Report {
     count_behind(move |visit, server| {
