@@ -32,6 +32,8 @@ mod pipe;
 mod poller;
 mod runtime;
 mod threads;
+#[cfg(unix)]
+mod unix;
 
 use std::io;
 use std::net::TcpListener;
@@ -49,6 +51,8 @@ pub use pipe::{serve_pipe, serve_stdio};
 pub use poller::Sleep;
 pub use runtime::{Socket, Threads};
 pub use threads::block_on;
+#[cfg(unix)]
+pub use unix::serve_unix;
 
 /// OAuth, for clients and servers. [`mcp_session_driver::oauth`] has examples.
 #[cfg(feature = "oauth")]

@@ -55,3 +55,8 @@ fn smol_serves_both_eras_and_shuts_down() {
 
     assert_serves(|listener, server| smol::block_on(serve_unix(listener, server)));
 }
+
+#[test]
+fn std_serves_both_eras_and_shuts_down() {
+    assert_serves(mcp_session_std::serve_unix);
+}
