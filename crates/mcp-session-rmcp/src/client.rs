@@ -279,16 +279,19 @@ impl Transport<RoleClient> for Bridge {
     }
 
     async fn receive(&mut self) -> Option<ServerJsonRpcMessage> {
-        loop {
+        let mut is_open = true;
+        // An outcome that came just before a pipe closed is still on its way here.
+        while is_open || !self.calls.is_empty() {
             // Events go first, so that a call's outcome does not overtake its logs.
             tokio::select! {
                 biased;
-                event = self.client.next_event() => match event? {
-                    Event::Notification(notification) => match self.translate(&notification) {
+                event = self.client.next_event(), if is_open => match event {
+                    Some(Event::Notification(notification)) => match self.translate(&notification) {
                         Ok(typed) => return Some(JsonRpcMessage::notification(typed)),
                         Err(fault) => tracing::warn!(%fault, "dropped a notification that rmcp cannot read"),
                     },
-                    event => tracing::warn!(?event, "the client has news that rmcp has no message for"),
+                    Some(event) => tracing::warn!(?event, "the client has news that rmcp has no message for"),
+                    None => is_open = false,
                 },
                 news = self.received.recv() => match news? {
                     News::Message(message) => return Some(*message),
@@ -296,6 +299,7 @@ impl Transport<RoleClient> for Bridge {
                 },
             }
         }
+        None
     }
 
     async fn close(&mut self) -> Result<(), Error> {
