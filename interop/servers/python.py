@@ -1,4 +1,4 @@
-"""`python.py streamable|sse`: a server on the installed Python SDK with the demo's `echo` and `count`."""
+"""`python.py streamable|sse|stdio`: a server on the installed Python SDK with the demo's `echo` and `count`."""
 
 import asyncio
 import socket
@@ -36,5 +36,7 @@ def listen(app, scheme, path, key=None, certificate=None):
 
 
 if __name__ == "__main__":
+    if sys.argv[1] == "stdio":
+        sys.exit(server.run())
     app, path = (server.sse_app(), "sse") if sys.argv[1] == "sse" else (server.streamable_http_app(), "mcp")
     listen(app, "http", path)
