@@ -13,6 +13,7 @@ on_hosts!([tokio, std]:
     a_plain_handler_guards_both_eras,
     a_route_that_allows_listening_does_not_bypass_the_one_for_subscribing,
     the_last_of_many_uris_is_checked_too,
+    a_change_for_one_principal_reaches_no_other,
 );
 
 fn serve(host: Host, handler: impl Handler) -> Running {
@@ -128,4 +129,34 @@ fn the_last_of_many_uris_is_checked_too(host: Host) {
     let filter = json!({ "resourceSubscriptions": uris });
     let refused = listen(&serve(host, router), "eve", filter).whole().last();
     assert_eq!(refused["error"]["message"], "not yours: notes://bob/1");
+}
+
+fn a_change_for_one_principal_reaches_no_other(host: Host) {
+    let site = serve(host, everything::router());
+    let filter = json!({ "toolsListChanged": true, "promptsListChanged": true });
+    let listeners = |user| {
+        let mut subscription = listen(&site, user, filter.clone());
+        subscription.until(|seen| seen.messages().len() == 1);
+        let session = open(&site, user);
+        [
+            subscription,
+            site.start(Request::get().session(&session).by(user)),
+        ]
+    };
+    let (of_bob, of_eve) = (listeners("bob"), listeners("eve"));
+    site.server.announce_to(&Change::Tools, "bob");
+    site.server.announce(&Change::Prompts);
+
+    let is_about =
+        |message: &Value, list| message["method"] == format!("notifications/{list}/list_changed");
+    for (listeners, hears_of_tools) in [(of_bob, true), (of_eve, false)] {
+        for mut listener in listeners {
+            let seen =
+                listener.until(|seen| seen.messages().iter().any(|it| is_about(it, "prompts")));
+            assert_eq!(
+                seen.messages().iter().any(|it| is_about(it, "tools")),
+                hears_of_tools
+            );
+        }
+    }
 }

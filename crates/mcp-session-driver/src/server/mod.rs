@@ -1,6 +1,7 @@
 //! The server: one handler for every dialect and runtime.
 
 mod accept;
+mod announce;
 pub(crate) mod buffers;
 mod builder;
 mod call;
@@ -33,11 +34,9 @@ pub use call::{Call, Session};
 pub use handler::Handler;
 #[cfg(feature = "oauth")]
 pub(crate) use intake::Protection;
-use mcp_session_core::server::{Change, Config, Gate, Reason, Refusal, SessionId};
+use mcp_session_core::server::{Config, Gate, Reason, Refusal, SessionId};
 pub use router::{Router, Tools};
 pub use stats::Stats;
-
-use crate::clock;
 
 /// A server for every revision of the protocol. Clones are handles to the same one.
 ///
@@ -71,19 +70,6 @@ impl Server {
     /// The settings, with the handler's capabilities filled in.
     pub fn config(&self) -> &Config {
         self.0.gate.config()
-    }
-
-    /// Tells every session and subscriber that should hear of `change`. It never waits for a client.
-    ///
-    /// With a store, every node does so. A session that was only stored, and the clients of a node that the
-    /// message did not reach, are told later that anything may have changed.
-    pub fn announce(&self, change: &Change) {
-        self.announce_here(change);
-        stored::announce(self, change);
-    }
-
-    fn announce_here(&self, change: &Change) {
-        self.each_shard(|shard| shard.endpoint.announce(clock::now(), change));
     }
 
     /// A session that is live on this node.

@@ -20,12 +20,13 @@ use std::task::Waker;
 use std::time::Duration;
 
 use mcp_session_core::Time;
-use mcp_session_core::server::{Admitted, Change, Config, Endpoint};
+use mcp_session_core::server::{Admitted, Config, Endpoint};
 
 pub(super) use self::deferred::{DeferredExchange, defer};
 use self::network::Network;
 pub(super) use self::relay::RelayedResponse;
 use super::Server;
+use super::announce::Announcement;
 use crate::clock;
 use crate::store::Store;
 
@@ -104,7 +105,7 @@ pub(super) fn start(server: &Server) {
 }
 
 /// Has the other nodes announce `change` too.
-pub(super) fn announce(server: &Server, change: &Change) {
+pub(super) fn announce(server: &Server, change: &Announcement) {
     if let Some(stored) = &server.0.stored
         && let Some(network) = &stored.network
     {

@@ -9,7 +9,7 @@ use std::time::Duration;
 use mcp_session_core::cluster::{
     Delivery, KnownOwners, LinkEvent, LinkId, Links, Message, NodeId, Piece,
 };
-use mcp_session_core::server::{Change, Config, SessionId, StateKey};
+use mcp_session_core::server::{Config, SessionId, StateKey};
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
@@ -17,6 +17,7 @@ use super::mailbox::Mailbox;
 use super::seal::{Opener, Sealer, Unopened};
 use super::{Stored, owner};
 use crate::clock;
+use crate::server::announce::Announcement;
 use crate::server::{Server, Shared, lock};
 use crate::store::{Peers, Store};
 use crate::wait::yield_now;
@@ -31,7 +32,7 @@ enum Envelope {
     Announced {
         from: NodeId,
         count: u64,
-        change: Option<Change>,
+        change: Option<Announcement>,
     },
 }
 
@@ -143,7 +144,7 @@ impl Network {
     }
 
     /// Has every other node announce `change` too. With none, it only repeats the count.
-    pub(super) fn announce(&self, change: Option<&Change>) {
+    pub(super) fn announce(&self, change: Option<&Announcement>) {
         let mut announcer = lock(&self.announcer);
         if change.is_some() {
             announcer.count += 1;
