@@ -18,11 +18,13 @@ function config(name, dir, vars) {
   const bindings = Object.entries({ MCP_STATE_KEY: "5a".repeat(32), ...vars }).map(
     ([name, text]) => `(name = "${name}", text = "${text}")`,
   );
+  // The one way out leads to the test's own issuer.
+  const outside = vars?.ISSUER ? `external = (address = "${new URL(vars.ISSUER).host}", http = ())` : "network = (allow = [])";
   return `using Workerd = import "/workerd/workerd.capnp";
     const config :Workerd.Config = (
       services = [
         (name = "main", worker = .worker),
-        (name = "internet", network = (allow = [])),
+        (name = "internet", ${outside}),
         (name = "disk", disk = (path = "${dir}/data", writable = true))],
       sockets = [(name = "http", http = (), service = "main")]);
     const worker :Workerd.Worker = (

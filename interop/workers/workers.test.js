@@ -6,6 +6,7 @@ import http from "node:http";
 import { after, before, describe, test } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";
 import { WebSocketClientTransport } from "sdk-1.32/client/websocket.js";
+import { startIssuer } from "../lib/issuer.js";
 import { connectFor, connectOver, count, oneTo } from "../lib/sdk.js";
 import { Workerd } from "./workerd.js";
 
@@ -14,6 +15,7 @@ const PERSISTENT = {
   reconnectionOptions: { initialReconnectionDelay: 50, maxReconnectionDelay: 200, reconnectionDelayGrowFactor: 2, maxRetries: 1000 },
 };
 const STATELESS = { "io.modelcontextprotocol/protocolVersion": "2026-07-28", "io.modelcontextprotocol/clientCapabilities": {} };
+const RESOURCE = "https://fixture.test/mcp";
 const by = (name) => ({ authorization: `Bearer token-of-${name}` });
 const info = async (client) => JSON.parse(await client.call("info", {}));
 
@@ -382,6 +384,52 @@ describe("Workers", { concurrency: true }, () => {
     };
     await count(await connect(t, url, LATEST, { fetch: counting }), { n: 30, interval_ms: 50 });
     assert.ok(polls > 0);
+  });
+
+  test("OAuth admits only the issuer's tokens, through a rotation of its key", async (t) => {
+    const issuer = await startIssuer(t);
+    const { url } = await start(t, { ISSUER: issuer.url });
+    const bearing = (claims) => ({ authorization: `Bearer ${issuer.token({ aud: RESOURCE, ...claims })}` });
+    const status = async (headers) => (await post(url, headers, toolCall("echo"))).status;
+
+    const challenge = (await post(url, {}, toolCall("echo"))).headers.get("www-authenticate");
+    const { pathname } = new URL(/resource_metadata="(.*?)"/.exec(challenge)[1]);
+    assert.deepEqual((await (await fetch(new URL(pathname, url))).json()).authorization_servers, [issuer.url]);
+
+    assert.deepEqual(await Promise.all(oneTo(4).map(() => status(bearing()))), [200, 200, 200, 200]);
+    assert.equal(issuer.keyFetches, 1);
+    for (const claims of [{ exp: 1 }, { aud: "https://other.test" }, { iss: "https://other.test" }]) {
+      assert.equal(await status(bearing(claims)), 401);
+    }
+    assert.deepEqual([await status({ authorization: "Bearer opaque" }), await status(by("alice"))], [200, 401]);
+    issuer.rotate();
+    const session = await open(url, bearing({ scope: "read" }));
+    const seen = JSON.parse(await textOf(await post(url, session, toolCall("info"))));
+    assert.deepEqual([seen.principal, seen.scopes], ["alice", ["read"]]);
+  });
+
+  test("a check refuses one call, and a stream ends with its token", async (t) => {
+    const issuer = await startIssuer(t);
+    const { url } = await start(t, { ISSUER: issuer.url, MAX_CONNECTION_AGE_MS: 3_600_000 });
+    const bearing = (claims) => ({ authorization: `Bearer ${issuer.token({ aud: RESOURCE, ...claims })}` });
+    const session = await open(url, bearing());
+    const refused = await post(url, session, toolCall("swap"));
+    assert.equal(refused.status, 403);
+    assert.match(refused.headers.get("www-authenticate"), /scope="write", error="insufficient_scope"/);
+    assert.equal((await post(url, { ...session, ...bearing({ scope: "write" }) }, toolCall("swap"))).status, 200);
+    const limited = await post(url, session, toolCall("limited"));
+    assert.deepEqual([limited.status, limited.headers.get("retry-after")], [429, "7"]);
+
+    const socket = new WebSocket(url.replace("http", "ws"), { headers: bearing() });
+    t.after(() => socket.close());
+    await once(socket, "open");
+    socket.send(JSON.stringify({ jsonrpc: "2.0", id: 1, ...toolCall("swap", {}, STATELESS) }));
+    assert.match((await once(socket, "message"))[0].data, /needs the scope write/);
+
+    const exp = Date.now() / 1000 + 10;
+    const stream = await fetch(url, { headers: { ...session, ...bearing({ exp }), accept: "text/event-stream" } });
+    await stream.text();
+    assert.ok(stream.ok && Date.now() / 1000 > exp - 1);
   });
 
   test("the example keeps its notes through a restart", async (t) => {

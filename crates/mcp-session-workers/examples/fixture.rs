@@ -6,9 +6,10 @@ use std::cell::Cell;
 use std::rc::Rc;
 use std::time::Duration;
 
+use mcp_session_workers::oauth::{Claims, ResourceServer, Scopes, ServerConfig};
 use mcp_session_workers::{
-    Call, Change, Config, Content, Fallback, Identity, Input, LogLevel, Progress, Prompt, Reply,
-    Resource, Response, Router, RpcError, Server, Session, Tool, Value, json,
+    Call, Change, Config, Content, Fallback, Identity, Input, LogLevel, Progress, Prompt, Refusal,
+    Reply, Resource, Response, Router, RpcError, Server, Session, Tool, Value, json,
 };
 use worker::{Context, Env, Request, event};
 
@@ -97,6 +98,7 @@ fn tools() -> Router {
             "version": call.version().as_str(),
             "principal": call.principal(),
             "claims": call.claims(),
+            "scopes": call.extension::<Claims>().map(Claims::scopes),
             "headers": call.head().headers().map(|(name, _)| name).collect::<Vec<_>>(),
             "awake_for": calls.get(),
             "cancellations": CANCELLATIONS.get(),
@@ -142,6 +144,17 @@ fn tools() -> Router {
         })
 }
 
+fn resource_server(issuer: &str) -> worker::Result<ResourceServer> {
+    const RESOURCE: &str = "https://fixture.test/mcp";
+    let mut config = ServerConfig::new(RESOURCE, issuer);
+    config
+        .tool_scopes
+        .push(("swap".into(), Scopes::parse("write")));
+    let introspect =
+        async |token| Ok(json!({ "active": token == "opaque", "aud": RESOURCE, "sub": "bob" }));
+    Ok(ResourceServer::new(config)?.opaque_tokens(introspect))
+}
+
 fn server(env: &Env) -> worker::Result<Server> {
     let millis = |name| {
         env.var(name)
@@ -170,13 +183,20 @@ fn server(env: &Env) -> worker::Result<Server> {
         config.fallbacks.push(Fallback::Principal);
     }
     let mut server =
-        Server::new(env, config, tools())?.authenticate(async |head| match head.bearer_token() {
+        Server::new(env, config, tools())?.check(|request| match request.name().as_deref() {
+            Some("limited") => Err(Refusal::rate_limited(Duration::from_secs(7))),
+            _ => Ok(()),
+        });
+    server = match env.var("ISSUER") {
+        Ok(issuer) => server.oauth(resource_server(&issuer.to_string())?),
+        Err(_) => server.authenticate(async |head| match head.bearer_token() {
             None => Ok(Identity::default()),
             Some(token) => match token.strip_prefix("token-of-") {
                 Some(name) => Ok(Identity::new(name).with_claims(json!({ "motto": "ça va" }))),
                 None => Err(Response::new(401).header("www-authenticate", "Bearer")),
             },
-        });
+        }),
+    };
     if by_principal {
         server = server.by_principal();
     }

@@ -11,8 +11,8 @@ use serde_json::Value;
 use worker::{Delay, Env};
 
 use crate::host::Host;
+use crate::identity::Claims;
 use crate::platform;
-use crate::server::Claims;
 
 /// JavaScript treats a longer delay as none.
 const LONGEST_DELAY: Duration = Duration::from_millis(i32::MAX as u64);

@@ -38,7 +38,10 @@ mod call;
 mod exchange;
 mod handler;
 mod host;
+mod identity;
 mod journal;
+#[cfg(feature = "oauth")]
+pub mod oauth;
 mod object;
 mod platform;
 mod server;
@@ -47,13 +50,15 @@ mod upkeep;
 
 pub use call::{Call, Session};
 pub use handler::{Handler, LocalFuture, Router};
+pub use identity::Identity;
 pub use mcp_session_core::server::{
     AskError, CancelReason, Carrier, Change, Config, Content, Fallback, Input, Limits, Message,
-    Progress, Reply, RequestHead, Response, SendError, SessionId, SessionInfo, StateKey,
+    ParsedRequest, Progress, Refusal, Reply, RequestHead, Response, SendError, SessionId,
+    SessionInfo, StateKey,
 };
 pub use mcp_session_core::{Dialect, Json, LogLevel, RpcError, Version};
 pub use mcp_session_handler::{Prompt, Resource, Tool};
 pub use object::SessionObject;
 pub use serde_json::value::RawValue;
 pub use serde_json::{Value, json};
-pub use server::{Identity, Server};
+pub use server::Server;

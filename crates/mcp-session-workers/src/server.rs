@@ -1,23 +1,21 @@
 //! The Worker in front: it checks each request, then serves it or takes it to its session's object.
 
-use std::net::SocketAddr;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
 use mcp_session_core::server::{
-    self as core, Caller, Config, Gate, Limits, Reason, Received, Refusal, RequestHead, Screened,
-    SessionId, StateKey,
+    self as core, Admitted, Config, Gate, Limits, ParsedRequest, Reason, Received, Refusal,
+    RequestHead, Screened, SessionId, StateKey,
 };
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 use worker::js_sys::{Uint8Array, decode_uri_component, encode_uri_component};
 use worker::{Context, Env, Request, RequestInit, Response, Result, console_error};
 
 use crate::host::{Host, Place};
 use crate::journal::key_of;
-use crate::platform::{self, now, random};
-use crate::{Handler, LocalFuture};
+use crate::platform::{self, random};
+use crate::{Handler, Identity, LocalFuture};
 
 const STATE_KEY_SECRET: &str = "MCP_STATE_KEY";
 const MAX_CONNECTION_AGE: Duration = Duration::from_secs(60);
@@ -26,48 +24,7 @@ const HEARTBEAT: Duration = Duration::from_secs(45);
 const MIB: usize = 1 << 20;
 
 type Authenticate = Box<dyn Fn(RequestHead) -> LocalFuture<Result<Identity, core::Response>>>;
-
-/// Who sent a request. The default is an anonymous caller.
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Identity {
-    principal: Option<String>,
-    claims: Value,
-}
-
-pub(crate) struct Claims(pub(crate) Value);
-
-impl Identity {
-    /// An authenticated user or service. A session belongs to the principal that opened it, so this must
-    /// outlast a refreshed token.
-    pub fn new(principal: impl Into<String>) -> Self {
-        Self {
-            principal: Some(principal.into()),
-            claims: Value::Null,
-        }
-    }
-
-    /// Adds a value for [`Call::claims`](crate::Call::claims). It is JSON because it has to travel from
-    /// the Worker to the object.
-    #[must_use]
-    pub fn with_claims(self, claims: Value) -> Self {
-        Self { claims, ..self }
-    }
-
-    pub(crate) fn caller(&self, head: &RequestHead) -> Caller {
-        let mut caller = Caller::default().with(Claims(self.claims.clone()));
-        caller.principal = self.principal.as_deref().map(Arc::from);
-        caller.peer = head
-            .header("cf-connecting-ip")
-            .and_then(|ip| Some(SocketAddr::new(ip.parse().ok()?, 0)));
-        caller
-    }
-}
-
-impl std::fmt::Debug for Identity {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Identity").finish_non_exhaustive()
-    }
-}
+type Check = Box<dyn Fn(&ParsedRequest<'_>) -> Result<(), Refusal>>;
 
 /// What the Worker tells an object with each request, in a header that it always overwrites.
 #[derive(Serialize, Deserialize)]
@@ -109,7 +66,10 @@ pub struct Server {
     pub(crate) handler: Rc<dyn Handler>,
     pub(crate) env: Env,
     pub(crate) heartbeat: Option<Duration>,
+    #[cfg(feature = "oauth")]
+    oauth: Option<crate::oauth::ResourceServer>,
     authenticate: Option<Authenticate>,
+    checks: Vec<Check>,
     binding: String,
     by_principal: bool,
 }
@@ -139,7 +99,10 @@ impl Server {
             handler: Rc::new(handler),
             env: env.clone(),
             heartbeat: Some(HEARTBEAT),
+            #[cfg(feature = "oauth")]
+            oauth: None,
             authenticate: None,
+            checks: Vec::new(),
             binding: "MCP_SESSIONS".into(),
             by_principal: false,
         })
@@ -152,6 +115,30 @@ impl Server {
         F: Future<Output = Result<Identity, core::Response>> + 'static,
     {
         self.authenticate = Some(Box::new(move |head| Box::pin(hook.clone()(head))));
+        self
+    }
+
+    /// Requires a token from an OAuth issuer, and serves the metadata by which clients find that
+    /// issuer. Handlers get the token's [`Claims`](crate::oauth::Claims) as an extension of the call.
+    ///
+    /// If there is an [`authenticate`](Self::authenticate) hook too, a request must pass both.
+    #[cfg(feature = "oauth")]
+    pub fn oauth(mut self, server: crate::oauth::ResourceServer) -> Self {
+        let resource = server.resource().clone();
+        self.config.allowed_hosts.push(resource.host().to_owned());
+        self.checks
+            .insert(0, Box::new(move |request| resource.check(request)));
+        self.oauth = Some(server);
+        self
+    }
+
+    /// Adds a check that can refuse one request, after it is parsed and before any object wakes. It sees
+    /// no cancellation and no answer. For a message on a WebSocket it runs in the session's object.
+    pub fn check(
+        mut self,
+        check: impl Fn(&ParsedRequest<'_>) -> Result<(), Refusal> + 'static,
+    ) -> Self {
+        self.checks.push(Box::new(check));
         self
     }
 
@@ -190,19 +177,22 @@ impl Server {
         let unidentified = match gate.screen(&head, declared) {
             Ok(Screened::Endpoint(unidentified)) => unidentified,
             Ok(Screened::Preflight(response)) => return platform::reply(&gate, &head, response),
-            Ok(Screened::OtherPath(_)) => return refuse(gate.no_such_path()),
+            Ok(Screened::OtherPath(_)) => {
+                #[cfg(feature = "oauth")]
+                if let Some(oauth) = &self.oauth
+                    && let Some(metadata) = oauth.resource().metadata(&head)
+                {
+                    return platform::reply(&gate, &head, metadata);
+                }
+                return refuse(gate.no_such_path());
+            }
             Err(refusal) => return refuse(refusal),
         };
-        let identity = match &self.authenticate {
-            None => Identity::default(),
-            Some(hook) => {
-                let patience = gate.config().limits.hook_timeout;
-                match platform::within(patience, hook(head.clone())).await {
-                    Some(Ok(identity)) => identity,
-                    Some(Err(response)) => return platform::reply(&gate, &head, response),
-                    None => return refuse(Refusal::hook_timed_out()),
-                }
-            }
+        let patience = gate.config().limits.hook_timeout;
+        let identity = match platform::within(patience, self.identify(&head, &context)).await {
+            Some(Ok(identity)) => identity,
+            Some(Err(response)) => return platform::reply(&gate, &head, response),
+            None => return refuse(Refusal::hook_timed_out()),
         };
         if head.wants_websocket() {
             return self
@@ -225,6 +215,9 @@ impl Server {
                 return refuse(refusal);
             }
         };
+        if let Err(refusal) = self.run_checks(&admitted) {
+            return refuse(refusal);
+        }
         if !admitted.involves_session(&gate) {
             return Host::new(self, gate.clone(), Place::Worker(context))
                 .serve(&request, admitted)
@@ -239,6 +232,30 @@ impl Server {
         forwarded
             .await?
             .or_else(|refusal| refuse(refusal.answering_to(&admitted)))
+    }
+
+    /// The error is the response that turns the request down.
+    #[cfg_attr(not(feature = "oauth"), expect(unused_variables))]
+    async fn identify(
+        &self,
+        head: &RequestHead,
+        context: &Context,
+    ) -> Result<Identity, core::Response> {
+        let mut identity = Identity::default();
+        #[cfg(feature = "oauth")]
+        if let Some(oauth) = &self.oauth {
+            identity = oauth.authenticate(head, context).await?;
+        }
+        if let Some(hook) = &self.authenticate {
+            identity = identity.refined_by(hook(head.clone()).await?);
+        }
+        Ok(identity)
+    }
+
+    pub(crate) fn run_checks(&self, request: &Admitted) -> Result<(), Refusal> {
+        self.checks
+            .iter()
+            .try_for_each(|check| request.check(check))
     }
 
     /// No announcement reaches a request that runs in the Worker, so its client is promised none.
@@ -290,7 +307,7 @@ impl Server {
             }))
         };
         let object_of = |session| format!("session {}", key_of(session));
-        if let Some(principal) = identity.principal.as_ref().filter(|_| self.by_principal) {
+        if let Some(principal) = identity.principal().filter(|_| self.by_principal) {
             return send(format!("principal {principal}"), Holds::Principal).await;
         }
         if let Some(session) = named {

@@ -160,7 +160,8 @@ impl Host {
         };
         let message = self
             .gate
-            .admit_message(now(), &pipe, Incoming::Message(message));
+            .admit_message(now(), &pipe, Incoming::Message(message))
+            .checked(|request| self.server.run_checks(request));
         // The client is told of a refusal.
         let _ = self.with(|endpoint, now| endpoint.handle_message(now, &pipe, message));
     }

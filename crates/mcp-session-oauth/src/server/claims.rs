@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::{Config, Rejection};
@@ -12,7 +13,9 @@ use crate::{Scopes, Time, Url};
 const CLOCK_SKEW: Duration = Duration::from_secs(60);
 
 /// The claims of a token that has passed every check. Handlers get them as an extension of the call.
-#[derive(Clone, PartialEq, Eq)]
+///
+/// Deserializing checks nothing. It is for claims that travel between the parts of one server.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Claims {
     subject: String,
     scopes: Scopes,

@@ -3,7 +3,7 @@
 use crate::Scopes;
 
 /// The resource server's settings. Start from [`Self::new`], and assign what differs.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Config {
     /// The server's URL as its clients write it, such as `https://notes.example/mcp`. Tokens must have
