@@ -185,6 +185,19 @@ fn an_unsigned_token_is_refused() {
 }
 
 #[test]
+fn no_change_to_a_known_token_passes() {
+    let mut world = World::new();
+    let token = token(json!({}));
+    assert!(world.check(&token).is_ok());
+    for index in 0..token.len() {
+        let mut changed = token.clone().into_bytes();
+        changed[index] = if changed[index] == b'A' { b'B' } else { b'A' };
+        assert!(world.check(str::from_utf8(&changed).unwrap()).is_err());
+        assert!(world.check(&token[..index]).is_err());
+    }
+}
+
+#[test]
 fn a_token_signed_with_the_public_key_as_a_secret_is_refused() {
     let secret = EncodingKey::from_secret(json!(ec_key(EC, "one")).to_string().as_bytes());
     let header = Header::new(Algorithm::HS256);

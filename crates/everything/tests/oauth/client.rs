@@ -19,6 +19,7 @@ on_each_adapter!(
     logs_in_and_steps_up_in_every_dialect,
     clients_that_share_a_folder_log_in_once,
     a_stream_is_resumed_across_expiries_with_nothing_lost,
+    a_change_is_heard_of_after_an_expiry_in_every_dialect,
     a_revoked_grant_leads_to_a_new_login,
     a_login_that_fails_is_a_typed_error,
     a_login_outlives_the_client_that_began_it,
@@ -26,12 +27,29 @@ on_each_adapter!(
     a_name_that_resolves_inwards_is_not_connected_to,
 );
 
+/// In seconds.
+const SHORT_LIFETIME: u64 = 3;
+/// A revision, and whether to use HTTP+SSE.
+const DIALECTS: [(Revision, bool); 3] = [
+    (Revision::PreferSession, false),
+    (Revision::Newest, false),
+    (Revision::PreferSession, true),
+];
+
 fn in_memory() -> OAuth {
     OAuth::new().store(MemoryStore::default()).open_with(browse)
 }
 
 async fn connect<R: Adapter>(served: &Served, oauth: OAuth) -> Result<Client<R>, Error> {
     Client::connect_with(&served.url, Options::new().oauth(oauth)).await
+}
+
+async fn connect_in<R: Adapter>(served: &Served, revision: Revision, is_sse: bool) -> Client<R> {
+    let options = Options::new()
+        .oauth(in_memory())
+        .revision(revision)
+        .configure(|config| config.force_http_sse = is_sse);
+    Client::connect_with(&served.url, options).await.unwrap()
 }
 
 async fn echo<R: Adapter>(client: &Client<R>) {
@@ -44,20 +62,10 @@ async fn sleep<R: Adapter>(time: Duration) {
 }
 
 async fn logs_in_and_steps_up_in_every_dialect<R: Adapter>() {
-    for (revision, is_sse) in [
-        (Revision::PreferSession, false),
-        (Revision::Newest, false),
-        (Revision::PreferSession, true),
-    ] {
+    for (revision, is_sse) in DIALECTS {
         let issuer = Issuer::start();
         let served = Served::protected::<R>(&issuer);
-        let options = Options::new()
-            .oauth(in_memory())
-            .revision(revision)
-            .configure(|config| config.force_http_sse = is_sse);
-        let client = Client::<R>::connect_with(&served.url, options)
-            .await
-            .unwrap();
+        let client = connect_in::<R>(&served, revision, is_sse).await;
         echo(&client).await;
         let info = client.call_tool("request_info", json!({})).await.unwrap();
         assert_eq!(info.text().parse::<Value>().unwrap()["principal"], "alice");
@@ -105,7 +113,7 @@ async fn clients_that_share_a_folder_log_in_once<R: Adapter>() {
 async fn a_stream_is_resumed_across_expiries_with_nothing_lost<R: Adapter>() {
     let issuer = Issuer::start();
     let served = Served::protected::<R>(&issuer);
-    issuer.state().lifetime = 2;
+    issuer.state().lifetime = SHORT_LIFETIME;
     let client = connect::<R>(&served, in_memory()).await.unwrap();
     let mut seen = Vec::new();
     let arguments = json!({"n": 100, "interval_ms": 50});
@@ -118,14 +126,41 @@ async fn a_stream_is_resumed_across_expiries_with_nothing_lost<R: Adapter>() {
     assert_eq!(issuer.state().logins.len(), 1);
 }
 
+async fn a_change_is_heard_of_after_an_expiry_in_every_dialect<R: Adapter>() {
+    for (revision, is_sse) in DIALECTS {
+        let issuer = Issuer::start();
+        let served = Served::protected::<R>(&issuer);
+        issuer.state().lifetime = SHORT_LIFETIME;
+        let client = connect_in::<R>(&served, revision, is_sse).await;
+        let tools = Subscription {
+            tools: true,
+            ..Subscription::default()
+        };
+        client.subscribe(tools).await.unwrap();
+        issuer.state().lifetime = 3600;
+        // Only the end of its stream gives an idle client a reason to refresh.
+        while issuer.state().issued.len() == 1 {
+            sleep::<R>(Duration::from_millis(10)).await;
+        }
+        served.server.announce(&mcp_session_driver::Change::Tools);
+        // 2026-07-28 cannot replay, so there the application is told that it may have missed something.
+        match client.next_event().await.unwrap() {
+            Event::Notification(it) => assert_eq!(it.method(), "notifications/tools/list_changed"),
+            Event::Missed { .. } if revision == Revision::Newest => {}
+            event => panic!("{event:?}"),
+        }
+        assert_eq!(issuer.state().logins.len(), 1);
+    }
+}
+
 async fn a_revoked_grant_leads_to_a_new_login<R: Adapter>() {
     let issuer = Issuer::start();
     let served = Served::protected::<R>(&issuer);
-    issuer.state().lifetime = 2;
+    issuer.state().lifetime = SHORT_LIFETIME;
     let client = connect::<R>(&served, in_memory()).await.unwrap();
     issuer.state().refresh_token = None;
     issuer.state().lifetime = 3600;
-    sleep::<R>(Duration::from_secs(2)).await;
+    sleep::<R>(Duration::from_secs(SHORT_LIFETIME)).await;
     echo(&client).await;
     assert_eq!(issuer.state().logins.len(), 2);
 }

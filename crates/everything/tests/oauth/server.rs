@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use mcp_session_driver::oauth::{Claims, Scopes};
-use mcp_session_driver::{Call, Refusal, Reply, Router, Server, Tool, Value, json};
+use mcp_session_driver::{
+    Call, Caller, Refusal, Reply, Response, Router, Server, Tool, Value, json,
+};
 use mcp_session_oauth::Challenge;
 use testkit::{Request, Site, rpc};
 
@@ -13,6 +15,7 @@ use crate::{Adapter, Served, demo, on_each_adapter, resource_server};
 on_each_adapter!(
     challenges_lead_to_the_issuer_and_only_its_tokens_pass,
     claims_reach_handlers_from_jwts_and_from_opaque_tokens,
+    a_request_must_pass_both_the_issuer_and_the_hook,
     a_check_refuses_requests_and_nothing_else,
 );
 
@@ -121,6 +124,28 @@ async fn claims_reach_handlers_from_jwts_and_from_opaque_tokens<R: Adapter>() {
     assert_eq!(whoami("any other").status, 503);
 }
 
+async fn a_request_must_pass_both_the_issuer_and_the_hook<R: Adapter>() {
+    let issuer = Issuer::start();
+    let served = Served::start(R::NAME, |origin| {
+        demo()
+            .authenticate(async |head| match head.header("x-banned") {
+                Some(_) => Err(Response::new(403)),
+                None => Ok(Caller::default()),
+            })
+            .oauth(resource_server::<R>(&issuer, origin))
+    });
+    let site = Site(served.address);
+    let token = issuer.token(&served.url, "read admin");
+    let info = || Request::post(&rpc::call(1, "request_info", json!({})));
+    assert_eq!(site.fetch(info()).status, 401);
+    assert!(rpc::text_of(&site.fetch(info().by(&token)).last()).contains("alice"));
+    assert_eq!(
+        site.fetch(info().by(&token).header("x-banned", "yes"))
+            .status,
+        403
+    );
+}
+
 async fn a_check_refuses_requests_and_nothing_else<R: Adapter>() {
     let served = Served::start(R::NAME, |_| {
         demo().check(|request| match request.method() {
@@ -142,6 +167,8 @@ async fn a_check_refuses_requests_and_nothing_else<R: Adapter>() {
             (429, Some("7"))
         );
         assert_eq!(post(&rpc::cancel(1)).status, 202);
+        let cancel_task = rpc::request(2, "tasks/cancel", json!({"taskId": "1"}));
+        assert_ne!(post(&cancel_task).status, 429);
         assert_eq!(post(&rpc::result(&json!(1), json!({}))).status, 202);
     }
     assert_eq!(

@@ -329,6 +329,23 @@ fn at_the_end_of_input_nothing_waits_for_an_answer_or_past_the_drain_timeout() {
 }
 
 #[test]
+fn each_call_of_a_batch_that_the_host_refuses_gets_the_error() {
+    let mut line = Line::new();
+    let batch = json!([rpc::echo(1, ""), rpc::echo(2, "")]).to_string();
+    let incoming = Incoming::Message(batch.as_bytes());
+    let message = line
+        .endpoint
+        .gate()
+        .admit_message(line.now, &line.pipe, incoming);
+    let message = message.checked(|admitted| admitted.check(|_| Err(Refusal::forbidden("no"))));
+    let served = line.endpoint.handle_message(line.now, &line.pipe, message);
+    assert_eq!(served.unwrap_err().reason(), Reason::Forbidden);
+    let errors = line.read();
+    assert_eq!([&errors[0]["id"], &errors[1]["id"]], [1, 2]);
+    assert!(errors.iter().all(|error| error["error"]["message"] == "no"));
+}
+
+#[test]
 fn a_pipe_takes_no_more_once_its_credentials_expire_and_closes_after_its_calls() {
     let mut line = Line::new();
     let mut caller = Caller::default();
