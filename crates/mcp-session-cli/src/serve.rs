@@ -1,6 +1,7 @@
 //! `mcp-session serve`: puts one server, or each server of a host's configuration, on a URL.
 
 mod access;
+mod issuer;
 mod routes;
 
 use std::net::{SocketAddr, ToSocketAddrs};
@@ -59,6 +60,8 @@ pub(crate) struct Arguments {
     #[command(flatten)]
     policy: access::Arguments,
     #[command(flatten)]
+    oauth: issuer::Arguments,
+    #[command(flatten)]
     children: Children,
     #[command(flatten)]
     access: Access,
@@ -93,14 +96,26 @@ pub(crate) async fn run(arguments: Arguments) -> Result<ExitCode> {
         .to_socket_addrs()
         .with_context(|| format!("--listen {} is not HOST:PORT", arguments.listen))?
         .collect();
-    let policy = Arc::new(arguments.policy.policy(&addresses)?);
+    let has_issuer = arguments.oauth.requires_tokens();
+    ensure!(
+        !(has_issuer && arguments.passes_authorization()),
+        "with --issuer, a client's token is for this server alone, so Authorization cannot be passed on"
+    );
+    let policy = Arc::new(arguments.policy.policy(&addresses, has_issuer)?);
     let mut config = arguments.server_config();
     let routes = arguments.routes(&config, &policy)?;
     config.paths = routes.paths();
 
+    let listener =
+        bind(&addresses[..]).with_context(|| format!("cannot listen on {}", arguments.listen))?;
+    let address = listener.local_addr()?;
+    let has_several = arguments.config.is_some();
     let mut builder = Server::builder(config, routes.clone())
-        .authenticate(async move |head| policy.authenticate(head).await)
         .route(&arguments.health_path, async |server, _, _| health(&server));
+    builder = match arguments.oauth.resource_server(address, has_several)? {
+        Some(resource_server) => builder.oauth(resource_server),
+        None => builder.authenticate(async move |head| policy.authenticate(head).await),
+    };
     if let Some(path) = &arguments.metrics_path {
         builder = builder.route(path, async |server, _, _| {
             Response::new(200).body(Stats::PROMETHEUS_TYPE, server.stats().prometheus())
@@ -109,9 +124,7 @@ pub(crate) async fn run(arguments: Arguments) -> Result<ExitCode> {
     let server = builder.build();
 
     let mut stop = Stop::new()?;
-    let listener =
-        bind(&addresses[..]).with_context(|| format!("cannot listen on {}", arguments.listen))?;
-    let origin = format!("http://{}", listener.local_addr()?);
+    let origin = format!("http://{address}");
     print(format_args!("listening on {origin}/mcp"));
     for path in routes.named_paths() {
         print(format_args!("serving {origin}{path}"));

@@ -40,8 +40,8 @@ struct User {
 }
 
 impl Arguments {
-    /// The policy for a server that listens on one of `addresses`.
-    pub(super) fn policy(&self, addresses: &[SocketAddr]) -> Result<Policy> {
+    /// The policy for a server that listens on one of `addresses`. If it `has_issuer`, that guards it.
+    pub(super) fn policy(&self, addresses: &[SocketAddr], has_issuer: bool) -> Result<Policy> {
         let mut users = Vec::new();
         if let Some(token) = &self.token {
             let token = expand_variables(token).context("--token")?;
@@ -59,11 +59,12 @@ impl Arguments {
             .find(|address| !address.ip().to_canonical().is_loopback());
         if let Some(address) = public
             && users.is_empty()
+            && !has_issuer
             && !self.no_auth
         {
             bail!(
-                "anyone who can reach {address} could use the server: set MCP_SESSION_TOKEN or --token-file, \
-                 or pass --no-auth if that is what you want"
+                "anyone who can reach {address} could use the server: set MCP_SESSION_TOKEN, --token-file or \
+                 --issuer, or pass --no-auth if that is what you want"
             );
         }
         Ok(Policy { users })
