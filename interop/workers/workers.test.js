@@ -327,11 +327,18 @@ describe("Workers", { concurrency: true }, () => {
   test("small calls add nothing to the journal, and a burst of events shares its writes", async (t) => {
     const workerd = await start(t);
     const session = await open(workerd.url);
-    for (const k of oneTo(30)) await textOf(await post(workerd.url, session, toolCall("echo", { text: `${k}` })));
+    // On a loaded machine a small call can take long enough to become a stream, whose start and end are stored.
+    let streams = 0;
+    for (let quick = 0; quick < 30; ) {
+      const response = await post(workerd.url, session, toolCall("echo", { text: `${quick}` }));
+      await textOf(response);
+      if (response.headers.get("content-type").startsWith("application/json")) quick++;
+      else assert.ok(++streams < 100, "small calls are answered with streams");
+    }
     await textOf(await post(workerd.url, session, toolCall("count", { n: 50 }, { progressToken: 1 })));
     const rows = [];
     await workerd.restart((database) => rows.push(...database.prepare("SELECT rowid FROM journal").all()));
-    assert.ok(rows.length > 0 && rows.at(-1).rowid <= 4, JSON.stringify(rows));
+    assert.ok(rows.length > 0 && rows.at(-1).rowid <= 4 + 3 * streams, JSON.stringify({ rows, streams }));
   });
 
   test("a session hears that the lists may have changed after a missed announcement or a new version, and not otherwise", async (t) => {
