@@ -7,9 +7,22 @@ import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { test } from "node:test";
 
+// The suite skips its tenth, `tasks-status-notifications`, for every server.
+const TASKS = [
+  "lifecycle",
+  "capability-negotiation",
+  "wire-fields",
+  "request-state-removal",
+  "mrtr-input",
+  "request-headers",
+  "dispatch-and-envelope",
+  "required-task-error",
+  "mrtr-composition",
+].map((name) => `tasks-${name}`);
+
 const REVISIONS = {
   "2025-11-25": { scored: 30, unscored: ["server-session-lifecycle", "server-sse-polling", "json-schema-2020-12"] },
-  "2026-07-28": { scored: 37, unscored: ["http-header-validation", "http-custom-header-server-validation", "json-schema-2020-12"] },
+  "2026-07-28": { scored: 37, unscored: ["http-header-validation", "http-custom-header-server-validation", "json-schema-2020-12", ...TASKS] },
 };
 
 function scoredScenarios(revision) {

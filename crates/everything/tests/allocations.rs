@@ -46,7 +46,10 @@ fn a_small_call_allocates_twice_and_an_event_next_to_never() {
     let router = everything::router()
         .tool(open, constant)
         .tool(checked, constant);
-    let server = Server::new(everything::config(), router);
+    let builder = Server::builder(everything::config(), router);
+    #[cfg(feature = "tasks")]
+    let builder = builder.tasks(mcp_session_driver::TaskSettings::default());
+    let server = builder.build();
     let listener = bind("127.0.0.1:0").unwrap();
     let site = Site(listener.local_addr().unwrap());
     std::thread::spawn(move || {
@@ -71,6 +74,7 @@ fn a_small_call_allocates_twice_and_an_event_next_to_never() {
     // The message's text, and the handler's future.
     assert_eq!(median(Request::stateless(&small), 51), 2);
     assert_eq!(median(Request::post(&small).session(&session), 51), 2);
+    assert_eq!(median(testkit::tasks::declaring(small.clone()), 51), 2);
     // The validator adds an index of the arguments, which grows once, and three lists to build it.
     let checked = rpc::call(1, "checked", json!({ "a": [1] }));
     let count = median(Request::stateless(&checked), 51);

@@ -15,7 +15,7 @@ use anyhow::{Context, Result, ensure};
 use mcp_session_tokio::client::{Options, Revision};
 use mcp_session_tokio::relay::Relay;
 use mcp_session_tokio::server_list::{self, Address};
-use mcp_session_tokio::{Config, Fallback, Response, Server, Stats, bind, serve};
+use mcp_session_tokio::{Config, Fallback, Response, Server, Stats, TaskSettings, bind, serve};
 
 use self::access::Policy;
 use self::routes::Routes;
@@ -55,6 +55,9 @@ pub(crate) struct Arguments {
     /// Guesses for HTTP+SSE requests that name no session: any of cookie,principal,sole,peer,adopt
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
     fallback: Vec<Fallback>,
+    /// Make no tasks of the long calls of 2026-07-28 clients, so that a broken connection cancels them
+    #[arg(long)]
+    no_tasks: bool,
     #[command(flatten)]
     target: Target,
     #[command(flatten)]
@@ -120,6 +123,9 @@ pub(crate) async fn run(arguments: Arguments) -> Result<ExitCode> {
         builder = builder.route(path, async |server, _, _| {
             Response::new(200).body(Stats::PROMETHEUS_TYPE, server.stats().prometheus())
         });
+    }
+    if !arguments.no_tasks {
+        builder = builder.tasks(TaskSettings::default());
     }
     let server = builder.build();
 

@@ -15,6 +15,7 @@
 //! | `client` | a client that finds the dialect and resumes streams (cargo feature `client`, on by default) |
 //! | `relay` | a relay that translates between the eras (cargo feature `relay`) |
 //! | [`cluster`] | leases and links, for nodes that share sessions through a store |
+//! | `tasks` | the Tasks extension, by which a call outlasts its connection (cargo feature `tasks`) |
 //! | [`pipe`] | the framing of stdio |
 //! | [`mask`] | URLs and headers without their credentials, for logs |
 //! | [`jsonrpc`], [`mirror`] | the message envelope, and the `Mcp-*` headers that repeat parts of it |
@@ -42,6 +43,8 @@ pub mod replay;
 pub mod resolution;
 pub mod server;
 mod session_id;
+#[cfg(feature = "tasks")]
+pub mod tasks;
 mod time;
 
 pub use dialect::{Dialect, Facts, Version};

@@ -24,6 +24,11 @@ pub(crate) fn name_source(method: &str) -> Option<Field> {
     }
 }
 
+/// The same for the methods of the Tasks extension, whose parameter is not among the envelope's fields.
+pub(crate) fn task_name_source(method: &str) -> Option<&'static str> {
+    matches!(method, "tasks/get" | "tasks/update" | "tasks/cancel").then_some("taskId")
+}
+
 fn base64_contents(header: &str) -> Option<&str> {
     header.strip_prefix(BASE64_OPEN)?.strip_suffix(BASE64_CLOSE)
 }

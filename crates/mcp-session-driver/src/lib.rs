@@ -27,6 +27,7 @@
 //! | `server-list` | the module `server_list`: reads the `mcpServers` files of hosts |
 //! | `websocket` | WebSocket, for servers and clients |
 //! | `opentelemetry` | trace context in `_meta`: see [`spans`] |
+//! | `tasks`, on by default | the Tasks extension: `Builder::tasks` for servers, and clients that follow a task |
 //! | `validation`, on by default | the enforcement of each tool's input and output schema |
 //! | `schemars` | `Tool::of`, which derives a tool's schema from the type of its arguments |
 
@@ -62,6 +63,8 @@ pub mod prelude {
         EndReason, Fallback, Gap, Input, Limits, Message, ParsedRequest, Progress, Reason, Refusal,
         Reply, RequestHead, Response, SendError, SessionId, SessionInfo, SharedLimit, StateKey,
     };
+    #[cfg(feature = "tasks")]
+    pub use mcp_session_core::tasks::{TaskPolicy, TaskSettings};
     pub use mcp_session_core::{Dialect, Json, LogLevel, RpcError, Version};
     pub use mcp_session_handler::{InvalidTool, Prompt, Resource, Tool};
     pub use serde_json::value::RawValue;

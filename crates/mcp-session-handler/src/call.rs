@@ -64,7 +64,7 @@ impl<H: Host> Call<H> {
         Some(Session::new(self.host().clone(), self.session_id()?))
     }
 
-    /// Reports progress, if the client asked for it.
+    /// Reports progress, if the client asked for it. If the call has become a task, this is also its status.
     pub async fn progress(&self, progress: Progress<'_>) -> Result<(), SendError> {
         self.channel
             .send(|buffer| Ok(Notification::progress(buffer, &self.request, progress)))

@@ -16,6 +16,7 @@
 //! |---|---|
 //! | `validation`, on by default | the enforcement of each tool's input and output schema |
 //! | `schemars` | `Tool::of`, which derives a tool's schema from the type of its arguments |
+//! | `tasks` | `Tool::task_policy`, which says when a tool's calls become tasks |
 
 #![forbid(unsafe_code)]
 

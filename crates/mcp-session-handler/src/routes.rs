@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::OnceLock;
 
 use mcp_session_core::server::{Call, Reply};
+#[cfg(feature = "tasks")]
+use mcp_session_core::tasks::TaskPolicy;
 use mcp_session_core::{Excerpt, RpcError};
 use serde_json::{Map, Value, json};
 
@@ -160,6 +162,20 @@ impl<R> Routes<R> {
             }),
             other => Err(RpcError::method_not_found(other)),
         })
+    }
+
+    /// When `call` becomes a task. A tool that `filter` turns down is like one that is unknown.
+    #[cfg(feature = "tasks")]
+    pub fn task_policy(&self, call: &Call, filter: Option<impl Fn(&Tool) -> bool>) -> TaskPolicy {
+        let Some(found) = call.name().and_then(|name| self.tools.get(&*name)) else {
+            return TaskPolicy::default();
+        };
+        let tool = found.compiled.tool();
+        let is_default = tool.task_policy == TaskPolicy::default();
+        if is_default || filter.is_some_and(|allows| !allows(tool)) {
+            return TaskPolicy::default();
+        }
+        tool.task_policy
     }
 
     /// The capabilities that the routes imply. `resources.subscribe` is left to the configuration: it lets

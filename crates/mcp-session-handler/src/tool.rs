@@ -2,6 +2,8 @@
 
 use std::borrow::Cow;
 
+#[cfg(feature = "tasks")]
+use mcp_session_core::tasks::TaskPolicy;
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -18,13 +20,23 @@ use serde_json::{Value, json};
 #[derive(Clone, Debug, Serialize)]
 #[serde(transparent)]
 #[must_use]
-pub struct Tool(Value);
+pub struct Tool {
+    fields: Value,
+    #[cfg(feature = "tasks")]
+    #[serde(skip)]
+    pub(crate) task_policy: TaskPolicy,
+}
 
 impl Tool {
     /// A tool whose arguments follow the JSON Schema `input_schema`. Arguments are always an object, so
     /// a schema that names no `type` is given that one, and `{}` describes a tool that needs none.
     pub fn new(name: &str, description: &str, input_schema: Value) -> Self {
-        Self(json!({ "name": name, "description": description })).with("inputSchema", input_schema)
+        let tool = Self {
+            fields: json!({ "name": name, "description": description }),
+            #[cfg(feature = "tasks")]
+            task_policy: TaskPolicy::default(),
+        };
+        tool.with("inputSchema", input_schema)
     }
 
     /// A tool whose schema is derived from the type of its arguments. A unit struct or `()` describes a
@@ -48,27 +60,36 @@ impl Tool {
 
     /// Sets another field, such as `title`, `annotations` or `outputSchema`.
     pub fn with(mut self, field: &str, value: impl Into<Value>) -> Self {
-        self.0[field] = value.into();
+        self.fields[field] = value.into();
         if field == "inputSchema" {
-            narrow_to_object(&mut self.0[field]);
+            narrow_to_object(&mut self.fields[field]);
         }
         self
     }
 
+    /// Says when its calls become tasks, on a server that has them.
+    #[cfg(feature = "tasks")]
+    pub fn task_policy(self, task_policy: TaskPolicy) -> Self {
+        Self {
+            task_policy,
+            ..self
+        }
+    }
+
     /// The name by which clients call it.
     pub fn name(&self) -> &str {
-        self.0["name"].as_str().unwrap_or_default()
+        self.fields["name"].as_str().unwrap_or_default()
     }
 
     /// One of its fields, such as `annotations`.
     pub fn get(&self, field: &str) -> Option<&Value> {
-        self.0.get(field)
+        self.fields.get(field)
     }
 
     /// The tool as a client may see it. In the revisions that have a handshake, a client refuses the whole
     /// list if an output schema describes anything but an object.
     pub(crate) fn as_listed(&self, has_handshake: bool) -> Cow<'_, Value> {
-        let mut listed = Cow::Borrowed(&self.0);
+        let mut listed = Cow::Borrowed(&self.fields);
         if has_handshake
             && self
                 .get("outputSchema")

@@ -32,6 +32,7 @@ pub mod properties;
 mod raw;
 mod real;
 mod store;
+pub mod tasks;
 mod wind_down;
 mod wire;
 mod world;

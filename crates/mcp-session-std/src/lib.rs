@@ -20,6 +20,7 @@
 //! | `relay` | the module `relay`: a handler that passes everything on to another server |
 //! | `server-list` | the module `server_list`: reads the `mcpServers` files of hosts |
 //! | `websocket` | WebSocket, for servers and clients |
+//! | `tasks`, on by default | the Tasks extension: `Builder::tasks` for servers, and clients that follow a task |
 //! | `validation`, on by default | the enforcement of each tool's input and output schema |
 //! | `schemars` | `Tool::of`, which derives a tool's schema from the type of its arguments |
 

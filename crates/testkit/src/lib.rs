@@ -5,6 +5,7 @@
 mod request;
 mod response;
 pub mod rpc;
+pub mod tasks;
 mod valkey;
 mod valkey_cluster;
 mod wire;

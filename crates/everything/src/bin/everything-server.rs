@@ -166,6 +166,8 @@ fn build(options: &Options) -> Result<Server, Box<dyn Error>> {
     };
     #[cfg(feature = "oauth")]
     let builder = options.oauth.add_to(builder, options.runtime)?;
+    #[cfg(feature = "tasks")]
+    let builder = builder.tasks(mcp_session_driver::TaskSettings::default());
     #[cfg(feature = "store")]
     let builder = options
         .store

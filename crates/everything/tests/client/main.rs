@@ -7,6 +7,8 @@ mod connecting;
 mod cuts;
 mod pipes;
 mod proxy;
+#[cfg(feature = "tasks")]
+mod tasks;
 mod usage;
 mod websocket;
 

@@ -9,6 +9,8 @@ mod resources_and_prompts;
 mod resume;
 mod router;
 mod stress;
+#[cfg(feature = "tasks")]
+mod tasks;
 mod threads;
 #[cfg(unix)]
 mod unix;

@@ -10,3 +10,5 @@ mod layouts;
 mod node;
 mod restart;
 mod sharded;
+#[cfg(feature = "tasks")]
+mod tasks;

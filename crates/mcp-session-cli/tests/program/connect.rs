@@ -16,8 +16,13 @@ struct Host {
 
 impl Host {
     fn start(url: &str) -> Self {
+        Self::with_flags(url, &[])
+    }
+
+    fn with_flags(url: &str, flags: &[&str]) -> Self {
         let mut command = program(&["connect", url, "--log", "error"]);
         let mut process = command
+            .args(flags)
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .spawn()
@@ -109,6 +114,21 @@ fn hosts_of_both_eras_answer_a_question_through_two_relays() {
         );
         host.finish();
     }
+}
+
+#[test]
+fn an_old_host_gets_the_progress_and_result_of_a_task() {
+    let remote = crate::tasks::remote();
+    let mut host = Host::with_flags(&remote.url, &["--revision", rpc::STATELESS]);
+    host.send(&rpc::initialize(rpc::LATEST));
+    host.receive();
+    host.send(&rpc::call(1, "count", json!({"n": 2})));
+    assert_eq!(host.receive()["params"]["progress"], 1);
+    assert_eq!(host.receive()["params"]["progress"], 2);
+    let result = json!({"content": [{"type": "text", "text": "counted 2"}]});
+    assert_eq!(host.receive()["result"], result);
+    assert_eq!(remote.server.stats().tasks, 1);
+    host.finish();
 }
 
 #[test]

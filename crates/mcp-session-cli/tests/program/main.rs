@@ -11,3 +11,4 @@ mod inspect;
 mod relay;
 mod safety;
 mod support;
+mod tasks;

@@ -65,6 +65,8 @@ fn the_client_meets_the_server() {
             .anonymous()
             .send(&rpc::request(1, "server/discover", json!({})))
             .last()["result"];
+        let mut capabilities = capabilities;
+        capabilities["extensions"] = json!({testkit::tasks::EXTENSION: {}});
         assert_eq!(discovered["capabilities"], capabilities);
         assert_eq!(discovered["instructions"], "Be kind.");
         assert_eq!(
@@ -104,7 +106,10 @@ fn the_server_meets_the_client() {
         meta["io.modelcontextprotocol/clientInfo"],
         initialize["params"]["clientInfo"]
     );
-    assert_eq!(meta[CAPABILITIES], initialize["params"]["capabilities"]);
+    // The relay follows a task in the old client's place.
+    let mut capabilities = initialize["params"]["capabilities"].clone();
+    capabilities["extensions"] = json!({testkit::tasks::EXTENSION: {}});
+    assert_eq!(meta[CAPABILITIES], capabilities);
 }
 
 #[test]

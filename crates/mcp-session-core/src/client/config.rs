@@ -68,6 +68,11 @@ pub struct Config {
     pub resend_in_new_session: bool,
     /// Whether a server's process that crashes is started again. On by default.
     pub restart: bool,
+    /// Whether to declare the Tasks extension in 2026-07-28, and to follow each call that becomes a task to its
+    /// result. On by default. An application that has the extension in its own [`Self::capabilities`] is given
+    /// the task as the call's result.
+    #[cfg(feature = "tasks")]
+    pub follow_tasks: bool,
     /// Whether to give an [`Output::Trace`](super::Output::Trace) for everything that is sent and received.
     pub trace: bool,
     /// How long a call may go without progress: 60 s.
@@ -113,6 +118,8 @@ impl Default for Config {
             listen: true,
             resend_in_new_session: false,
             restart: true,
+            #[cfg(feature = "tasks")]
+            follow_tasks: true,
             trace: false,
             call_timeout: Duration::from_secs(60),
             max_call_time: Duration::from_secs(3600),
@@ -126,6 +133,25 @@ impl Default for Config {
             max_in_flight: 256,
             max_input_rounds: 32,
         }
+    }
+}
+
+impl Config {
+    #[cfg(feature = "tasks")]
+    pub(super) fn follows_tasks(&self) -> bool {
+        self.follow_tasks && self.capabilities["extensions"][crate::tasks::EXTENSION].is_null()
+    }
+
+    /// The capabilities that each 2026-07-28 request declares.
+    pub(super) fn stateless_capabilities(&self) -> Value {
+        #[cfg(feature = "tasks")]
+        if self.follow_tasks
+            && let Some(mut capabilities) = self.capabilities.as_object().cloned()
+        {
+            crate::tasks::declare(&mut capabilities);
+            return capabilities.into();
+        }
+        self.capabilities.clone()
     }
 }
 

@@ -178,6 +178,11 @@ impl HttpError {
         self.status == 401 || self.status == 403 && challenge.contains("insufficient_scope")
     }
 
+    /// Whether the same request may work later.
+    pub(super) fn is_transient(&self) -> bool {
+        matches!(self.status, 408 | 409 | 425 | 429 | 500..)
+    }
+
     /// How long to wait, if this is a 503 that says when the server will be back.
     pub fn unavailable_for(&self) -> Option<Duration> {
         if self.status == 503 {

@@ -153,7 +153,7 @@ impl ClientOver<Http> {
     }
 
     /// Takes up where [`Self::save`] left off. Each call that is returned will finish: with its result if
-    /// its stream can be resumed, and otherwise with [`Error::OutcomeUnknown`].
+    /// it is a task or its stream can be resumed, and otherwise with [`Error::OutcomeUnknown`].
     pub fn restore(
         saved: &[u8],
         config: Config,
@@ -198,7 +198,7 @@ impl ClientOver<Http> {
     /// The session, the calls in flight and every stream's cursor. `unread` is what the host has taken
     /// from [`Self::poll_output`] and not yet passed on, in order.
     ///
-    /// The bytes hold the URL, the session ID and cookies: keep them as you would a password. There are
+    /// The bytes hold the URL, the IDs of the session and of tasks, and cookies: keep them as you would a password. There are
     /// none before the first handshake is done, or after closing.
     pub fn save(&self, unread: Vec<Unread>) -> Option<Vec<u8>> {
         let saved = Saved {

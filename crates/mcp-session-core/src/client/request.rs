@@ -155,7 +155,8 @@ impl Request {
             self.fault = Some(Error::Invalid("parameters must be a JSON object".into()));
         }
         let name_key = mirror::name_source(&self.method)
-            .map(|field| if field == Field::Uri { "uri" } else { "name" });
+            .map(|field| if field == Field::Uri { "uri" } else { "name" })
+            .or_else(|| mirror::task_name_source(&self.method));
         let mut rest = Members::default();
         rest.0.reserve(params.text().len());
         params.for_each_member(|key, value| match key {

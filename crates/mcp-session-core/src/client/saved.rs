@@ -1,7 +1,7 @@
 //! The bytes of a saved client.
 //!
 //! They are a line that names the format, and then the two structs below in postcard. Format 2 is format 1
-//! followed by [`SavedSettings`]. postcard writes fields and variants by position, so their order is fixed.
+//! followed by [`SavedSettings`] and the tasks. postcard writes fields and variants by position, so their order is fixed.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -47,6 +47,17 @@ pub(super) struct SavedProtocol {
     pub(super) subscription: Subscription,
     pub(super) unread: Vec<Unread>,
     pub(super) settings: SavedSettings,
+    /// The calls that have become tasks, which are not among `calls`.
+    pub(super) tasks: Vec<SavedTask>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct SavedTask {
+    pub(super) call: CallId,
+    pub(super) id: String,
+    pub(super) seen: Option<u64>,
+    pub(super) status_message: Option<String>,
+    pub(super) progress: f64,
 }
 
 /// What the application's own requests have done to the session.
@@ -82,7 +93,8 @@ impl Saved {
                     log_level: None,
                     requested_uris: BTreeSet::new(),
                 };
-                postcard::to_extend(&unknown, fields.to_vec()).map_err(|_| damaged())?
+                let added = (unknown, Vec::<SavedTask>::new());
+                postcard::to_extend(&added, fields.to_vec()).map_err(|_| damaged())?
             }
             _ => return Err(damaged()),
         };

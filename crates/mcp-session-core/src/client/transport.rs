@@ -131,6 +131,9 @@ pub(super) enum Class {
     Call,
     /// The client's own `subscriptions/listen`, which it renews if the stream breaks.
     Subscription,
+    /// A request about a task, which the client sends again if it breaks or goes silent.
+    #[cfg_attr(not(feature = "tasks"), expect(dead_code))]
+    Task,
     /// A notification that must not be repeated.
     Notification,
     /// A cancellation or an answer, which is harmless to repeat.
@@ -141,7 +144,7 @@ impl Class {
     pub(super) fn has_response(self) -> bool {
         matches!(
             self,
-            Self::Probe | Self::Initialize | Self::Call | Self::Subscription
+            Self::Probe | Self::Initialize | Self::Call | Self::Subscription | Self::Task
         )
     }
 

@@ -72,8 +72,12 @@ impl Kind {
 }
 
 impl Hears {
+    pub(super) fn logs(&self) -> bool {
+        self.log_level.is_some()
+    }
+
     pub(super) fn anything(&self) -> bool {
-        self.log_level.is_some() || !self.questions.is_empty()
+        self.logs() || !self.questions.is_empty()
     }
 }
 

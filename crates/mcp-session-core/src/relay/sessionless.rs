@@ -104,8 +104,8 @@ impl<H: Clone + PartialEq> Sessionless<H> {
         let hears = hears(link, request);
         if link.server_is_stateless() {
             // Its logs go only to calls that ask, and on streams of their own they show whose they are.
-            let may_be_confused = hears.anything() && link.is_one_stream();
-            return !may_be_confused || self.calls.iter().all(|(_, call)| !call.hears().anything());
+            let may_be_confused = hears.logs() && link.is_one_stream();
+            return !may_be_confused || self.calls.iter().all(|(_, call)| !call.hears().logs());
         }
         // A call that hears anything runs alone, so the first one tells.
         let running = self.calls.iter().next();
@@ -146,6 +146,13 @@ impl<H: Clone + PartialEq> Sessionless<H> {
             (_, true, false) => match request.request_state() {
                 Some(state) => self.resume(link, now, handle, request, state),
                 None => self.start(link, now, handle, request),
+            },
+            // The relay follows such a server's tasks, and makes rounds of their questions.
+            (_, true, true) => match request.request_state() {
+                Some(state) if self.calls.parked_under(state).is_some() => {
+                    self.resume(link, now, handle, request, state);
+                }
+                _ => self.start(link, now, handle, request),
             },
             _ => self.start(link, now, handle, request),
         }
@@ -311,7 +318,8 @@ impl<H: Clone + PartialEq> Sessionless<H> {
         link.upstream().cancel(id, reason);
         self.rounds.refuse(link, Some(id));
         if let Some(call) = self.calls.remove(id) {
-            self.is_retired |= !self.is_one_client && !call.hears().questions.is_empty();
+            let may_still_ask = !link.server_is_stateless() && !call.hears().questions.is_empty();
+            self.is_retired |= may_still_ask && !self.is_one_client;
         }
     }
 
@@ -391,7 +399,7 @@ impl<H: Clone + PartialEq> Sessionless<H> {
         let origin = match notification.call() {
             // Such a server logs only for the calls that ask, and `accepts` lets one of those run at a time.
             None if method == link::LOG && link.server_is_stateless() => {
-                self.calls.newest(|call| call.hears().anything())
+                self.calls.newest(|call| call.hears().logs())
             }
             shown => self.origin(shown, is_wanted_by),
         };
@@ -414,17 +422,10 @@ impl<H: Clone + PartialEq> Sessionless<H> {
     }
 }
 
-/// What this server might send for `request` that names no call. One of 2026-07-28 asks its questions in results.
+/// What this server might send for `request`, besides its progress and its result.
 fn hears<H: Clone>(link: &Link<H, impl Upstream>, request: &ClientRequest<'_>) -> Hears {
-    let mut hears = Hears {
-        log_level: None,
-        questions: Vec::new(),
-    };
-    if link.server_logs() {
-        hears.log_level = request.log_level();
+    Hears {
+        log_level: request.log_level().filter(|_| link.server_logs()),
+        questions: request.answerable_methods(),
     }
-    if !link.server_is_stateless() {
-        hears.questions = request.answerable_methods();
-    }
-    hears
 }

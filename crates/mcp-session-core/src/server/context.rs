@@ -9,7 +9,7 @@ use slotmap::SecondaryMap;
 use super::event::{SessionKey, StreamKey};
 use super::journal::Journal;
 use super::timers::Timers;
-use super::{Config, Event, ExchangeId, Gap, Gate, Limits, SessionId, Shares};
+use super::{CallId, Config, Event, ExchangeId, Gap, Gate, Limits, SessionId, Shares};
 use crate::Time;
 
 /// The one record of how much of each shared limit is in use, and by whom.
@@ -20,6 +20,8 @@ pub(crate) type Budget = Shares<AccountOwner>;
 pub(crate) enum AccountOwner {
     /// A session, with its streams and their calls.
     Session(SessionKey),
+    /// A call that has been detached from its stream.
+    Call(CallId),
     /// The stream of a POST that has no session, with its calls.
     Stream(StreamKey),
     /// The bytes that one response has yet to send, apart from those on its stream.

@@ -68,6 +68,8 @@ pub enum Event {
     Writable(Sender),
     /// Nobody waits for the call any more. Its exchange has been dealt with.
     Cancelled(CallId, CancelReason),
+    /// A [detached](super::Endpoint::detach) call has sent this notification.
+    Reported(CallId, Box<str>),
     /// The one outcome of a request to a client.
     Answered(AskId, Result<Box<RawValue>, AskError>),
     /// A session has begun, or has been restored.
@@ -126,6 +128,8 @@ pub enum CancelReason {
         "the call was stopped to make room for others, because this client holds the most of a limit"
     )]
     Displaced,
+    #[error("the call's task was cancelled, or has expired")]
+    TaskEnded,
 }
 
 /// Why a session ended.

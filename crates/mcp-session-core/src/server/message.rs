@@ -293,6 +293,15 @@ impl Call {
         }
     }
 
+    /// Whether its client declares the Tasks extension, and so can be given a task in place of the result.
+    pub fn accepts_tasks(&self) -> bool {
+        #[cfg(feature = "tasks")]
+        if !self.version.has_handshake() {
+            return crate::tasks::is_declared(self.client_capabilities());
+        }
+        false
+    }
+
     /// The handle through which replies reach this call's own exchange.
     pub fn id(&self) -> CallId {
         self.id
@@ -354,5 +363,29 @@ impl Deref for Call {
 
     fn deref(&self) -> &Message {
         &self.message
+    }
+}
+
+/// What a task needs of its call.
+#[cfg(feature = "tasks")]
+impl Call {
+    pub(crate) fn holder(&self, gate: &super::Gate) -> super::Holder {
+        gate.holder_of(&self.head, &self.caller)
+    }
+
+    /// The same call, as if its client had sent it again with `params`, and with `state` sealed in them.
+    pub(crate) fn sent_again(&self, params: &str, state: Option<String>) -> Result<Self, RpcError> {
+        use crate::jsonrpc::Payload;
+
+        let id = self.request_id();
+        let method = serde_json::Value::from(self.method());
+        let text = format!(r#"{{"jsonrpc":"2.0","id":{id},"method":{method},"params":{params}}}"#);
+        // Each part has been held to the limit on depth already.
+        let payload =
+            Payload::parse(Arc::from(text), usize::MAX, 1).map_err(RpcError::invalid_params)?;
+        let mut again = self.clone();
+        again.message.envelope = payload.messages()[0].clone();
+        let responses = None;
+        Ok(again.in_round(Round { responses, state }))
     }
 }

@@ -86,6 +86,8 @@ pub struct Notification<'b> {
 #[derive(Clone, Copy)]
 pub(super) enum Topic {
     Progress(f64),
+    /// Progress that the client did not ask for. It serves only as the status of a task.
+    Status,
     Log(LogLevel),
     Other,
 }
@@ -115,13 +117,17 @@ impl<'b> Notification<'b> {
         Ok(Self::close(buffer, "}\n", topic))
     }
 
-    /// `notifications/progress`; `None` if `call` wants none, or `done` is not a number.
+    /// `notifications/progress`; `None` if `call` has no use for it, or `done` is not a number.
     #[inline]
     pub fn progress(buffer: &'b mut Vec<u8>, call: &Call, progress: Progress<'_>) -> Option<Self> {
-        let token = call.progress_token()?;
         if !progress.done.is_finite() {
             return None;
         }
+        let (token, topic) = match call.progress_token() {
+            Some(token) => (token, Topic::Progress(progress.done)),
+            None if call.accepts_tasks() => (Json::trusted("null"), Topic::Status),
+            None => return None,
+        };
         buffer.clear();
         buffer
             .text(
@@ -135,7 +141,7 @@ impl<'b> Notification<'b> {
         if let Some(message) = progress.message {
             buffer.text(r#","message":"#).string(message);
         }
-        Some(Self::close(buffer, "}}\n", Topic::Progress(progress.done)))
+        Some(Self::close(buffer, "}}\n", topic))
     }
 
     /// `notifications/message`, which goes only to a client that wants this level.
@@ -156,6 +162,16 @@ impl<'b> Notification<'b> {
             buffer.text(r#","logger":"#).string(logger);
         }
         Ok(Self::close(buffer, "}}\n", Topic::Log(level)))
+    }
+
+    /// Whether it is `notifications/progress`, however it was made.
+    pub(super) fn is_progress(&self) -> bool {
+        self.line
+            .starts_with(br#"{"jsonrpc":"2.0","method":"notifications/progress","#)
+    }
+
+    pub(super) fn text(&self) -> &str {
+        str::from_utf8(self.line.trim_ascii_end()).expect("only text was written")
     }
 
     /// Frees the buffer, for a notification that has to wait.

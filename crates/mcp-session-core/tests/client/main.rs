@@ -15,4 +15,6 @@ mod renewal;
 mod resuming;
 mod saved;
 mod sessions;
+#[cfg(feature = "tasks")]
+mod tasks;
 mod wire;

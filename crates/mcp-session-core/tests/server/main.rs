@@ -18,5 +18,7 @@ mod sessions;
 mod stateless;
 mod stored;
 mod stored_format;
+#[cfg(feature = "tasks")]
+mod tasks;
 mod text;
 mod world;

@@ -4,10 +4,10 @@ use std::process::Command;
 use std::sync::Arc;
 use std::time::Duration;
 
-use mcp_session_core::server::Message;
 use mcp_session_core::{Json, Version};
 use serde_json::{Map, Value, json};
 
+use crate::Call;
 use crate::client::Client;
 use crate::client::prelude::{Error, Options, Revision};
 use crate::runtime::Runtime;
@@ -99,18 +99,20 @@ impl Target {
 
     /// The settings for a back end that is opened for `message`, so that the server meets that message's client.
     /// `has_only_handshake` says that probing the server for 2026-07-28 would be in vain.
-    pub(super) fn options_for(&self, message: &Message, has_only_handshake: bool) -> Options {
+    pub(super) fn options_for(&self, call: &Call, has_only_handshake: bool) -> Options {
         let mut initialize = Map::new();
-        if message.method() == "initialize" {
-            initialize = message.params().parse().unwrap_or_default();
+        if call.method() == "initialize" {
+            initialize = call.params().parse().unwrap_or_default();
             initialize.remove("protocolVersion");
         }
         let mut described = |key: &str, known: Option<Json<'_>>| {
             let known = known.and_then(|json| json.parse::<Value>().ok());
             initialize.remove(key).or(known).filter(Value::is_object)
         };
-        let client_info = described("clientInfo", message.client_info());
-        let capabilities = described("capabilities", Some(message.client_capabilities()));
+        let client_info = described("clientInfo", call.client_info());
+        let capabilities = described("capabilities", Some(call.client_capabilities()));
+        #[cfg(feature = "tasks")]
+        let capabilities = capabilities.map(|declared| for_back_end(call, declared));
 
         let mut options = self.options.clone().unrouted().configure(|config| {
             if let Some(client_info) = client_info {
@@ -124,13 +126,13 @@ impl Target {
             // The client's own era needs no translation, so that is tried first.
             config.revision = match config.revision {
                 pinned @ Revision::Exactly(_) => pinned,
-                _ if message.version().has_handshake() => Revision::Prefer(message.version()),
+                _ if call.version().has_handshake() => Revision::Prefer(call.version()),
                 _ if has_only_handshake => Revision::Prefer(Version::LATEST_HANDSHAKE),
                 chosen => chosen,
             };
         });
         for name in &self.passed_headers {
-            if let Some(value) = message.header(name) {
+            if let Some(value) = call.header(name) {
                 options = options.header(name, value);
             }
         }
@@ -147,6 +149,18 @@ impl Target {
             Address::Command(command) => Client::spawn_on(runtime, command(), options).await,
         }
     }
+}
+
+/// A client's capabilities, as those of the relay's own client. That follows the server's tasks unless they have the
+/// extension. So they keep it only if the client can follow a task, and the server in front makes none of its own.
+#[cfg(feature = "tasks")]
+fn for_back_end(call: &Call, mut capabilities: Value) -> Value {
+    if let Value::Object(capabilities) = &mut capabilities
+        && (!call.accepts_tasks() || call.server().has_tasks())
+    {
+        mcp_session_core::tasks::undeclare(capabilities);
+    }
+    capabilities
 }
 
 /// A URL or a command line can hold secrets, so they are left out.

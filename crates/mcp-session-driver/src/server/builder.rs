@@ -13,7 +13,11 @@ use mcp_session_core::server::{
 use super::intake::Protection;
 use super::shards::PaddedShard;
 use super::stored::Stored;
+#[cfg(feature = "tasks")]
+use super::tasks::SharedTasks;
 use super::{Handler, Server, Shared};
+#[cfg(feature = "tasks")]
+use crate::TaskSettings;
 use crate::clock;
 use crate::runtime::BoxFuture;
 use crate::store::Store;
@@ -74,6 +78,8 @@ pub struct Builder {
     handler: Arc<dyn Handler>,
     hooks: Hooks,
     store: Option<Box<dyn Store>>,
+    #[cfg(feature = "tasks")]
+    tasks: Option<TaskSettings>,
 }
 
 impl Builder {
@@ -83,6 +89,8 @@ impl Builder {
             handler,
             hooks: Hooks::default(),
             store: None,
+            #[cfg(feature = "tasks")]
+            tasks: None,
         }
     }
 
@@ -222,6 +230,24 @@ impl Builder {
         }
     }
 
+    /// Turns on the Tasks extension of 2026-07-28. For a client that declares it, a tool call that takes a while
+    /// becomes a task, and goes on if its connection breaks. With a [store](Self::store), its result outlives the
+    /// process. The handler needs no change.
+    ///
+    /// ```
+    /// use mcp_session_driver::{Config, Router, Server, TaskSettings};
+    ///
+    /// let server = Server::builder(Config::new("archive", "1.0.0"), Router::new())
+    ///     .tasks(TaskSettings::default())
+    ///     .build();
+    /// ```
+    #[cfg(feature = "tasks")]
+    pub fn tasks(mut self, settings: TaskSettings) -> Self {
+        mcp_session_core::tasks::declare(&mut self.config.capabilities);
+        self.tasks = Some(settings);
+        self
+    }
+
     /// The server, not yet listening.
     pub fn build(self) -> Server {
         let Self {
@@ -229,6 +255,8 @@ impl Builder {
             handler,
             hooks,
             store,
+            #[cfg(feature = "tasks")]
+            tasks,
         } = self;
         config.host_answers_everything |= handler.answers_everything();
         config.merge_capabilities(handler.capabilities());
@@ -253,6 +281,8 @@ impl Builder {
         Server(Arc::new(Shared {
             shards: (0..count).map(shard).collect(),
             totals: super::usage::Totals::new(&gate.config().limits, count),
+            #[cfg(feature = "tasks")]
+            tasks: tasks.map(|settings| SharedTasks::new(settings, gate.clone(), store.is_some())),
             stored: store.map(|store| Arc::new(Stored::new(store, gate.config()))),
             gate,
             handler,

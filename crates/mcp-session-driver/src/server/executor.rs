@@ -127,6 +127,8 @@ impl Server {
                 Runtime::spawn(runtime, self.keep_time(shard, runtime.clone()));
             }
             super::stored::start(self);
+            #[cfg(feature = "tasks")]
+            super::tasks::start(self);
             self.0.executor.start_early_tasks();
         } else if executor.name() != type_name::<R>() {
             tracing::warn!(

@@ -50,6 +50,13 @@ pub trait Handler: Send + Sync + 'static {
         false
     }
 
+    /// When a `tools/call` becomes a task, on a server that [has them](crate::Builder::tasks). It is asked
+    /// before the call starts, and should return quickly.
+    #[cfg(feature = "tasks")]
+    fn task_policy(&self, _call: &Call) -> crate::TaskPolicy {
+        crate::TaskPolicy::default()
+    }
+
     /// Hears a client's notification, such as `notifications/initialized`. It should return quickly.
     fn notified(&self, _server: &Server, _message: Message) {}
 
@@ -66,6 +73,9 @@ where
         Box::pin(F::clone(&self)(call))
     }
 }
+
+/// A call on its way to its outcome.
+pub(super) type Serving = BoxFuture<Result<Reply, RpcError>>;
 
 /// The duty to respond. If it is dropped, as when a runtime stops, the call fails and does not hang.
 struct Owed {
@@ -92,7 +102,7 @@ impl Server {
             let respond = |returned| self.respond(shard, &call, span.as_ref(), returned);
             // Most calls finish at once, and need no task. One that does not is polled again by its own.
             let first_poll = self.run_application(|| {
-                let future = started.insert(self.0.handler.clone().call(handle(&call)));
+                let future = started.insert(self.serve_call(handle(&call)));
                 future
                     .as_mut()
                     .poll(&mut Context::from_waker(Waker::noop()))
@@ -116,7 +126,7 @@ impl Server {
         let task = async move {
             let Some(call) = &owed.call else { return };
             let server = call.server();
-            let start = || started.unwrap_or_else(|| server.0.handler.clone().call(call.clone()));
+            let start = || server.continue_call(call, started);
             let returned = match server.await_application(start).await {
                 Some(Ok(reply)) if server.is_large(&reply) => {
                     let room = poll_fn(|cx| call.poll_room_for(&reply, cx.waker())).await;
@@ -131,6 +141,23 @@ impl Server {
             Some(span) => Box::pin(task.instrument(span)),
             None => Box::pin(task),
         });
+    }
+
+    fn serve_call(&self, call: Call) -> Serving {
+        #[cfg(feature = "tasks")]
+        if self.0.tasks.is_some() && !call.version().has_handshake() {
+            return super::tasks::serve(call);
+        }
+        self.0.handler.clone().call(call)
+    }
+
+    /// The future of a call that has not finished at once, or has not been `started`.
+    fn continue_call(&self, call: &Call, started: Option<Serving>) -> Serving {
+        #[cfg(feature = "tasks")]
+        if self.0.tasks.is_some() && super::tasks::becomes_task_when_slow(call) {
+            return Box::pin(super::tasks::run_and_watch(call.clone(), started));
+        }
+        started.unwrap_or_else(|| self.serve_call(call.clone()))
     }
 
     /// Whether `reply` must find room on its stream before it is encoded.

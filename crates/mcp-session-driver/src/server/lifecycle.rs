@@ -181,6 +181,8 @@ pub(super) async fn drain(server: &Server) {
         stored::release_idle_sessions(server);
         server.sleep(DRAIN_CHECK).await;
     }
+    #[cfg(feature = "tasks")]
+    super::tasks::with_table(server, |table, now| table.close(now));
     server.each_shard(|shard| shard.endpoint.close(clock::now()));
     stored::leave(server).await;
 
@@ -191,10 +193,17 @@ pub(super) async fn drain(server: &Server) {
     lifecycle.enter(drain.advance(clock::now()));
 }
 
-/// Whether no call is running and no response is open.
+/// Whether no call is running, no response is open, and no task's outcome is about to be fetched.
 fn is_drained(server: &Server) -> bool {
     let is_shard_drained = |shard| server.with_shard(shard, |shard| shard.endpoint.is_drained());
-    !stored::has_open_exchanges(server) && (0..server.0.shards.len()).all(is_shard_drained)
+    if stored::has_open_exchanges(server) || !(0..server.0.shards.len()).all(is_shard_drained) {
+        return false;
+    }
+    #[cfg(feature = "tasks")]
+    if super::tasks::with_table(server, |table, now| table.awaits_client(now)) == Some(true) {
+        return false;
+    }
+    true
 }
 
 /// The entry of a connection or an upload in the server's table, until this is dropped.

@@ -19,6 +19,8 @@ mod serve;
 mod shards;
 mod stats;
 mod stored;
+#[cfg(feature = "tasks")]
+mod tasks;
 mod trace;
 mod turns;
 mod usage;
@@ -54,6 +56,8 @@ struct Shared {
     executor: executor::Slot,
     refusals: Mutex<BTreeMap<Reason, u64>>,
     stored: Option<Arc<stored::Stored>>,
+    #[cfg(feature = "tasks")]
+    tasks: Option<tasks::SharedTasks>,
 }
 
 impl Server {

@@ -231,6 +231,13 @@ impl Handler for Router {
         self.routes.current().capabilities()
     }
 
+    #[cfg(feature = "tasks")]
+    fn task_policy(&self, call: &Call) -> crate::TaskPolicy {
+        let filter = self.filter.as_ref();
+        let filter = filter.map(|allows| |tool: &Tool| allows(call, tool));
+        self.routes.current().task_policy(call, filter)
+    }
+
     fn notified(&self, server: &Server, message: Message) {
         if let Some(hear) = self.notifications.get(message.method()) {
             hear(server, message);

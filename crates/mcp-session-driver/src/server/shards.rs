@@ -221,6 +221,10 @@ impl Server {
                 return hooks::tell(self, |server| server.0.handler.notified(server, message));
             }
             Event::Cancelled(_, reason) => return tracing::debug!(?reason, "a call was cancelled"),
+            #[cfg(feature = "tasks")]
+            Event::Reported(call, notification) => {
+                return super::tasks::report(self, shard, call, &notification);
+            }
             Event::SessionOpened(info) => {
                 tracing::debug!(session = ?info.id(), dialect = ?info.dialect(), version = %info.version(), "a session opened");
                 let id = info.id();

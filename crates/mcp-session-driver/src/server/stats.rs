@@ -18,6 +18,9 @@ pub struct Stats {
     pub sessions: usize,
     /// Running calls and subscriptions.
     pub calls: usize,
+    /// Tasks in memory, running or ended.
+    #[cfg(feature = "tasks")]
+    pub tasks: usize,
     /// Streams, whether live or kept for replay.
     pub streams: usize,
     /// Bytes kept for replay.
@@ -59,6 +62,8 @@ impl Server {
             connections: self.0.lifecycle.connections(),
             sessions: sum.usage.sessions,
             calls: sum.usage.calls,
+            #[cfg(feature = "tasks")]
+            tasks: super::tasks::with_table(self, |table, _| table.count()).unwrap_or(0),
             streams: sum.streams,
             replay_bytes: sum.usage.replay_bytes,
             buffered_bytes: sum.usage.buffered_bytes + self.0.totals.in_connections(),
@@ -138,6 +143,8 @@ impl Page {
         ] {
             self.sample(gauge(name, help), "", &[], value);
         }
+        #[cfg(feature = "tasks")]
+        self.sample(gauge("tasks", "Tasks in memory."), "", &[], stats.tasks);
         self.sample(RESUMES, "", &[], stats.resumes);
         self.sample(GAPS, "", &[], stats.gaps);
         for (reason, count) in &stats.refusals {

@@ -51,6 +51,9 @@ pub(super) struct Call {
     session: Option<SessionNumber>,
     /// What the server has asked for so far. It is there from the first input-required result on.
     rounds: Option<Rounds>,
+    /// The progress that the server has last reported.
+    #[cfg_attr(not(feature = "tasks"), allow(dead_code))]
+    progress: f64,
     was_sent: bool,
     has_progressed: bool,
     was_turned_away: bool,
@@ -76,6 +79,7 @@ impl Call {
             last_deadline: clock.now() + timeout.max(config.max_call_time),
             session: None,
             rounds: None,
+            progress: 0.0,
             was_sent: false,
             has_progressed: false,
             was_turned_away: false,
@@ -117,10 +121,6 @@ impl Call {
         self.rounds.is_some()
     }
 
-    pub(super) fn input_rounds(&self) -> u32 {
-        self.rounds.as_ref().map_or(0, |rounds| rounds.with_input)
-    }
-
     pub(super) fn restart_timeout(&mut self, now: Time) {
         self.deadline = self
             .deadline
@@ -134,7 +134,8 @@ impl Call {
         self.last_deadline = Time::NEVER;
     }
 
-    pub(super) fn note_progress(&mut self, now: Time) {
+    pub(super) fn note_progress(&mut self, now: Time, progress: f64) {
+        self.progress = progress;
         self.has_progressed = true;
         self.restart_timeout(now);
     }
@@ -168,9 +169,18 @@ impl Call {
         is_first
     }
 
+    /// Notes that the server asks for input, unless it has done so `limit` times already.
+    pub(super) fn count_input_round(&mut self, limit: u32) -> Result<(), String> {
+        let rounds = self.rounds.get_or_insert_default();
+        if rounds.with_input >= limit {
+            return Err(format!("it asked for input more than {limit} times"));
+        }
+        rounds.with_input += 1;
+        Ok(())
+    }
+
     pub(super) fn await_input(&mut self, request_state: Option<Json<'_>>) {
         let rounds = self.rounds.get_or_insert_default();
-        rounds.with_input += 1;
         rounds.pauses.reset();
         rounds.latest = Round::new(request_state);
         self.state = CallState::AwaitingInput;
@@ -188,5 +198,21 @@ impl Call {
         rounds.latest = Round::new(Some(request_state));
         let pause = rounds.pauses.next_up_to(LONGEST_PAUSE, clock);
         self.state = CallState::Pausing(clock.wake_in(pause));
+    }
+}
+
+#[cfg(feature = "tasks")]
+impl Call {
+    pub(super) fn progress(&self) -> f64 {
+        self.progress
+    }
+
+    /// The server has started on it, as it has after a round.
+    pub(super) fn become_task(&mut self) {
+        self.rounds.get_or_insert_default();
+    }
+
+    pub(super) fn pause_until(&mut self, until: Time) {
+        self.state = CallState::Pausing(until);
     }
 }

@@ -54,6 +54,10 @@ impl Protocol {
     }
 
     fn send(&mut self, id: CallId) {
+        #[cfg(feature = "tasks")]
+        if self.send_task_request(id) {
+            return;
+        }
         let era = if self.is_stateless() {
             Era::Stateless
         } else {
@@ -156,6 +160,8 @@ impl Protocol {
         } else if let Some(id) = self.calls.end_request(serial) {
             self.outbox.direct(Directive::Forget(serial));
             match outcome {
+                #[cfg(feature = "tasks")]
+                _ if self.tasks.contains_key(&id) => self.take_task_outcome(id, outcome),
                 Ok(reply) => self.take_response(id, reply),
                 Err(error) => self.take_failure(id, error),
             }
@@ -193,6 +199,12 @@ impl Protocol {
             request.is_relayed() || self.config.capabilities.get("extensions").is_some();
         match result_type.as_deref() {
             Some("input_required") if !request.has_own_identity() => self.begin_round(id, &reply),
+            #[cfg(feature = "tasks")]
+            Some(crate::tasks::wire::CREATED)
+                if request.is_tool_call() && self.config.follows_tasks() =>
+            {
+                self.follow_task(id, &reply);
+            }
             Some(name) if !takes_any_type => {
                 let fault = format!("the `resultType` {} is unknown", Excerpt(name));
                 self.finish(id, Err(Error::BadReply(fault)));
@@ -252,6 +264,8 @@ impl Protocol {
             return;
         };
         if call.has_had_a_round() {
+            #[cfg(feature = "tasks")]
+            self.cancel_task(id);
             self.questions.withdraw_round(id, &mut self.outbox);
             outcome = outcome.map_err(Error::after_a_round);
         }

@@ -35,7 +35,7 @@ impl Encoder {
                 &Version::V2026_07_28.as_str().into(),
             ),
             member(meta::CLIENT_INFO, &config.client_info),
-            member(meta::CLIENT_CAPABILITIES, &config.capabilities),
+            member(meta::CLIENT_CAPABILITIES, &config.stateless_capabilities()),
         ];
         let log_level = config
             .log_level

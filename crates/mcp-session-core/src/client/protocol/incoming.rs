@@ -71,12 +71,12 @@ impl Protocol {
         }
     }
 
-    fn receive_progress(&mut self, progress: Progress) {
+    pub(super) fn receive_progress(&mut self, progress: Progress) {
         if let Some(id) = progress.call()
             && let Some(call) = self.calls.get(id)
             && call.request().wants_progress()
         {
-            call.note_progress(self.clock.now());
+            call.note_progress(self.clock.now(), progress.progress());
             self.outbox.output(Output::Progress(id, progress));
         }
     }
@@ -133,10 +133,7 @@ impl Protocol {
             call.pause(request_state.ok_or(fault)?, &mut self.clock);
             return Ok(());
         }
-        let limit = self.config.max_input_rounds;
-        if call.input_rounds() >= limit {
-            return Err(format!("it asked for input more than {limit} times"));
-        }
+        call.count_input_round(self.config.max_input_rounds)?;
         call.await_input(request_state);
         for (key, request) in requests {
             self.questions
@@ -162,7 +159,11 @@ impl Protocol {
         match (answer_to, answer) {
             (AnswerTo::Request(id), answer) => self.send_answer(id.json(), answer),
             // `inputResponses` has no room for an error.
-            (AnswerTo::Round(id, _), Err(error)) => self.finish(id, Err(Error::Input(error))),
+            (AnswerTo::Round(id, _), Err(error)) => self.abort(id, Error::Input(error), None),
+            #[cfg(feature = "tasks")]
+            (AnswerTo::Round(id, key), Ok(response)) if self.tasks.contains_key(&id) => {
+                self.answer_task(id, key, response);
+            }
             (AnswerTo::Round(id, key), Ok(response)) => {
                 if let Some(call) = self.calls.get(id) {
                     call.add_input(&key, response);
@@ -187,7 +188,7 @@ impl Protocol {
 }
 
 /// The `inputRequests` of a result, each with its key.
-fn input_requests(
+pub(super) fn input_requests(
     call: CallId,
     result: Json<'_>,
     limit: usize,

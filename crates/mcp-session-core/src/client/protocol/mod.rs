@@ -6,6 +6,7 @@
 //! | `session.rs` | the session's states: opening, losing and renewing it |
 //! | `calls.rs` | a call's way to its one outcome |
 //! | `incoming.rs` | the server's messages, and the answers to its requests |
+//! | `tasks.rs` | the calls that have become tasks |
 //! | `saved.rs` | saving and restoring |
 //!
 //! Each other file has one type that [`Protocol`] is made of.
@@ -20,6 +21,10 @@ mod questions;
 mod saved;
 mod session;
 mod subscriber;
+#[cfg(feature = "tasks")]
+mod task;
+#[cfg(feature = "tasks")]
+mod tasks;
 mod tool_headers;
 mod tool_state;
 
@@ -50,6 +55,9 @@ pub(super) struct Protocol {
     outbox: Outbox,
     encoder: Encoder,
     calls: CallTable,
+    /// The task of each call that has become one.
+    #[cfg(feature = "tasks")]
+    tasks: std::collections::BTreeMap<CallId, task::Task>,
     questions: Questions,
     subscriber: Subscriber,
     tool_state: ToolState,
@@ -71,6 +79,8 @@ impl Protocol {
             outbox: Outbox::default(),
             encoder: Encoder::new(&config),
             calls: CallTable::default(),
+            #[cfg(feature = "tasks")]
+            tasks: Default::default(),
             questions: Questions::default(),
             subscriber: Subscriber::default(),
             tool_state: ToolState::default(),

@@ -82,6 +82,21 @@ impl Questions {
         self.withdraw(|answer_to| answer_to.is_round_of(id), outbox);
     }
 
+    /// Withdraws the questions of a call whose keys the server has no more.
+    #[cfg(feature = "tasks")]
+    pub(super) fn withdraw_round_except(
+        &mut self,
+        id: CallId,
+        is_open: impl Fn(&str) -> bool,
+        outbox: &mut Outbox,
+    ) {
+        let is_gone = |answer_to: &AnswerTo| match answer_to {
+            AnswerTo::Round(call, key) => *call == id && !is_open(key),
+            AnswerTo::Request(_) => false,
+        };
+        self.withdraw(is_gone, outbox);
+    }
+
     fn withdraw(&mut self, is_unwanted: impl Fn(&AnswerTo) -> bool, outbox: &mut Outbox) {
         self.0.retain(|id, (_, answer_to)| {
             let is_unwanted = is_unwanted(answer_to);

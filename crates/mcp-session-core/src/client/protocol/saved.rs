@@ -18,7 +18,14 @@ impl Protocol {
         unread.extend(self.outbox.outputs().filter_map(Unread::new));
         let mut calls = Vec::new();
         let mut tool_has_run = self.tool_state.tool_has_run();
+        #[cfg_attr(not(feature = "tasks"), expect(unused_mut))]
+        let mut tasks = Vec::new();
         for (id, call) in self.calls.iter() {
+            #[cfg(feature = "tasks")]
+            if let Some(task) = self.save_task(id, call) {
+                tasks.push(task);
+                continue;
+            }
             match call.state() {
                 _ if call.role() != Role::Application => {}
                 CallState::InFlight(serial) => {
@@ -33,6 +40,7 @@ impl Protocol {
             in_session: self.is_in_session(),
             last_serial: self.outbox.last_serial(),
             calls,
+            tasks,
             questions: self.questions.requests(),
             subscription: self.subscriber.wanted().clone(),
             unread,
@@ -65,6 +73,13 @@ impl Protocol {
                 ids.push(id);
             }
             self.outbox.output(output);
+        }
+        for task in saved.tasks {
+            ids.push(task.call);
+            #[cfg(feature = "tasks")]
+            self.restore_task(task);
+            #[cfg(not(feature = "tasks"))]
+            self.restore_call(task.call, None);
         }
         ids.sort_unstable();
 

@@ -2,9 +2,11 @@
 //!
 //! [`OpenCall`] is one call's state. [`Calls`] runs them all: `running.rs` takes a call from its request to its
 //! outcome, `builtin.rs` answers the methods of the session layer, `subscriptions.rs` keeps clients told of
-//! changes, and `rounds.rs` puts the server's own requests to a client.
+//! changes, and `rounds.rs` puts the server's own requests to a client. `detached.rs` lets a call outlast its
+//! response.
 
 mod builtin;
+mod detached;
 mod filter;
 mod rounds;
 mod running;
@@ -55,7 +57,7 @@ impl CallTable {
     pub(crate) fn running(&self, id: CallId) -> Result<&OpenCall, SendError> {
         let call = self.calls.get(id).ok_or(SendError::Gone)?;
         match call.state {
-            State::Running(_) => Ok(call),
+            State::Running(_) | State::Detached => Ok(call),
             State::Cancelled(reason) => Err(SendError::Cancelled(reason)),
             State::Gathering(_) | State::Subscribed(_) => Err(SendError::Gone),
         }
@@ -107,6 +109,8 @@ enum State {
     Gathering(Box<Gathering>),
     /// It is a `subscriptions/listen` that has been accepted, and it lasts until either side ends it.
     Subscribed(Box<Subscription>),
+    /// Its client has had a response, and the host still runs it. It has no stream or session any more.
+    Detached,
     /// Nobody waits for it. It keeps its place until the host responds, since its handler may still be running.
     Cancelled(CancelReason),
 }
@@ -159,12 +163,14 @@ pub(crate) struct OpenCall {
     method: MethodLabel,
     started: Time,
     scope: Scope,
-    /// Where it is. Neither applies once it is cancelled.
+    /// Where it is. Neither applies once it is cancelled or detached.
     session: Option<SessionKey>,
     stream: StreamKey,
     /// The progress that it last sent, and the same before its handler was last run again.
     progress: f64,
     progress_before_round: f64,
+    /// Its latest progress notification, while it may yet be detached.
+    latest_progress: Vec<u8>,
     /// Its one place among `limits.calls`.
     place: Charge,
     /// The request and the answers that it keeps alive.
@@ -196,6 +202,7 @@ impl OpenCall {
             stream: new.stream,
             progress: f64::NEG_INFINITY,
             progress_before_round: f64::NEG_INFINITY,
+            latest_progress: Vec::new(),
             place,
             buffered,
             reply_bytes: 0,
@@ -206,10 +213,10 @@ impl OpenCall {
         self.request_id.json()
     }
 
-    /// Its stream, unless it has been cancelled.
+    /// Its stream, unless it has been cancelled or detached.
     pub(crate) fn stream(&self) -> Option<StreamKey> {
         match self.state {
-            State::Cancelled(_) => None,
+            State::Cancelled(_) | State::Detached => None,
             _ => Some(self.stream),
         }
     }
@@ -251,6 +258,7 @@ impl OpenCall {
             (State::Running(Purpose::HostSubscription), Topic::Progress(_) | Topic::Log(_)) => {
                 false
             }
+            (State::Running(_), Topic::Status) => false,
             // Progress must grow, and a handler that runs again starts it again.
             (_, Topic::Progress(done)) => done > self.progress_before_round,
             _ => true,
@@ -269,7 +277,7 @@ impl OpenCall {
         match &mut self.state {
             State::Running(purpose) => Ok(std::mem::take(purpose)),
             State::Cancelled(reason) => Err(SendError::Cancelled(*reason)),
-            State::Gathering(_) | State::Subscribed(_) => Err(SendError::Gone),
+            State::Gathering(_) | State::Subscribed(_) | State::Detached => Err(SendError::Gone),
         }
     }
 
@@ -355,7 +363,7 @@ impl OpenCall {
 
     /// Returns whether the host still has the call, and so has yet to respond to it.
     fn cancel(&mut self, reason: CancelReason) -> bool {
-        let is_with_host = matches!(self.state, State::Running(_));
+        let is_with_host = matches!(self.state, State::Running(_) | State::Detached);
         self.state = State::Cancelled(reason);
         self.session = None;
         is_with_host

@@ -72,6 +72,11 @@ impl Calls<'_> {
         }
         let (call, session, scope) = match sender {
             Sender::Call(id) => {
+                if self.cx.gate.declares_tasks
+                    && let Some(call) = self.table.calls.get_mut(id)
+                {
+                    call.keep_if_progress(notification);
+                }
                 let call = self.table.running(id)?;
                 if !call.admits(notification.topic) {
                     return Ok(());
@@ -89,6 +94,13 @@ impl Calls<'_> {
             return Ok(());
         }
         let Some(stream) = self.stream_for(call, session) else {
+            if let Some(id) = call
+                && self.table.calls[id].is_detached()
+            {
+                self.cx
+                    .events
+                    .push(Event::Reported(id, notification.text().into()));
+            }
             return Ok(());
         };
         let streams = self.delivery.streams_mut();
@@ -157,7 +169,9 @@ impl Calls<'_> {
         id: CallId,
         reply: &Reply,
     ) -> Result<(), SendError> {
-        let stream = self.table.running(id)?.stream;
+        let Some(stream) = self.table.running(id)?.stream() else {
+            return Ok(());
+        };
         if self
             .delivery
             .overflows_json(self.cx, stream, reply.size_hint())
@@ -182,6 +196,10 @@ impl Calls<'_> {
     /// See [`Endpoint::respond`](crate::server::Endpoint::respond).
     pub(crate) fn respond(&mut self, id: CallId, outcome: Outcome<'_>) -> Result<(), SendError> {
         let call = self.table.calls.get_mut(id).ok_or(SendError::Gone)?;
+        if call.is_detached() {
+            self.remove(id);
+            return Ok(());
+        }
         let purpose = match call.take_purpose() {
             Ok(purpose) => purpose,
             Err(error @ SendError::Cancelled(_)) => {
@@ -276,6 +294,9 @@ impl Calls<'_> {
 
     /// Cancels a call, unless it has ended or been cancelled already.
     pub(crate) fn cancel(&mut self, id: CallId, reason: CancelReason) {
+        if self.table.get(id).is_some_and(OpenCall::is_detached) {
+            return self.cancel_detached(id, reason);
+        }
         let Some(stream) = self.table.get(id).and_then(OpenCall::stream) else {
             return;
         };
@@ -315,7 +336,12 @@ impl Calls<'_> {
     }
 
     /// Writes a call's last message, and takes it out of its stream and session. Its open requests fail with `why`.
-    fn leave_stream(&mut self, id: CallId, response: Option<Response<'_>>, why: SendError) {
+    pub(super) fn leave_stream(
+        &mut self,
+        id: CallId,
+        response: Option<Response<'_>>,
+        why: SendError,
+    ) {
         self.withdraw_requests_of(id, why);
         let call = &self.table.calls[id];
         let outcome = match &response {

@@ -216,7 +216,7 @@ fn session_of(shards: Shards, account: Account) -> Option<Session> {
     let shard = account.shard;
     match *shards[shard].cx.budget.owner(account.id)? {
         AccountOwner::Session(key) => Some(Session { shard, key }),
-        AccountOwner::Stream(_) | AccountOwner::Exchange(_) => None,
+        AccountOwner::Call(_) | AccountOwner::Stream(_) | AccountOwner::Exchange(_) => None,
     }
 }
 

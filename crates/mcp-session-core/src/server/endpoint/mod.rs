@@ -156,6 +156,31 @@ impl Endpoint {
         self.at(now, |this| this.calls().respond(id, outcome))
     }
 
+    /// Gives a call's client `outcome` now, and lets the host go on running the call, as for a task.
+    ///
+    /// The call then outlives its connection, and still counts towards the limits and holds up a drain. What it
+    /// sends comes back as [`Event::Reported`]. [`Self::respond`] frees its place, and drops that outcome.
+    ///
+    /// On a server that declares tasks, it returns the call's latest progress notification so far.
+    pub fn detach(
+        &mut self,
+        now: Time,
+        id: CallId,
+        outcome: Outcome<'_>,
+    ) -> Result<Option<String>, SendError> {
+        self.at(now, |this| this.calls().detach(id, outcome))
+    }
+
+    /// Cancels a call, unless it has ended or been cancelled already.
+    pub fn cancel(&mut self, now: Time, id: CallId, reason: CancelReason) {
+        self.at(now, |this| this.calls().cancel(id, reason));
+    }
+
+    /// Lets the host acknowledge a `subscriptions/listen` and send its notifications, in the endpoint's place.
+    pub fn leave_subscription_to_host(&mut self, id: CallId) -> Result<(), SendError> {
+        self.calls().leave_subscription_to_host(id)
+    }
+
     /// Says whether a call's `reply` would find room, for a host that can hold a large one
     /// back before it encodes it. [`Self::respond`] itself never waits.
     ///
@@ -261,7 +286,7 @@ impl Endpoint {
     }
 
     /// Starts to drain. New calls get 503, listen streams close and subscriptions get their result, while
-    /// running calls go on, and can still be resumed, answered and cancelled.
+    /// running calls go on, and can still be resumed, answered and cancelled. So can tasks.
     pub fn shut_down(&mut self, now: Time) {
         self.at(now, |this| {
             this.cx.is_draining = true;

@@ -20,7 +20,7 @@ use crate::server::{
     Admitted, Call, CallId, CancelReason, EndReason, Event, ExchangeId, Holder, Message, Output,
     Reason, Refusal, ResponseHead, SessionId, SessionInfo, SharedLimit,
 };
-use crate::{Dialect, Facts, Json, Time, Version};
+use crate::{Dialect, Facts, Json, Time, Version, mirror};
 
 /// Where the IDs of new sessions come from.
 pub(super) enum SessionIds {
@@ -550,7 +550,14 @@ impl Endpoint {
             self.check_session_has_room(key, shared_stream, calls)?;
         }
         let parts = RequestParts::of(request);
-        self.check_accepting(parts, setting.session, request_bytes(request, post))?;
+        let bytes = request_bytes(request, post);
+        if self.cx.gate.declares_tasks
+            && request.is_stateless()
+            && mirror::task_name_source(post.first().method()).is_some()
+        {
+            return self.check_room_for_task_request(parts, setting.session, bytes);
+        }
+        self.check_accepting(parts, setting.session, bytes)?;
         self.claim_for(SharedLimit::Calls, calls, parts, setting.session)
     }
 

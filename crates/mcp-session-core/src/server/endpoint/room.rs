@@ -192,6 +192,22 @@ impl Endpoint {
         self.claim_for(SharedLimit::Buffered, bytes, request, session)
     }
 
+    /// A request about a task belongs to work that was admitted earlier, and may be what ends that work. So it
+    /// is taken during a drain, and may use half of the margin above `limits.calls`.
+    pub(super) fn check_room_for_task_request(
+        &mut self,
+        request: RequestParts<'_>,
+        session: Option<SessionKey>,
+        bytes: usize,
+    ) -> Result<(), Refusal> {
+        self.claim_for(SharedLimit::Buffered, bytes, request, session)?;
+        let calls = self.cx.budget.total(SharedLimit::Calls) + self.room.elsewhere.calls;
+        if calls < self.cx.limits().calls.midpoint(self.room.ceilings.calls) {
+            return Ok(());
+        }
+        self.claim_for(SharedLimit::Calls, 1, request, session)
+    }
+
     #[inline]
     pub(super) fn claim_for(
         &mut self,
@@ -311,6 +327,7 @@ impl Endpoint {
                 Some(stream) => stream.calls().collect(),
                 None => Vec::new(),
             },
+            AccountOwner::Call(id) if self.calls.running(id).is_ok() => vec![id],
             _ => Vec::new(),
         }
     }

@@ -142,12 +142,14 @@ pub(super) fn check_mirrored(
     let method = message.present(Field::Method);
     let values = head.all(Header::McpMethod);
     mirror::check("Mcp-Method", values, method, is_required).map_err(mismatch)?;
-    if let Some(source) = mirror::name_source(message.method()) {
-        let values = head.all(Header::McpName);
-        mirror::check("Mcp-Name", values, message.present(source), is_required)
-            .map_err(mismatch)?;
-    }
-    Ok(())
+    let name = if let Some(field) = mirror::name_source(message.method()) {
+        message.present(field)
+    } else if let Some(key) = mirror::task_name_source(message.method()) {
+        message.params().and_then(|params| params.get(key))
+    } else {
+        return Ok(());
+    };
+    mirror::check("Mcp-Name", head.all(Header::McpName), name, is_required).map_err(mismatch)
 }
 
 fn mismatch(error: RpcError) -> Refusal {

@@ -46,6 +46,8 @@ pub struct Gate {
     /// The `_meta` member that names the server in each 2026-07-28 result.
     pub(super) server_info_member: String,
     pub(super) declares_logging: bool,
+    /// Whether calls may become tasks.
+    pub(super) declares_tasks: bool,
     /// In the order of [`Version::ALL`].
     introductions: [Reply; Version::ALL.len()],
 }
@@ -66,6 +68,7 @@ impl Gate {
                 one_line(&config.server_info)
             ),
             declares_logging: config.capabilities.contains_key("logging"),
+            declares_tasks: declares_tasks(&config),
             introductions: Version::ALL.map(|version| introduction(&config, version)),
             config,
         }
@@ -92,11 +95,25 @@ impl Gate {
 
 /// The result of `initialize` at `version`, or of `server/discover` where that has no handshake.
 fn introduction(config: &Config, version: Version) -> Reply {
+    let capabilities = &config.capabilities;
+    #[cfg(feature = "tasks")]
+    let capabilities = &crate::tasks::wire::capabilities_at(version, capabilities);
     let introduction = Introduction {
         server_info: &config.server_info,
-        capabilities: &config.capabilities,
+        capabilities,
         instructions: config.instructions.as_deref(),
     };
     let result = introduction.result(version);
     Reply::object(one_line(&result))
+}
+
+#[cfg(feature = "tasks")]
+fn declares_tasks(config: &Config) -> bool {
+    let extensions = config.capabilities.get("extensions");
+    extensions.is_some_and(|extensions| extensions[crate::tasks::EXTENSION].is_object())
+}
+
+#[cfg(not(feature = "tasks"))]
+fn declares_tasks(_: &Config) -> bool {
+    false
 }

@@ -184,6 +184,24 @@ impl Reply {
         }
     }
 
+    /// The result, if it was given as a whole.
+    #[cfg(feature = "tasks")]
+    pub(crate) fn result(&self) -> Option<Json<'_>> {
+        match &self.0 {
+            Body::Object(object) => Some(object.json()),
+            _ => None,
+        }
+    }
+
+    /// The [`Input::state`] that the next round is to have.
+    #[cfg(feature = "tasks")]
+    pub(crate) fn input_state(&self) -> Option<&str> {
+        match &self.0 {
+            Body::Input(input) => input.state.as_deref(),
+            _ => None,
+        }
+    }
+
     /// `json` must be an object that a [`JsonWriter`] wrote.
     pub(super) fn object(json: String) -> Self {
         Self(Body::Object(Arc::new(Object::new(json))))

@@ -61,6 +61,11 @@ impl Object {
         object
     }
 
+    #[cfg(feature = "tasks")]
+    pub(super) fn json(&self) -> Json<'_> {
+        Json::trusted(&self.json)
+    }
+
     pub(super) fn len(&self) -> usize {
         self.json.len()
     }

@@ -5,6 +5,7 @@
 //! | `store_task` | runs the store's operations, and answers where sessions are |
 //! | `deferred` | sees through a request that cannot be served from memory at once |
 //! | `relay`, `owner` | the two ends of a request that is passed to another node |
+//! | `tasks` | lends the store and the links to the Tasks extension |
 //! | `network`, `seal` | carry messages between nodes |
 
 mod deferred;
@@ -14,6 +15,8 @@ mod owner;
 mod relay;
 mod seal;
 mod store_task;
+#[cfg(feature = "tasks")]
+pub(super) mod tasks;
 
 use std::sync::Arc;
 use std::task::Waker;

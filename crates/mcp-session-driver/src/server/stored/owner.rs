@@ -10,7 +10,7 @@ use mcp_session_core::server::{
 
 use super::deferred::{Attempt, Deferred};
 use super::network::Link;
-use super::relay::RelayedRequest;
+use super::relay::{RelayedRequest, Subject};
 use crate::clock;
 use crate::server::exchange::Exchange;
 use crate::server::hosted::ResponseBody;
@@ -19,7 +19,13 @@ use crate::wait::unless;
 
 /// While this node has the turn, the only event on a link is its failure, so each wait ends with that.
 pub(super) async fn serve(server: Server, link: Link, bytes: Vec<u8>) {
-    let Ok((relayed, body)) = postcard::take_from_bytes::<RelayedRequest<'_>>(&bytes) else {
+    let request = match postcard::take_from_bytes(&bytes) {
+        Ok((Subject::Session, request)) => request,
+        #[cfg(feature = "tasks")]
+        Ok((Subject::Task, request)) => return super::tasks::serve(&server, link, request).await,
+        _ => return link.decline(),
+    };
+    let Ok((relayed, body)) = postcard::take_from_bytes::<RelayedRequest<'_>>(request) else {
         return link.decline();
     };
     let headers = relayed.headers.iter();

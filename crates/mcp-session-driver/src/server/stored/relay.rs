@@ -14,6 +14,13 @@ use super::{OpenExchange, Stored};
 use crate::clock;
 use crate::server::Server;
 
+/// What a link's request is about. Each starts with this.
+#[derive(Serialize, Deserialize)]
+pub(super) enum Subject {
+    Session,
+    Task,
+}
+
 /// What precedes the body of a relayed request.
 #[derive(Serialize, Deserialize)]
 pub(super) struct RelayedRequest<'a> {
@@ -127,7 +134,8 @@ fn encode(request: &Admitted) -> Vec<u8> {
         has_extension: caller.extension.is_some(),
     };
     let bytes = Vec::with_capacity(512 + body.len());
-    let mut bytes = postcard::to_extend(&relayed, bytes).expect("a request always serialises");
+    let mut bytes = postcard::to_extend(&(Subject::Session, relayed), bytes)
+        .expect("a request always serialises");
     bytes.extend_from_slice(body);
     bytes
 }

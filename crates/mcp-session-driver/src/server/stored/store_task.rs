@@ -114,6 +114,12 @@ impl Handle {
         mailbox.take().await
     }
 
+    /// Has the task look for work again.
+    #[cfg(feature = "tasks")]
+    pub(super) fn wake(&self) {
+        self.ask(|_| {});
+    }
+
     fn ask(&self, change: impl FnOnce(&mut Status)) {
         let mut status = lock(&self.0);
         change(&mut status);
@@ -152,14 +158,25 @@ impl StoreTask {
     async fn run(mut self, shared: Weak<Shared>) {
         while let Some(server) = shared.upgrade().map(Server) {
             let stored = Stored::of(&server);
+            #[cfg(feature = "tasks")]
+            super::tasks::take_turn(&server, self.ownership.owned_until()).await;
             self.gather(&server);
             let operation = self.ownership.poll_operation(clock::now());
             self.act_on_events(&server);
             if let Some(operation) = operation {
                 let answer = self.perform(stored, operation).await;
+                #[cfg(feature = "tasks")]
+                if let Answer::Renewed(renewal) = &answer
+                    && (renewal.lapsed || self.ownership.is_down())
+                {
+                    super::tasks::handle_lease_interrupted(&server);
+                }
                 self.ownership.handle_answer(clock::now(), answer);
                 self.act_on_events(&server);
-            } else if self.stage == Stage::Leaving && self.ownership.owns_nothing() {
+            } else if self.stage == Stage::Leaving
+                && self.ownership.owns_nothing()
+                && !has_work_for_tasks(&server)
+            {
                 if let Err(error) = stored.store.close().await {
                     tracing::warn!(%error, "cannot close the session store");
                 }
@@ -168,7 +185,8 @@ impl StoreTask {
             } else {
                 let deadline = server.sleep(self.ownership.deadline() - clock::now());
                 drop(server);
-                unless(deadline, wait_for_work(&shared, self.stage)).await;
+                let has_lease = clock::now() < self.ownership.owned_until();
+                unless(deadline, wait_for_work(&shared, self.stage, has_lease)).await;
             }
         }
     }
@@ -291,7 +309,7 @@ impl StoreTask {
     }
 }
 
-async fn ask_store(store: &dyn Store, operation: Operation) -> io::Result<Answer> {
+pub(super) async fn ask_store(store: &dyn Store, operation: Operation) -> io::Result<Answer> {
     Ok(match operation {
         Operation::Renew => Answer::Renewed(store.renew().await?),
         Operation::Commit(writes) => {
@@ -333,8 +351,18 @@ fn restore(server: &Server, session: SessionId, bytes: &[u8]) -> Result<(), Rest
     restored.unwrap_or(Err(RestoreError::Full))
 }
 
+/// Whether the Tasks extension has an operation for the store.
+#[cfg_attr(not(feature = "tasks"), expect(unused_variables))]
+fn has_work_for_tasks(server: &Server) -> bool {
+    #[cfg(feature = "tasks")]
+    if super::tasks::has_operation(server) {
+        return true;
+    }
+    false
+}
+
 /// Waits for a lookup, a write, a stage other than `stage`, or the end of the server.
-async fn wait_for_work(shared: &Weak<Shared>, stage: Stage) {
+async fn wait_for_work(shared: &Weak<Shared>, stage: Stage, has_lease: bool) {
     poll_fn(|cx| {
         let Some(server) = shared.upgrade().map(Server) else {
             return Poll::Ready(());
@@ -343,6 +371,7 @@ async fn wait_for_work(shared: &Weak<Shared>, stage: Stage) {
         status.waker = Some(cx.waker().clone());
         let mut has_work = !status.lookups.is_empty() || status.stage != stage;
         drop(status);
+        has_work |= has_lease && has_work_for_tasks(&server);
         server.each_shard(|shard| {
             has_work |= shard.endpoint.has_journal_writes();
             if !has_work && let Some(stored) = &mut shard.stored {

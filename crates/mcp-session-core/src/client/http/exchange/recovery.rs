@@ -86,7 +86,7 @@ impl Break {
     fn is_transient(&self) -> bool {
         match self {
             Self::Unreachable(_) | Self::Cut(_) => true,
-            Self::Refused(refusal) => matches!(refusal.status, 408 | 409 | 425 | 429 | 500..),
+            Self::Refused(refusal) => refusal.is_transient(),
             Self::Bad(_) => false,
         }
     }
@@ -175,7 +175,7 @@ impl Exchange {
         let is_safe_to_repeat = match class {
             Class::Control => cause.is_transient(),
             Class::Probe | Class::Initialize | Class::Initialized => is_unsent || is_cut,
-            Class::Call | Class::Notification | Class::Subscription => is_unsent,
+            Class::Call | Class::Notification | Class::Subscription | Class::Task => is_unsent,
         };
         let is_worth_waiting = if context.has_connected {
             context.clock.now() - self.created_at < context.config.outage_timeout
