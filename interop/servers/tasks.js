@@ -2,12 +2,12 @@
 import http from "node:http";
 import { setTimeout as sleep } from "node:timers/promises";
 import { getRequestListener } from "@hono/node-server";
-import { Server, createMcpHandler } from "@modelcontextprotocol/server";
+import { McpServer, createMcpHandler } from "@modelcontextprotocol/server";
 import { InMemoryTaskStore, TasksExtension } from "@modelcontextprotocol/server/ext/tasks";
 
 const store = new InMemoryTaskStore();
 
-async function work(task, { name }) {
+async function work(task, name) {
   if (name === "fail") return task.fail({ code: -32001, message: "on purpose" });
   await task.status("under way");
   await sleep(200);
@@ -16,12 +16,14 @@ async function work(task, { name }) {
 
 const { fetch } = createMcpHandler(() => {
   const tasks = new TasksExtension(store, { defaultPollIntervalMs: 20 });
-  const server = new Server({ name: "tasks", version: "1" }, { capabilities: { tools: {} }, extensions: [tasks] });
-  server.setRequestHandler("tools/call", async ({ params }, context) => {
-    const created = await tasks.create(context);
-    work(store.handle(created.taskId), params);
-    return created;
-  });
+  const server = new McpServer({ name: "tasks", version: "1" }, { extensions: [tasks] });
+  for (const name of ["work", "fail"]) {
+    server.registerTool(name, {}, async (context) => {
+      const created = await tasks.create(context);
+      work(store.handle(created.taskId), name);
+      return created;
+    });
+  }
   return server;
 });
 
