@@ -86,6 +86,15 @@ export class Workerd {
     await this.#run();
   }
 
+  /** Makes the database of the object with this ID, which must not have run yet. */
+  load(object, sql) {
+    const folder = join(this.#dir, "data", "sessions");
+    mkdirSync(folder, { recursive: true });
+    const database = new DatabaseSync(join(folder, `${object}.sqlite`));
+    database.exec(sql);
+    database.close();
+  }
+
   /** The files of its objects' databases. */
   #files() {
     const data = join(this.#dir, "data");

@@ -2,6 +2,7 @@
 import assert from "node:assert/strict";
 import { randomUUID } from "node:crypto";
 import { once } from "node:events";
+import { readFileSync } from "node:fs";
 import http from "node:http";
 import { after, before, describe, test } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";
@@ -357,6 +358,20 @@ describe("Workers", { concurrency: true }, () => {
     await workerd.restart();
     await textOf(await post(workerd.url, first, toolCall("announce")));
     assert.deepEqual([await changesAfterDeploy(2), await changesAfterDeploy(2)], [1, 0]);
+  });
+
+  test("an object that the first release wrote opens whole", async (t) => {
+    // Alice's session has the value "kept", and had counted to 3 when its runtime was killed.
+    const golden = readFileSync(new URL("golden/layout-1.json", import.meta.url));
+    const { object, sql, session, cursor } = JSON.parse(golden);
+    const workerd = await start(t);
+    workerd.load(object, [...sql, `UPDATE sessions SET expires = ${Date.now() + 3_600_000}`].join(";"));
+    const headers = { ...by("alice"), "mcp-session-id": session };
+    const read = await listen(t, workerd.url, { ...headers, "last-event-id": cursor });
+    const [replay] = await read(/^[^]*counted 3/);
+    assert.deepEqual([...replay.matchAll(/"progress":(\d+)/g)].map(([, step]) => Number(step)), oneTo(3));
+    assert.equal(await textOf(await post(workerd.url, headers, toolCall("swap"))), "kept");
+    assert.equal((await post(workerd.url, { ...headers, ...by("bob") }, toolCall("echo"))).status, 404);
   });
 
   test("a damaged session is deleted and a newer one is kept, and neither touches its neighbour", async (t) => {
