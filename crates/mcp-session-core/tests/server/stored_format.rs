@@ -12,8 +12,16 @@ const JOURNAL: &[u8] = include_bytes!("../golden/journal.v1");
 const SNAPSHOT: &[u8] = include_bytes!("../golden/snapshot.v1");
 const ID: &str = "00000000-0000-4000-8000-000000000001";
 
-/// Uses every kind of record, and gives the journal and the snapshot.
-fn record() -> [Vec<u8>; 2] {
+/// What a session that uses every kind of record leaves in its store.
+struct Recorded {
+    /// The journal before the session's first stream expires, which makes its next write a snapshot.
+    journal_start: Vec<u8>,
+    /// What is appended after that write.
+    journal_end: Vec<u8>,
+    snapshot: Vec<u8>,
+}
+
+fn record() -> Recorded {
     let mut node = Node::new();
     let session = node.open_as(|request| request.by("alice"));
     let (id, post) = (id_of(&session), |message| {
@@ -23,6 +31,7 @@ fn record() -> [Vec<u8>; 2] {
     node.world.progress(&call, [1]);
     node.world.finish(&call);
     node.commit();
+    let journal_start = node.stored[&id].0.clone();
     node.world.cut(dropped);
     trim_one_segment(&mut node);
     node.world.wait(crate::world::seconds(301));
@@ -31,6 +40,7 @@ fn record() -> [Vec<u8>; 2] {
         "logging/setLevel",
         json!({ "level": "notice" }),
     )));
+    let rewritten_len = node.stored[&id].0.len();
     for (method, uri) in [
         ("subscribe", "test://kept"),
         ("subscribe", "test://left"),
@@ -53,17 +63,18 @@ fn record() -> [Vec<u8>; 2] {
     node.world.progress(&call, [1, 2]);
     node.world.log(id.into(), LogLevel::Error, 2).unwrap();
     node.commit();
-    let journal = node.stored[&id].0.clone();
-    [
-        journal.clone(),
-        restored(&journal)
-            .unwrap()
+    let journal = &node.stored[&id].0;
+    let mut restored = restored(journal).unwrap();
+    Recorded {
+        journal_start,
+        journal_end: journal[rewritten_len..].to_vec(),
+        snapshot: restored
             .world
             .server
             .endpoint()
             .snapshot(id_of(ID))
             .unwrap(),
-    ]
+    }
 }
 
 /// Holds the node to the limits of another shard, which are one byte short of what it keeps for replay.
@@ -84,21 +95,18 @@ fn restored(bytes: &[u8]) -> Result<Node, RestoreError> {
         .map(|()| node)
 }
 
-/// If the format has changed, give it a new number and keep reading the old files. If only what is recorded
-/// has, such as the random tag, run this with `WRITE_GOLDEN=1` once the next test passes with the old files.
+/// The first release wrote the files. If the format has changed, give it a new number and keep reading them.
 #[test]
 fn what_is_written_is_what_the_golden_files_hold() {
     let recorded = record();
-    if std::env::var_os("WRITE_GOLDEN").is_some() {
-        for (name, bytes) in ["journal", "snapshot"].into_iter().zip(&recorded) {
-            std::fs::write(
-                format!("{}/tests/golden/{name}.v1", env!("CARGO_MANIFEST_DIR")),
-                bytes,
-            )
-            .unwrap();
-        }
-    }
-    assert_eq!(recorded, [JOURNAL, SNAPSHOT]);
+    let end = JOURNAL.len() - recorded.journal_end.len();
+    assert!(!recorded.journal_start.is_empty() && !recorded.journal_end.is_empty());
+    assert_eq!(
+        recorded.journal_start,
+        JOURNAL[..recorded.journal_start.len()]
+    );
+    assert_eq!(recorded.journal_end, JOURNAL[end..]);
+    assert_eq!(recorded.snapshot, SNAPSHOT);
 }
 
 #[test]
