@@ -22,7 +22,7 @@ pub use rmcp_tools::rmcp_handler;
 pub use runtime::Runtime;
 #[cfg(feature = "store")]
 pub use store::StoreOptions;
-pub use tools::add_made_up_tools;
+pub use tools::{add_large_schema, add_made_up_tools};
 
 /// The library's defaults, and resources that can be subscribed to.
 pub fn config() -> Config {

@@ -58,6 +58,42 @@ pub fn add_made_up_tools(router: Router, count: u16) -> Router {
     })
 }
 
+/// Adds `checked_echo`, which does what `echo` does under a schema of 200 properties, with references,
+/// alternatives and a pattern.
+pub fn add_large_schema(router: Router) -> Router {
+    let closed = |properties: Value| {
+        let required = Vec::from_iter(
+            properties
+                .as_object()
+                .into_iter()
+                .flat_map(|all| all.keys()),
+        );
+        json!({ "type": "object", "properties": properties, "required": required, "additionalProperties": false })
+    };
+    let list = |items: Value| json!({ "type": "array", "items": items, "maxItems": 100 });
+    let bound = json!({ "type": ["integer", "null"], "minimum": 0 });
+    let range = closed(json!({ "range": closed(json!({ "from": bound, "to": bound })) }));
+    let tags =
+        closed(json!({ "tags": list(json!({ "enum": ["prod", "test", "eu-west", "canary"] })) }));
+    let filter = closed(json!({
+        "field": { "type": "string", "pattern": "^[a-z]+(\\.[a-z0-9]+)*$" },
+        "negate": { "type": "boolean" },
+        "weight": { "type": "number", "minimum": 0, "maximum": 10 },
+        "any": list(json!({ "oneOf": [range, tags] })),
+    }));
+    let page = closed(json!({ "size": bound, "sort": list(json!({ "type": "string" })) }));
+    let filters = list(json!({ "$ref": "#/$defs/filter" }));
+    let mut properties = json!({
+        "text": { "type": "string" },
+        "context": closed(json!({ "filters": filters, "page": page })),
+    });
+    for n in 3..=200 {
+        properties[format!("option_{n}")] = filters.clone();
+    }
+    let schema = json!({ "type": "object", "$defs": { "filter": filter }, "properties": properties, "required": ["text"] });
+    router.tool(Tool::new("checked_echo", "Returns its text", schema), echo)
+}
+
 #[derive(Deserialize)]
 #[cfg_attr(feature = "rmcp", derive(schemars::JsonSchema))]
 pub(crate) struct Echo {

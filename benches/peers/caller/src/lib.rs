@@ -32,6 +32,9 @@ pub struct Job {
     /// mcp-session's adapter
     #[arg(long, default_value = "tokio")]
     pub runtime: Runtime,
+    /// The HTTP proxy for mcp-session's client
+    #[arg(long, value_name = "URL")]
+    pub proxy: Option<String>,
     /// Seconds before the measurement
     #[arg(long, default_value_t = 0.0)]
     warm_up: f64,

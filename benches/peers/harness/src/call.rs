@@ -8,11 +8,14 @@ use serde_json::{Value, json, value::RawValue};
 pub const SESSION_VERSION: &str = "2025-11-25";
 pub const CLIENT_INFO: &str = r#"{"name":"mcp-session-bench","version":"1.0.0"}"#;
 pub const CAPABILITIES: &str = r#"{"elicitation":{},"roots":{}}"#;
+const TASK_CAPABILITIES: &str = r#"{"extensions":{"io.modelcontextprotocol/tasks":{}}}"#;
 const STAND_IN: &str = r#""the long text""#;
 
 pub struct Call {
     pub method: &'static str,
-    pub tool: Option<&'static str>,
+    /// What the header `Mcp-Name` repeats.
+    pub name: Option<String>,
+    pub capabilities: &'static str,
     /// The members of `params` before `_meta`, each followed by a comma.
     pub params: String,
     /// How many progress notifications precede the result.
@@ -20,6 +23,7 @@ pub struct Call {
     result: Expected,
 }
 
+#[derive(Clone)]
 enum Expected {
     /// One text content: this JSON string, however the server escapes it.
     Text(String),
@@ -34,7 +38,8 @@ impl Call {
         );
         Self {
             method: "initialize",
-            tool: None,
+            name: None,
+            capabilities: CAPABILITIES,
             params,
             events: 0,
             result: Expected::Handshake,
@@ -44,7 +49,8 @@ impl Call {
     pub fn list(tools: usize) -> Self {
         Self {
             method: "tools/list",
-            tool: None,
+            name: None,
+            capabilities: CAPABILITIES,
             params: String::new(),
             events: 0,
             result: Expected::Tools(tools),
@@ -58,6 +64,35 @@ impl Call {
             None => json!({"text": text}),
         };
         Self::tool("echo", &arguments, 0, text)
+    }
+
+    /// For the demo's `--large-schema`.
+    pub fn checked_echo(text: &str, context: &Value) -> Self {
+        Self::tool(
+            "checked_echo",
+            &json!({"context": context, "text": text}),
+            0,
+            text,
+        )
+    }
+
+    /// A call that becomes a task, which ends at once.
+    pub fn task() -> Self {
+        Self {
+            capabilities: TASK_CAPABILITIES,
+            ..Self::tool("slow_compute", &json!({}), 0, "slept for 0 s")
+        }
+    }
+
+    /// Asks for the task that this call has become.
+    pub fn get_task(&self, id: &str) -> Self {
+        Self {
+            method: "tasks/get",
+            name: Some(id.into()),
+            params: format!(r#""taskId":"{id}","#),
+            result: self.result.clone(),
+            ..*self
+        }
     }
 
     pub fn count(n: u32, interval_ms: u32) -> Self {
@@ -78,7 +113,8 @@ impl Call {
         let result = Expected::Text(json!(text).to_string());
         Self {
             method: "tools/call",
-            tool: Some(name),
+            name: Some(name.into()),
+            capabilities: CAPABILITIES,
             params,
             events,
             result,
@@ -117,6 +153,8 @@ struct Progress {
 struct Outcome<'a> {
     #[serde(borrow)]
     content: Option<[Content<'a>; 1]>,
+    #[serde(borrow)]
+    structured_content: Option<Data<'a>>,
     is_error: bool,
     protocol_version: &'a str,
     tools: Vec<&'a RawValue>,
@@ -126,6 +164,12 @@ struct Outcome<'a> {
 struct Content<'a> {
     #[serde(borrow)]
     text: &'a RawValue,
+}
+
+#[derive(Deserialize)]
+struct Data<'a> {
+    #[serde(borrow)]
+    result: &'a RawValue,
 }
 
 impl<'a> Check<'a> {
@@ -208,6 +252,8 @@ impl<'a> Check<'a> {
             }
             Expected::Text(expected) => {
                 let [Content { text }] = result.content.context("no content")?;
+                // litemcp's tools return only data, which it also writes into the content as JSON.
+                let text = result.structured_content.map_or(text, |data| data.result);
                 let decode = serde_json::from_str::<String>;
                 ensure!(
                     text.get() == expected || decode(text.get())? == decode(expected)?,

@@ -10,9 +10,10 @@ use anyhow::{Context, Result, bail, ensure};
 use tokio::process::Command;
 
 use crate::{
+    fronts::Https,
     rows::{Dialect, Operation, Workload},
     samples,
-    server::Server,
+    server::{Cores, Server},
 };
 
 /// The client's CPU time for each call, in microseconds. It runs on the generator's core.
@@ -22,11 +23,18 @@ pub async fn measure(
     server: &Server,
     workload: Workload,
     duration: Duration,
+    cores: &Cores,
 ) -> Result<f64> {
     let mut command = Command::new(client);
-    command
-        .arg(format!("http://{}/mcp", server.address))
-        .args(flags);
+    let https = match workload.dialect {
+        Dialect::Https { is_proxied } => Some(Https::start(server, is_proxied, cores)?),
+        _ => None,
+    };
+    match &https {
+        Some(https) => https.direct(&mut command),
+        None => _ = command.arg(format!("http://{}/mcp", server.address)),
+    }
+    command.args(flags);
     command.arg(format!("--callers={}", workload.connections));
     command.arg(format!("--warm-up={}", duration.as_secs_f64() / 4.0));
     command.arg(format!("--duration={}", duration.as_secs_f64()));

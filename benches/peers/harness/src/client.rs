@@ -3,9 +3,10 @@
 use std::{io::Write, net::SocketAddr};
 
 use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
 
 use crate::{
-    call::{CAPABILITIES, CLIENT_INFO, Call, Check, SESSION_VERSION, check_announcement, excerpt},
+    call::{CLIENT_INFO, Call, Check, SESSION_VERSION, check_announcement, excerpt},
     http::{Connection, Head},
     sse::Events,
 };
@@ -187,8 +188,35 @@ impl Client {
         .await
     }
 
+    /// Makes a call that becomes a task, asks for the task until it has ended, and checks its result.
+    pub async fn run_task(&mut self, call: &Call) -> Result<()> {
+        let mut task = self.result_of(call).await?;
+        let get = call.get_task(task["taskId"].as_str().context("no task")?);
+        while task["result"].is_null() {
+            task = self.result_of(&get).await?;
+            ensure!(
+                task["status"] == "working" || task["status"] == "completed",
+                "the task is {task}"
+            );
+        }
+        let response = json!({"jsonrpc": "2.0", "id": 0, "result": task["result"]});
+        Check::new(call, 0).message(response.to_string().as_bytes())
+    }
+
+    /// Makes a stateless call that sends no events, and returns its result unchecked.
+    pub async fn result_of(&mut self, call: &Call) -> Result<Value> {
+        let mut response = Value::Null;
+        let keep = |message: &[u8]| {
+            response = serde_json::from_slice(message)?;
+            Ok(true)
+        };
+        self.call_with(Scope::Stateless, call, keep).await?;
+        ensure!(response["result"].is_object(), "no result in {response}");
+        Ok(response["result"].take())
+    }
+
     /// Makes the call and passes each message to `each`, which says whether that was the response.
-    pub async fn call_with(
+    async fn call_with(
         &mut self,
         scope: Scope<'_>,
         call: &Call,
@@ -255,8 +283,8 @@ impl Client {
         write!(self.body, r#""_meta":{{"progressToken":{id}"#)?;
         if let Scope::Stateless = scope {
             put(&mut self.request, &["Mcp-Method: ", call.method, "\r\n"]);
-            if let Some(tool) = call.tool {
-                put(&mut self.request, &["Mcp-Name: ", tool, "\r\n"]);
+            if let Some(name) = &call.name {
+                put(&mut self.request, &["Mcp-Name: ", name, "\r\n"]);
             }
             let key = r#","io.modelcontextprotocol/"#;
             put(
@@ -266,7 +294,7 @@ impl Client {
             put(&mut self.body, &[key, r#"clientInfo":"#, CLIENT_INFO]);
             put(
                 &mut self.body,
-                &[key, r#"clientCapabilities":"#, CAPABILITIES],
+                &[key, r#"clientCapabilities":"#, call.capabilities],
             );
         }
         Ok(write!(self.body, r#"}}}},"jsonrpc":"2.0","id":{id}}}"#)?)

@@ -77,6 +77,9 @@ impl Worker {
             let session = self.client.open_session(&self.call).await?;
             return self.client.end_session(&session).await;
         }
+        if self.workload.operation == Operation::Task {
+            return self.client.run_task(&self.call).await;
+        }
         if let Some(turn) = self.operations.checked_rem(self.cursors.len()) {
             return self
                 .client
@@ -86,7 +89,9 @@ impl Worker {
         let scope = match self.workload.dialect {
             Dialect::Stateless => Scope::Stateless,
             Dialect::Legacy => Scope::Legacy,
-            Dialect::Stdio => unreachable!("stdio has a generator of its own"),
+            Dialect::Stdio | Dialect::WebSocket | Dialect::Https { .. } => {
+                unreachable!("it has a generator of its own")
+            }
             Dialect::Sessions(_) => {
                 Scope::Session(&self.sessions[self.operations % self.sessions.len()])
             }
@@ -148,6 +153,8 @@ async fn connect(server: &Server, workload: Workload, listed_tools: usize) -> Re
             Call::echo(samples::SHORT_TEXT, None)
         }
         Operation::NestedEcho => Call::echo(samples::SHORT_TEXT, Some(samples::nested())),
+        Operation::CheckedEcho => Call::checked_echo(samples::SHORT_TEXT, &samples::nested()),
+        Operation::Task => Call::task(),
         Operation::Echo { bytes } => Call::echo(&samples::document(bytes), None),
         Operation::Count { n, interval_ms } => Call::count(n, interval_ms),
         Operation::List { .. } => Call::list(listed_tools),
@@ -189,7 +196,17 @@ pub async fn measure(
     duration: Duration,
     listed_tools: usize,
 ) -> Result<Sample> {
-    let workers = connect(server, workload, listed_tools).await?;
+    let mut workers = connect(server, workload, listed_tools).await?;
+    if workload.metric == Metric::StartUp {
+        workers[0].operate().await?;
+        return Ok(Sample {
+            figure: server.started.elapsed().as_secs_f64() * 1e3,
+            busy: None,
+        });
+    }
+    if workload.metric == Metric::TailLatency {
+        return tail_latency(server, workers.remove(0), duration).await;
+    }
     let sessions = if let Dialect::Sessions(count) = workload.dialect {
         count
     } else {
@@ -255,26 +272,58 @@ pub async fn measure(
             cpu.as_secs_f64() * 1e6 / latencies.len() as f64 / f64::from(parts)
         }
         Metric::Rate { parts } => latencies.len() as f64 * f64::from(parts) / elapsed.as_secs_f64(),
+        Metric::Resident => server.resident_bytes()? / 1024.0,
         _ => median(latencies).context("no latency")?,
     };
     Ok(Sample { figure, busy })
 }
 
+/// A call's time counts from when it was due, so one that a stall holds back counts as slow too.
+async fn tail_latency(server: &Server, mut light: Worker, duration: Duration) -> Result<Sample> {
+    const HEAVY_BYTES: usize = 30 << 20;
+    const PACE: Duration = Duration::from_millis(1);
+    let heavy_call = Call::echo(&samples::document(HEAVY_BYTES), None);
+    let address = server.address;
+    let (is_ready, ready) = tokio::sync::oneshot::channel();
+    // It has a thread, so that checking its replies does not hold up the light client.
+    let heavy = std::thread::spawn(move || {
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()?;
+        runtime.block_on(async {
+            let mut client = Client::connect(address, "").await?;
+            client.call(Scope::Stateless, &heavy_call).await?;
+            let deadline = Instant::now() + duration;
+            let _ = is_ready.send(());
+            while Instant::now() < deadline {
+                client.call(Scope::Stateless, &heavy_call).await?;
+            }
+            anyhow::Ok(())
+        })
+    });
+    // If it has failed, joining it says why.
+    let _ = ready.await;
+    let mut due = Instant::now();
+    let deadline = due + duration;
+    while due < deadline {
+        std::thread::sleep(due.saturating_duration_since(Instant::now()));
+        light.operate().await?;
+        light.latencies.push(due.elapsed().as_secs_f64() * 1e6);
+        due += PACE;
+    }
+    heavy.join().ok().context("the heavy client panicked")??;
+    light.latencies.sort_by(f64::total_cmp);
+    Ok(Sample {
+        figure: light.latencies[light.latencies.len() * 99 / 100],
+        busy: None,
+    })
+}
+
 /// The tools that the server lists.
 pub async fn listed_tools(server: &Server) -> Result<Vec<Value>> {
-    let mut response = Value::Null;
-    let keep = |message: &[u8]| {
-        response = serde_json::from_slice(message)?;
-        Ok(true)
-    };
-    Client::connect(server.address, "")
-        .await?
-        .call_with(Scope::Stateless, &Call::list(0), keep)
-        .await?;
-    response["result"]["tools"]
-        .as_array()
-        .cloned()
-        .with_context(|| format!("no tools in {response}"))
+    let mut client = Client::connect(server.address, "").await?;
+    let mut result = client.result_of(&Call::list(0)).await?;
+    Ok(serde_json::from_value(result["tools"].take())?)
 }
 
 pub fn median(mut values: Vec<f64>) -> Option<f64> {

@@ -4,14 +4,15 @@ mod bridges;
 mod call;
 mod callers;
 mod client;
+mod fronts;
 mod http;
 mod load;
+mod pipe;
 mod report;
 mod rows;
 mod samples;
 mod server;
 mod sse;
-mod stdio;
 mod store;
 
 use std::{
@@ -54,7 +55,7 @@ struct Options {
         short,
         long,
         value_delimiter = ',',
-        default_value = "ours,rmcp,turbomcp,floor"
+        default_value = "ours,small,rmcp,turbomcp,litemcp,floor"
     )]
     servers: Vec<Program>,
     /// How often to measure each figure
@@ -66,6 +67,9 @@ struct Options {
     /// Measure this `everything-server` instead of building one
     #[arg(long, value_name = "PATH")]
     ours: Option<PathBuf>,
+    /// Also measure this `everything-server`, to see what a change has done
+    #[arg(long, value_name = "PATH")]
+    earlier: Option<PathBuf>,
     /// Also draw the table into this SVG file
     #[arg(long, value_name = "PATH")]
     chart: Option<PathBuf>,
@@ -98,17 +102,16 @@ struct Bench {
 
 impl Bench {
     fn jobs(&self, row: &Row) -> impl Iterator<Item = Job> {
+        let is_of_server = !matches!(row.workload.metric, Metric::ClientCpu { .. });
+        let has_earlier = is_of_server && row.programs.contains(&Program::Ours);
         row.programs
             .iter()
+            .chain(has_earlier.then_some(&Program::Earlier))
             .filter(|program| self.paths.contains_key(program))
             .map(|&program| Job {
                 workload: row.workload,
                 program,
-                flags: if program == Program::Ours {
-                    row.flags
-                } else {
-                    &[]
-                },
+                flags: if program.is_demo() { row.flags } else { &[] },
             })
     }
 
@@ -136,7 +139,7 @@ impl Bench {
                 tools = self.listed_tools(&our_flags).await?;
                 ensure!(tools.len() == at_least, "{} tools are listed", tools.len());
             }
-            if job.program == Program::Ours {
+            if job.program.is_demo() {
                 flags.extend(our_flags);
             } else {
                 fs::write(&tools_file, serde_json::to_vec(&tools)?)?;
@@ -150,7 +153,10 @@ impl Bench {
             }
         }
         // The server inherits this. Huge pages would count memory that it never touched, in steps of 2 MiB.
-        set_thp_disable(matches!(job.workload.metric, Metric::IdleMemory { .. }))?;
+        set_thp_disable(matches!(
+            job.workload.metric,
+            Metric::IdleMemory { .. } | Metric::Resident
+        ))?;
         let folder = tempfile::tempdir()?;
         let mut server = store::start(
             &self.paths[&job.program],
@@ -160,8 +166,8 @@ impl Bench {
             &self.cores,
         )?;
         let sample = match job.workload.dialect {
-            Dialect::Stdio => {
-                stdio::measure(&mut server, job.workload.connections, self.duration).await
+            Dialect::Stdio | Dialect::WebSocket => {
+                pipe::measure(&mut server, job.workload, self.duration).await
             }
             _ => load::measure(&mut server, job.workload, self.duration, tools.len()).await,
         };
@@ -183,8 +189,15 @@ impl Bench {
         set_thp_disable(false)?;
         let server = Server::start(path, &[], 1, &self.cores)?;
         let client = &self.clients[&job.program];
-        let per_call =
-            callers::measure(client, job.flags, &server, job.workload, self.duration).await?;
+        let per_call = callers::measure(
+            client,
+            job.flags,
+            &server,
+            job.workload,
+            self.duration,
+            &self.cores,
+        )
+        .await?;
         Ok(Sample {
             figure: per_call / f64::from(parts),
             busy: None,
@@ -309,7 +322,9 @@ fn main() -> Result<()> {
     }
     let rows = select(&options.workloads)?;
     let mut paths = BTreeMap::new();
-    for &program in &options.servers {
+    paths.extend(options.earlier.clone().map(|path| (Program::Earlier, path)));
+    let takes_part = |program: &&Program| rows.iter().any(|row| row.programs.contains(program));
+    for &program in options.servers.iter().filter(takes_part) {
         let given = options.ours.clone().filter(|_| program == Program::Ours);
         paths.insert(program, given.map_or_else(|| program.build(), Ok)?);
     }

@@ -28,9 +28,10 @@ impl Line {
     fn unit(&self) -> &'static str {
         match self.row.workload.metric {
             Metric::Cpu { .. } | Metric::ValkeyCpu { .. } | Metric::ClientCpu { .. } => "µs CPU",
-            Metric::MedianLatency => "µs",
+            Metric::MedianLatency | Metric::TailLatency => "µs",
             Metric::Rate { .. } => "a second",
-            Metric::TakeOver => "ms",
+            Metric::TakeOver | Metric::StartUp => "ms",
+            Metric::Resident => "KiB",
             Metric::IdleMemory { .. } => "bytes",
         }
     }
@@ -54,7 +55,7 @@ impl Report {
                 name,
             ),
         };
-        Some((baseline / line.figure(Program::Ours)?, name))
+        Some((baseline / line.figure(line.row.programs[0])?, name))
     }
 
     fn verdict(&self, line: &Line) -> Option<&'static str> {
@@ -132,9 +133,9 @@ impl Report {
                     figure.max(0.0) / longest * 160.0,
                 );
                 let colour = match program {
-                    Program::Ours => "#0969da",
-                    Program::Rmcp | Program::Turbomcp => "#8c959f",
+                    Program::Ours | Program::Small => "#0969da",
                     Program::Floor => "#d0d7de",
+                    _ => "#8c959f",
                 };
                 shapes += &format!(
                     "<text y='{y}' dy='11'>{name}</text>\

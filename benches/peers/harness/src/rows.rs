@@ -1,6 +1,6 @@
 //! The rows of the table: what each sends, to whom, and its target.
 
-use crate::server::Program::{self, Floor, Ours, Rmcp, Turbomcp};
+use crate::server::Program::{self, Floor, Litemcp, Ours, Rmcp, Small, Turbomcp};
 
 /// How the calls of a workload reach the server.
 #[derive(Clone, Copy, PartialEq)]
@@ -12,6 +12,12 @@ pub enum Dialect {
     Legacy,
     /// One session on standard input and output. `connections` counts the calls in flight.
     Stdio,
+    /// The same on a WebSocket.
+    WebSocket,
+    /// A measured client's session behind TLS.
+    Https {
+        is_proxied: bool,
+    },
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -21,9 +27,13 @@ pub enum Operation {
         bytes: usize,
     },
     NestedEcho,
+    /// The same arguments, for a tool whose large schema checks them all.
+    CheckedEcho,
     GatewayEcho,
     /// With an access token that the server has to accept.
     TokenEcho,
+    /// A call that becomes a task, and the requests for its result.
+    Task,
     Count {
         n: u32,
         interval_ms: u32,
@@ -57,6 +67,12 @@ pub enum Metric {
         parts: u32,
     },
     MedianLatency,
+    /// The p99 of calls that are due each millisecond, while another client echoes 30 MiB again and again.
+    TailLatency,
+    /// From starting the program until it has answered a call.
+    StartUp,
+    /// The whole process's resident memory after the load.
+    Resident,
     /// How many of this many parts of an operation are done in a second.
     Rate {
         parts: u32,
@@ -106,6 +122,7 @@ pub struct Row {
     pub name: &'static str,
     pub title: &'static str,
     pub workload: Workload,
+    /// The first is mcp-session's.
     pub programs: &'static [Program],
     /// Further flags for mcp-session's server, or for its client in a row that measures that.
     pub flags: &'static [&'static str],
@@ -137,6 +154,8 @@ impl Row {
 
 /// A cost counts as flat if it keeps this ratio to its first value, which allows for noise.
 const FLAT: f64 = 0.85;
+/// A cost is near the floor if it is at most 1.15 times that.
+const NEAR_FLOOR: f64 = 0.87;
 
 #[rustfmt::skip]
 pub fn all() -> Vec<Row> {
@@ -181,6 +200,19 @@ pub fn all() -> Vec<Row> {
         in_set("client")(name, title, Workload { metric: Metric::ClientCpu { parts }, ..workload })
             .only(&[Ours, Rmcp]).against(Baseline::Peer(Rmcp))
     };
+    let floor = |name, title, workload| {
+        main(name, title, workload).only(&[Ours, Floor]).against(Baseline::Peer(Floor)).target(NEAR_FLOOR)
+    };
+    let lite = |name, title, workload| {
+        in_set("lite")(name, title, workload).only(&[Small, Litemcp]).against(Baseline::Peer(Litemcp)).target(1.0)
+    };
+    let start_up = Workload { metric: Metric::StartUp, connections: 1, ..stateless };
+    let resident = |connections| Workload { metric: Metric::Resident, connections, ..stateless };
+    let tail = Workload { metric: Metric::TailLatency, connections: 1, server_threads: 2, ..stateless };
+    let https = |name, title, is_proxied| {
+        client(name, title, Workload { dialect: Https { is_proxied }, ..session })
+            .only(&[Ours]).against(Baseline::Row("client-session"))
+    };
     let (smol, std): (&[_], &[_]) = (&["--runtime", "smol"], &["--runtime", "std"]);
     let anonymous = |name, title| in_set("oauth")(name, title, stateless).only(&[Ours]);
     let with_token = |name, title, baseline| {
@@ -190,17 +222,31 @@ pub fn all() -> Vec<Row> {
     vec![
         main("stateless", "small call, stateless", stateless).target(3.0),
         main("session", "small call in a session", session).target(3.5),
-        main("handshake", "handshake and DELETE", of(Handshake)).target(2.0),
-        main("events", "streamed event, stateless", events(Stateless)).target(8.0),
-        main("events-session", "streamed event in a session", events(Sessions(16))).target(6.0),
-        main("echo-64k", "echo of 64 KiB", echo(64 << 10, 16)).target(2.0),
-        main("echo-1m", "echo of 1 MiB", echo(1 << 20, 4)).target(2.0),
-        main("round-trip", "round trip, p50", round_trip).target(2.0),
+        main("handshake", "handshake and DELETE", of(Handshake)),
+        floor("stateless-floor", "small call, stateless, against the floor", stateless),
+        floor("session-floor", "small call in a session, against the floor", session),
+        floor("handshake-floor", "handshake and DELETE, against the floor", of(Handshake)),
+        main("events", "streamed event, stateless", events(Stateless)).target(14.0),
+        main("events-session", "streamed event in a session", events(Sessions(16))).target(12.0),
+        main("echo-64k", "echo of 64 KiB", echo(64 << 10, 16)).target(3.0),
+        main("echo-1m", "echo of 1 MiB", echo(1 << 20, 4)).target(2.5),
+        main("round-trip", "round trip, p50", round_trip),
         main("idle", "idle session", idle(false)).target(1.5),
         main("idle-get", "idle session with an open GET", idle(true)).target(8.0),
         main("smol", "small call on smol, stateless", stateless).flags(smol).target(2.5),
         main("smol-session", "small call on smol, in a session", session).flags(smol).target(3.0),
-        main("std", "small call on std, stateless", stateless).flags(std).target(2.0),
+        main("std", "small call on std, stateless", stateless).flags(std).target(2.2),
+        main("std-session", "small call on std, in a session", session).flags(std).target(2.7),
+        main("threads", "small call in a session, two threads", Workload { server_threads: 2, ..session })
+            .against(Baseline::Row("session")).target(0.91),
+
+        // litemcp has no sessions or events, and refuses a message of 1 MiB.
+        lite("lite-call", "small call, stateless", stateless),
+        lite("lite-64k", "echo of 64 KiB", echo(64 << 10, 16)),
+        lite("lite-trip", "round trip, p50", round_trip),
+        lite("lite-start", "start-up, to the first reply", start_up),
+        lite("lite-memory", "RSS with one connection", resident(1)),
+        lite("lite-memory-64", "RSS with 64 connections", resident(64)),
 
         // Neither peer serves HTTP+SSE.
         wide("legacy", "small call over HTTP+SSE", Workload { dialect: Legacy, ..stateless }).only(&[Ours, Floor]),
@@ -215,7 +261,13 @@ pub fn all() -> Vec<Row> {
         wide("resume-full", "resume 10 events back, in a full log", resume(200_000, 10, 1))
             .only(&[Ours]).against(Baseline::Row("resume")).target(FLAT),
         wide("replay", "event replayed from 100,000 back", resume(200_000, 100_000, 100_000)).only(&[Ours]),
-        wide("threads", "small call in a session, two threads", Workload { server_threads: 2, ..session }),
+        wide("schema", "2 KiB of arguments under a large, nested schema", of(CheckedEcho))
+            .flags(&["--large-schema"]).only(&[Ours]).against(Baseline::Row("nested")),
+        wide("websocket", "small call on a WebSocket, 16 in flight", Workload { dialect: WebSocket, ..stdio(16) })
+            .only(&[Ours]),
+        wide("task", "task, and the request for its result", of(Task)).only(&[Ours]),
+        wide("start-up", "start-up, to the first reply", start_up),
+        wide("tail", "p99 of small calls beside 30 MiB echoes", tail).only(&[Ours, Rmcp, Turbomcp]),
 
         flat("sessions-100", "small call among 100 sessions", sessions(100)),
         // rmcp would need gigabytes.
@@ -230,9 +282,13 @@ pub fn all() -> Vec<Row> {
         client("client-events", "client's event, stateless", events(Stateless)).target(2.0),
         client("client-resumable", "client's event in a session", events(Sessions(1))).target(2.0),
         client("client-single", "client's small call, one at a time", Workload { connections: 1, ..session }),
-        client("client-1m", "client's echo of 1 MiB", echo(1 << 20, 4)),
-        client("client-smol", "client's small call on smol", session).flags(smol),
-        client("client-std", "client's small call on std", session).flags(std),
+        client("client-1m", "client's echo of 1 MiB", echo(1 << 20, 4)).target(2.0),
+        client("client-smol", "client's small call on smol", session).flags(smol).target(2.0),
+        client("client-std", "client's small call on std", session).flags(std).target(2.0),
+        client("client-std-single", "client's small call on std, one at a time", Workload { connections: 1, ..session })
+            .flags(std),
+        https("client-https", "client's small call over HTTPS", false),
+        https("client-proxy", "client's small call over HTTPS, through a proxy", true),
 
         stacks("axum", "small call through axum", stateless).flags(&["--host", "axum"]).target(2.0),
         stacks("rmcp-handler", "small call to an rmcp handler", stateless)
@@ -242,7 +298,7 @@ pub fn all() -> Vec<Row> {
         stacks("axum-events", "streamed event through axum", events(Stateless)).flags(&["--host", "axum"]),
         stacks("axum-1m", "echo of 1 MiB through axum", echo(1 << 20, 4)).flags(&["--host", "axum"]),
         stacks("rmcp-events", "streamed event from an rmcp handler", events(Stateless))
-            .flags(&["--handler", "rmcp"]).against(Baseline::Peer(Rmcp)),
+            .flags(&["--handler", "rmcp"]).against(Baseline::Peer(Rmcp)).target(2.0),
         stacks("rmcp-1m", "echo of 1 MiB by an rmcp handler", echo(1 << 20, 4))
             .flags(&["--handler", "rmcp"]).against(Baseline::Peer(Rmcp)),
         stacks("stdio", "small call over stdio, one at a time", stdio(1))

@@ -3,13 +3,13 @@
 use std::{
     fs,
     io::{BufRead, BufReader},
-    net::SocketAddr,
+    net::{SocketAddr, TcpStream},
     path::{Path, PathBuf},
     process::{Child, Command, Stdio},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
 use nix::{
     sched::{CpuSet, sched_getaffinity, sched_setaffinity},
@@ -25,8 +25,14 @@ const THIS_THREAD: Pid = Pid::from_raw(0);
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
 pub enum Program {
     Ours,
+    /// The build that `--earlier` names
+    #[value(skip)]
+    Earlier,
+    /// mcp-session on std, with one tool and no optional feature
+    Small,
     Rmcp,
     Turbomcp,
+    Litemcp,
     Floor,
 }
 
@@ -34,10 +40,18 @@ impl Program {
     pub fn name(self) -> &'static str {
         match self {
             Self::Ours => "mcp-session",
+            Self::Earlier => "earlier",
+            Self::Small => "small",
+            Self::Litemcp => "litemcp",
             Self::Rmcp => "rmcp",
             Self::Turbomcp => "turbomcp",
             Self::Floor => "floor",
         }
+    }
+
+    /// Whether it is a build of the demo server, and so takes a row's flags.
+    pub fn is_demo(self) -> bool {
+        matches!(self, Self::Ours | Self::Earlier)
     }
 
     /// Builds this program alone, so that no other changes its dependencies' features, and returns its path.
@@ -47,6 +61,9 @@ impl Program {
                 "../../..",
                 &["everything", "--bin", "everything-server", "--all-features"],
             ),
+            Self::Earlier => bail!("an earlier build is given by its path"),
+            Self::Small => ("..", &["small"]),
+            Self::Litemcp => ("..", &["peer-litemcp"]),
             Self::Rmcp => ("..", &["peer-rmcp"]),
             Self::Turbomcp => ("..", &["peer-turbomcp"]),
             Self::Floor => ("..", &["floor"]),
@@ -59,9 +76,7 @@ impl Program {
         match self {
             Self::Ours => self.cargo_build("..", &["our-client"]),
             Self::Rmcp => self.cargo_build("..", &["peer-rmcp-client"]),
-            Self::Turbomcp | Self::Floor => {
-                anyhow::bail!("{}'s client is not measured", self.name())
-            }
+            _ => bail!("{}'s client is not measured", self.name()),
         }
     }
 
@@ -123,6 +138,7 @@ fn pin<'a>(cores: impl IntoIterator<Item = &'a usize>) -> Result<()> {
 pub struct Server {
     child: Child,
     log: NamedTempFile,
+    pub started: Instant,
     pub address: SocketAddr,
     /// The processes that it relies on. Their CPU time counts as its own.
     pub valkey: Option<Box<Server>>,
@@ -172,14 +188,36 @@ impl Server {
     /// Starts any program on the servers' cores. Its port is not known yet.
     pub fn spawn(command: &mut Command, threads: usize, cores: &Cores) -> Result<Self> {
         let log = NamedTempFile::new()?;
+        let started = Instant::now();
         let child = cores.spawn(command.stderr(log.reopen()?), threads)?;
         Ok(Self {
             child,
             log,
+            started,
             address: ([127, 0, 0, 1], 0).into(),
             valkey: None,
             owner: None,
         })
+    }
+
+    /// Starts a program that has been told to listen on `address`, and waits until it does.
+    pub fn spawn_listening(
+        command: &mut Command,
+        address: SocketAddr,
+        cores: &Cores,
+    ) -> Result<Self> {
+        let mut server = Self::spawn(command.stdout(Stdio::null()), 1, cores)?;
+        server.address = address;
+        while TcpStream::connect(address).is_err() {
+            ensure!(
+                server.started.elapsed() < crate::PATIENCE,
+                "{} did not start\n{}",
+                command.get_program().display(),
+                server.log_tail()
+            );
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        Ok(server)
     }
 
     /// User and kernel time of all its threads, exited ones included, to the nanosecond.

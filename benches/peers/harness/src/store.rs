@@ -1,13 +1,8 @@
 //! Starts a server together with its store, and with the node that owns its sessions.
 
-use std::{
-    net::{TcpListener, TcpStream},
-    path::Path,
-    process::{Command, Stdio},
-    time::{Duration, Instant},
-};
+use std::{net::TcpListener, path::Path, process::Command};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
 use crate::{
     rows::{Store, Workload},
@@ -66,17 +61,5 @@ fn start_valkey(folder: &Path, cores: &Cores) -> Result<Server> {
         "",
     ]);
     command.args(["--appendonly", "yes", "--appendfsync", "always"]);
-    let (mut valkey, started) = (
-        Server::spawn(command.current_dir(folder).stdout(Stdio::null()), 1, cores)?,
-        Instant::now(),
-    );
-    while TcpStream::connect(address).is_err() {
-        ensure!(
-            started.elapsed() < Duration::from_secs(30),
-            "valkey-server did not start"
-        );
-        std::thread::sleep(Duration::from_millis(10));
-    }
-    valkey.address = address;
-    Ok(valkey)
+    Server::spawn_listening(command.current_dir(folder), address, cores)
 }

@@ -13,7 +13,7 @@ struct Ours<R: mcp_session_driver::runtime::Runtime>(Client<R>);
 
 impl<R: mcp_session_driver::runtime::Runtime + Default> Ours<R> {
     async fn connect(job: &Job) -> Result<Self> {
-        let client = Client::connect_with(&job.url, options(job)).await?;
+        let client = Client::connect_with(&job.url, options(job)?).await?;
         ensure!(
             client.session_id().is_none() == job.stateless,
             "the server chose another dialect"
@@ -45,12 +45,15 @@ impl Caller for Blocking {
     }
 }
 
-fn options(job: &Job) -> Options {
-    Options::new().revision(if job.stateless {
-        Revision::Newest
-    } else {
-        Revision::default()
-    })
+fn options(job: &Job) -> Result<Options> {
+    let mut options = Options::new();
+    if job.stateless {
+        options = options.revision(Revision::Newest);
+    }
+    if let Some(url) = &job.proxy {
+        options = options.proxy(Proxy::url(url)?);
+    }
+    Ok(options)
 }
 
 fn main() -> Result<()> {
@@ -66,7 +69,7 @@ fn main() -> Result<()> {
             })
         }
         Runtime::Std => {
-            let client = mcp_session_std::client::Client::connect_with(&job.url, options(job))?;
+            let client = mcp_session_std::client::Client::connect_with(&job.url, options(job)?)?;
             ensure!(
                 client.session_id().is_none() == job.stateless,
                 "the server chose another dialect"

@@ -5,7 +5,7 @@ use std::num::NonZeroUsize;
 
 use clap::{CommandFactory, Parser, error::ErrorKind};
 use everything::Runtime;
-use mcp_session_driver::{Caller, Fallback, RequestHead, Response, Server, bind, json};
+use mcp_session_driver::{Caller, Fallback, RequestHead, Response, Router, Server, bind, json};
 use tracing_subscriber::{filter::Targets, fmt, prelude::*};
 
 /// Serves every revision of the Model Context Protocol on one URL.
@@ -49,6 +49,9 @@ struct Options {
         conflicts_with = "handler"
     )]
     extra_tools: u16,
+    /// Add the tool `checked_echo`, whose schema is large and nested
+    #[arg(long, conflicts_with = "handler")]
+    large_schema: bool,
     /// Also allow this web origin
     #[arg(long, value_name = "ORIGIN")]
     allow_origin: Vec<String>,
@@ -159,10 +162,7 @@ fn build(options: &Options) -> Result<Server, Box<dyn Error>> {
     let builder = match options.handler {
         #[cfg(feature = "rmcp")]
         Tools::Rmcp => Server::builder(config, everything::rmcp_handler()),
-        _ => Server::builder(
-            config,
-            everything::add_made_up_tools(everything::router(), options.extra_tools),
-        ),
+        _ => Server::builder(config, router(options)),
     };
     #[cfg(feature = "oauth")]
     let builder = options.oauth.add_to(builder, options.runtime)?;
@@ -179,6 +179,14 @@ fn build(options: &Options) -> Result<Server, Box<dyn Error>> {
         builder
     }
     .build())
+}
+
+fn router(options: &Options) -> Router {
+    let router = everything::add_made_up_tools(everything::router(), options.extra_tools);
+    if options.large_schema {
+        return everything::add_large_schema(router);
+    }
+    router
 }
 
 async fn token_as_name(head: RequestHead) -> Result<Caller, Response> {
