@@ -1,6 +1,7 @@
 //! JSON that stays text until someone asks for a part of it.
 
 mod decode;
+mod encode;
 mod normalise;
 mod scan;
 mod strings;

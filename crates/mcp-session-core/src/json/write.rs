@@ -7,6 +7,7 @@
 use serde::Serialize;
 
 use super::Json;
+use super::encode::encode;
 
 /// The escaper reserves six times its input, so a longer string goes through it in pieces.
 const PIECE_BYTES: usize = 4096;
@@ -69,7 +70,7 @@ impl JsonWriter for Vec<u8> {
 
     fn value(&mut self, value: &(impl Serialize + ?Sized)) -> serde_json::Result<&mut Self> {
         let start = self.len();
-        serde_json::to_writer(&mut *self, value)?;
+        encode(self, value)?;
         keep_on_one_line(self, start);
         Ok(self)
     }
