@@ -125,7 +125,11 @@ impl<R: Runtime, S: Socket> Driver<'_, R, S> {
         match self.http.step(self.now, &server.0.gate) {
             Step::Read => {
                 self.account();
-                return self.poll_read(cx, S::poll_read);
+                ready!(self.poll_read(cx, S::poll_read))?;
+                if turns::should_yield_after_reading(self.http.buffered()) {
+                    cx.waker().wake_by_ref();
+                    return Poll::Pending;
+                }
             }
             Step::Write => return self.poll_write(cx),
             Step::Wait => return self.poll_owed(cx),

@@ -12,6 +12,15 @@ use crate::clock;
 /// Requests from different tasks that are closer than this have most likely queued for the thread.
 const BUSY_GAP: Duration = Duration::from_micros(100);
 
+/// A message that is larger than this keeps a thread busy for milliseconds.
+const HUGE_BYTES: usize = 2 << 20;
+
+/// Whether a task that holds so much input should yield before it looks at it. That wakes an idle
+/// worker, which then watches the sockets while this one is busy. tokio would leave them unwatched.
+pub(super) fn should_yield_after_reading(buffered: usize) -> bool {
+    buffered > HUGE_BYTES
+}
+
 /// Whether the task should let the other requests that are ready be handled before it writes its
 /// response. On a busy thread the writes then come in a run, so the kernel wakes a local reader once
 /// for many, and each kind of work finds its code in the cache. That saves a tenth to a third of a
