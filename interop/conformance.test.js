@@ -25,6 +25,9 @@ const REVISIONS = {
   "2026-07-28": { scored: 37, unscored: ["http-header-validation", "http-custom-header-server-validation", "json-schema-2020-12", ...TASKS] },
 };
 
+// The IDs of checks that may warn, because the server is set up in a way that cannot meet them.
+const MAY_WARN = process.env.CONFORMANCE_MAY_WARN?.split(" ") ?? [];
+
 function scoredScenarios(revision) {
   const file = new URL(`node_modules/@modelcontextprotocol/conformance/requirements/${revision}.yaml`, import.meta.url);
   const [, list] = /^server:\n((?: {2}- .*\n)+)/m.exec(readFileSync(file, "utf8"));
@@ -50,7 +53,7 @@ for (const [revision, { scored, unscored }] of Object.entries(REVISIONS)) {
       if (!checks.some(({ status }) => status === "SUCCESS")) faults.push(`${scenario}: no check passed`);
       for (const { status, id, errorMessage, description } of checks) {
         const line = `${scenario}: ${status} ${id}: ${errorMessage ?? description}`;
-        if (status === "SKIPPED") t.diagnostic(line);
+        if (status === "SKIPPED" || (status === "WARNING" && MAY_WARN.includes(id))) t.diagnostic(line);
         else if (status !== "SUCCESS" && status !== "INFO") faults.push(line);
       }
     }

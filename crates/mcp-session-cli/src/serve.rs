@@ -69,7 +69,7 @@ pub(crate) struct Arguments {
     #[command(flatten)]
     access: Access,
     /// Pass this header of each client on to a URL, such as Authorization
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, value_name = "NAME", help_heading = "Reaching the server")]
     pass_header: Vec<String>,
 }
 

@@ -8,6 +8,7 @@ use mcp_session_tokio::client::{Client, Options, Revision, Version};
 use mcp_session_tokio::server_list::{Address, Program, expand_variables};
 
 use crate::login::Login;
+use crate::relay::START_TIMEOUT;
 
 /// A URL, or a command after `--`.
 #[derive(clap::Args)]
@@ -83,8 +84,11 @@ impl Target {
     /// Connects to the URL, or starts the command.
     pub(crate) async fn connect(
         &self,
-        options: Options,
+        mut options: Options,
     ) -> Result<Client, mcp_session_tokio::client::Error> {
+        if self.url.is_none() {
+            options = options.configure(|config| config.handshake_timeout = START_TIMEOUT);
+        }
         Client::open(&self.address(), options).await
     }
 }

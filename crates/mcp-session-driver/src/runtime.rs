@@ -39,6 +39,13 @@ pub trait Runtime: Clone + Send + Sync + 'static {
     /// Hears that the calling task is about to block its thread, which happens only where
     /// [handlers block](Self::HANDLERS_BLOCK). The other tasks must not wait for that thread.
     fn before_blocking(&self) {}
+
+    /// Makes a socket of the pipes to a child process. By default each pipe gets a thread, which costs more than
+    /// the rest of a small call, so a runtime that can wait for pipes should do that.
+    #[cfg(feature = "client")]
+    fn child_socket(&self, pipes: crate::client::ChildPipes) -> io::Result<Box<dyn Socket>> {
+        Ok(Box::new(pipes.with_threads()?))
+    }
 }
 
 /// Turns on TCP keep-alive, so that a peer or a route that has vanished ends the connection in about 45 s
@@ -84,6 +91,36 @@ pub trait Socket: Send + Unpin + 'static {
     fn poll_close(&mut self, _cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         self.close_write();
         Poll::Ready(Ok(()))
+    }
+}
+
+impl Socket for Box<dyn Socket> {
+    fn poll_read(&mut self, cx: &mut Context<'_>, buffer: &mut [u8]) -> Poll<io::Result<usize>> {
+        (**self).poll_read(cx, buffer)
+    }
+
+    fn poll_read_now(
+        &mut self,
+        cx: &mut Context<'_>,
+        buffer: &mut [u8],
+    ) -> Poll<io::Result<usize>> {
+        (**self).poll_read_now(cx, buffer)
+    }
+
+    fn poll_write(&mut self, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        (**self).poll_write(cx, bytes)
+    }
+
+    fn close_write(&mut self) {
+        (**self).close_write();
+    }
+
+    fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        (**self).poll_flush(cx)
+    }
+
+    fn poll_close(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        (**self).poll_close(cx)
     }
 }
 

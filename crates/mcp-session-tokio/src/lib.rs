@@ -24,6 +24,8 @@
 
 #![forbid(unsafe_code)]
 
+#[cfg(all(unix, feature = "client"))]
+mod child;
 #[cfg(feature = "client")]
 pub mod client;
 mod pipe;
@@ -56,6 +58,22 @@ pub mod oauth {
 }
 
 /// A handler that passes everything on to another server, from any transport and revision to any other.
+///
+/// ```no_run
+/// use std::process::Command;
+///
+/// use mcp_session_tokio::relay::{Relay, Target};
+/// use mcp_session_tokio::{Config, Server, bind, serve};
+///
+/// #[tokio::main(flavor = "current_thread")]
+/// async fn main() -> std::io::Result<()> {
+///     let relay = Relay::new(Target::command(|| Command::new("mcp-server-time")).max_backends(8));
+///     let server = Server::new(Config::new("relay", "1.0.0"), relay.clone());
+///     serve(bind("127.0.0.1:8808")?, server).await?;
+///     relay.close().await;
+///     Ok(())
+/// }
+/// ```
 #[cfg(feature = "relay")]
 pub mod relay {
     pub use mcp_session_driver::relay::Target;

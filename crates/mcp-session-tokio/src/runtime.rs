@@ -40,6 +40,15 @@ impl runtime::Runtime for Tokio {
         runtime::keep_alive(&stream)?;
         Socket::new(stream)
     }
+
+    #[cfg(all(unix, feature = "client"))]
+    fn child_socket(
+        &self,
+        pipes: mcp_session_driver::client::ChildPipes,
+    ) -> io::Result<Box<dyn runtime::Socket>> {
+        let _inside = self.0.enter();
+        Ok(Box::new(crate::child::ChildSocket::new(pipes)?))
+    }
 }
 
 /// A TCP connection on tokio.

@@ -82,11 +82,40 @@ fn each_entry_is_served_under_its_name() {
 }
 
 #[test]
+fn a_file_in_utf16_with_a_whole_command_line_is_served() {
+    let line = format!("'{}' 'costs ${{5'", child::command("old").join("' '"));
+    let text = json!({"mcpServers": {"only": {"command": line}}});
+    let units = format!("\u{feff}{text}");
+    let bytes: Vec<u8> = units.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, bytes).unwrap();
+
+    let bridge = Bridge::start(&mut Bridge::command(&[
+        "--config",
+        file.path().to_str().unwrap(),
+    ]));
+    for path in ["/only/mcp", "/mcp"] {
+        let seen = bridge.anonymous().at(path).call("inspect");
+        assert_eq!(
+            seen["args"].as_array().unwrap().last().unwrap(),
+            "costs ${5"
+        );
+    }
+}
+
+#[test]
 fn a_mistake_is_reported_with_the_entrys_name() {
     for (entry, cause) in [
         (r#"{"args": []}"#, "needs a `command` or a `url`"),
         (r#"{"command": "a", "url": "http://localhost"}"#, "both"),
-        (r#"{"command": "a", "args": "b"}"#, "`args`"),
+        (
+            r#"{"command": "a", "args": "b"}"#,
+            "`args`: expected a sequence",
+        ),
+        (
+            r#"{"command": "a", "env": "KEY=hush"}"#,
+            "`env`: expected a map",
+        ),
         (
             r#"{"command": "a", "env": {"K": "${env:NOT_SET}"}}"#,
             "NOT_SET is not set",
@@ -113,5 +142,6 @@ fn a_mistake_is_reported_with_the_entrys_name() {
             message.contains(r#"the server "weather""#) && message.contains(cause),
             "{message}"
         );
+        assert!(!message.contains("hush"), "{message}");
     }
 }

@@ -24,6 +24,7 @@ use mcp_session_core::client as core;
 use serde::Serialize;
 
 pub use self::call::Call;
+pub use self::pipe::ChildPipes;
 use self::prelude::*;
 use self::shared::Shared;
 use self::state::State;

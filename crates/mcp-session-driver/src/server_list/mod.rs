@@ -1,7 +1,8 @@
 //! The files in which Claude Desktop, Cursor, VS Code and their like list their servers.
 //!
-//! [`read`] takes `mcpServers` or `servers`, with comments, trailing commas and a byte order mark. `docs/program.md`
-//! lists the members and variables that it knows.
+//! [`read`] takes `mcpServers` or `servers`, with comments, trailing commas and a byte order mark. It knows
+//! an entry's `command`, `args`, `cwd`, `env`, `envFile`, `url`, `headers` and `disabled`, and expands variables such as
+//! `${env:NAME}` and `${workspaceFolder}`. VS Code's `${input:api-key}` is read from `MCP_SESSION_INPUT_API_KEY`.
 //!
 //! ```no_run
 //! use mcp_session_driver::client::{Client, prelude::Options};

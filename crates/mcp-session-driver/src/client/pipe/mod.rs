@@ -14,6 +14,7 @@ use mcp_session_core::client::PipeClient;
 use mcp_session_core::pipe::Lines;
 
 use self::carrier::Carrier;
+pub use self::child::ChildPipes;
 use self::child::{Child, Ending, Program};
 use super::Client;
 use super::prelude::{Error, Options};
@@ -21,7 +22,7 @@ use super::shared::Shared;
 use super::transport::{ChannelId, Core};
 use crate::clock;
 use crate::pipe::{Framing, Link};
-use crate::runtime::{Blocking, Runtime, Socket};
+use crate::runtime::{Runtime, Socket};
 
 impl<R: Runtime + Default> Client<R> {
     /// Starts `command`, and speaks to it over its standard input and output.
@@ -37,7 +38,7 @@ impl<R: Runtime> Client<R> {
     /// Like [`Self::spawn`], on the given runtime.
     pub async fn spawn_on(runtime: R, command: Command, options: Options) -> Result<Self, Error> {
         let mut program = Program::new(command);
-        let first = program.start()?;
+        let first = program.start(&runtime)?;
         Self::start_pipe(runtime, options, |shared| supervise(shared, program, first))
             .connected()
             .await
@@ -102,7 +103,7 @@ fn lines<S: Socket>(socket: S, options: &Options) -> Link<S, Lines> {
 async fn supervise<R: Runtime>(
     shared: Arc<Shared<R>>,
     mut program: Program,
-    mut next: (Child, Blocking),
+    mut next: (Child, Box<dyn Socket>),
 ) -> String {
     loop {
         let (child, socket) = next;
@@ -117,7 +118,7 @@ async fn supervise<R: Runtime>(
             return cause;
         }
         tracing::warn!(cause, "starting an MCP server again");
-        match program.start() {
+        match program.start(shared.runtime()) {
             Ok(started) => next = started,
             Err(error) => return error.to_string(),
         }

@@ -8,8 +8,8 @@
 #[cfg_attr(not(unix), path = "windows.rs")]
 mod platform;
 
-use std::io::{self, Read, Write};
-use std::process::{Command, ExitStatus, Stdio};
+use std::io::{self, PipeReader, Read, Write};
+use std::process::{ChildStdin, ChildStdout, Command, ExitStatus, Stdio};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
@@ -20,7 +20,7 @@ use process_wrap::std::{ChildWrapper, CommandWrap};
 
 use self::platform::Watchdog;
 use crate::client::prelude::Error;
-use crate::runtime::Blocking;
+use crate::runtime::{Blocking, Runtime, Socket};
 
 /// How long a server has to exit: once after its input has closed, and once more after SIGTERM.
 const GRACE: Duration = Duration::from_secs(2);
@@ -42,6 +42,26 @@ pub(super) struct Child {
     exit: oneshot::Receiver<Ending>,
 }
 
+/// The pipes to a server's process, for [`Runtime::child_socket`]. No other process has these ends of them.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct ChildPipes {
+    /// The server's standard input.
+    pub input: ChildStdin,
+    /// The server's standard output.
+    pub output: ChildStdout,
+    /// Closes when the process tree has ended. `output` then counts as ended once it is empty, because a helper
+    /// that has left the tree may hold it open for ever.
+    pub ended: PipeReader,
+}
+
+impl ChildPipes {
+    /// A socket that has a thread for each direction.
+    pub fn with_threads(self) -> io::Result<Blocking> {
+        Blocking::new(platform::read_until(self.output, self.ended), self.input)
+    }
+}
+
 /// Why a pipe has ended.
 #[derive(Clone)]
 pub(super) struct Ending {
@@ -58,8 +78,12 @@ impl Program {
     }
 
     /// Starts the server, and returns it with its standard input and output.
-    pub(super) fn start(&mut self) -> Result<(Child, Blocking), Error> {
-        self.0.spawn().and_then(watch).map_err(|error| {
+    pub(super) fn start(
+        &mut self,
+        runtime: &impl Runtime,
+    ) -> Result<(Child, Box<dyn Socket>), Error> {
+        let started = self.0.spawn().and_then(|process| watch(process, runtime));
+        started.map_err(|error| {
             let program = self.0.command().get_program().display();
             Error::Unreachable(format!("cannot start {program}: {error}"))
         })
@@ -77,7 +101,10 @@ impl Child {
     }
 }
 
-fn watch(process: Box<dyn ChildWrapper>) -> io::Result<(Child, Blocking)> {
+fn watch(
+    process: Box<dyn ChildWrapper>,
+    runtime: &impl Runtime,
+) -> io::Result<(Child, Box<dyn Socket>)> {
     let mut tree = Tree {
         _watchdog: Watchdog::start(process.id()),
         process,
@@ -85,9 +112,11 @@ fn watch(process: Box<dyn ChildWrapper>) -> io::Result<(Child, Blocking)> {
     };
     // The readers of the tree's output stop waiting for more when `alive` is dropped.
     let (ended, alive) = io::pipe()?;
-    let input = tree.process.stdin().take().expect("it is piped");
-    let output = tree.process.stdout().take().expect("it is piped");
-    let socket = Blocking::new(platform::read_until(output, ended.try_clone()?), input)?;
+    let socket = runtime.child_socket(ChildPipes {
+        input: tree.process.stdin().take().expect("it is piped"),
+        output: tree.process.stdout().take().expect("it is piped"),
+        ended: ended.try_clone()?,
+    })?;
     let stderr = match tree.process.stderr().take() {
         Some(stderr) => Some(Stderr::copy(platform::read_until(stderr, ended))?),
         None => None,
