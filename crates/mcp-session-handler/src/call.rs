@@ -9,7 +9,7 @@ use std::time::Duration;
 use mcp_session_core::server::{
     self as core, AskError, Notification, Progress, Reply, SendError, Sender,
 };
-use mcp_session_core::{LogLevel, RpcError};
+use mcp_session_core::{Json, LogLevel, RpcError};
 use serde::Serialize;
 use serde_json::value::RawValue;
 
@@ -79,6 +79,13 @@ impl<H: Host> Call<H> {
     /// Sends any other notification that belongs to this call.
     pub async fn notify(&self, method: &str, params: impl Serialize) -> Result<(), SendError> {
         self.channel.notify(method, params).await
+    }
+
+    /// Like [`Self::notify`], with parameters as another server wrote them. They are not parsed again.
+    pub async fn notify_raw(&self, method: &str, params: Json<'_>) -> Result<(), SendError> {
+        self.channel
+            .send(|buffer| Notification::raw(buffer, method, params).map(Some))
+            .await
     }
 
     /// Sends the client a request, and gives its result. This needs a session, so it fails at once in

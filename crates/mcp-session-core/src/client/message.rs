@@ -237,7 +237,8 @@ fn text_contents<'a>(result: Json<'a>) -> SmallVec<[Cow<'a, str>; 2]> {
 #[derive(Clone, Debug)]
 pub struct Progress {
     params: Part,
-    call: Option<CallId>,
+    /// Where the token is in `params`. It is empty if there is none.
+    token: std::ops::Range<usize>,
     progress: Option<f64>,
     total: Option<f64>,
 }
@@ -245,7 +246,7 @@ pub struct Progress {
 impl Progress {
     /// Reads the token and the numbers in one pass.
     pub(super) fn new(params: Part) -> Self {
-        let mut call = None;
+        let mut token = 0..0;
         let mut progress = None;
         let mut total = None;
         // Of JSON's values, only numbers read as a float.
@@ -256,15 +257,19 @@ impl Progress {
                 .ok()
                 .filter(|float: &f64| float.is_finite())
         };
-        params.json().for_each_member(|key, value| match key {
-            "progressToken" => call = number(value).map(CallId::new),
+        let whole = params.json();
+        whole.for_each_member(|key, value| match key {
+            "progressToken" => {
+                let start = value.text().as_ptr().addr() - whole.text().as_ptr().addr();
+                token = start..start + value.text().len();
+            }
             "progress" => progress = float(value),
             "total" => total = float(value),
             _ => {}
         });
         Self {
             params,
-            call,
+            token,
             progress,
             total,
         }
@@ -272,7 +277,20 @@ impl Progress {
 
     /// The call that its token names.
     pub(super) fn call(&self) -> Option<CallId> {
-        self.call
+        let token = &self.params().text()[self.token.clone()];
+        number(Json::trusted(token)).map(CallId::new)
+    }
+
+    /// The parameters with another token in place of ours. All else keeps its text.
+    #[cfg(feature = "relay")]
+    pub(crate) fn params_with_token(&self, token: Json<'_>) -> String {
+        let text = self.params().text();
+        [
+            &text[..self.token.start],
+            token.text(),
+            &text[self.token.end..],
+        ]
+        .concat()
     }
 
     pub(super) fn part(&self) -> &Part {
@@ -453,7 +471,7 @@ mod tests {
     fn progress_takes_only_finite_numbers() {
         let read = |params| {
             let step = Progress::new(part(params));
-            (step.call, step.progress(), step.total())
+            (step.call(), step.progress(), step.total())
         };
         let whole = r#"{"total": 1E2, "progress": -0.5, "progressToken": "3"}"#;
         assert_eq!(read(whole), (Some(CallId::new(3)), -0.5, Some(100.0)));

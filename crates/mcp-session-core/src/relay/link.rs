@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::collections::VecDeque;
 
-use super::{Action, JsonText, Route, Upstream, rewrite};
+use super::{Action, JsonText, Route, Upstream};
 use crate::client::{CallId, Progress, Request, ServerInfo, Subscription};
 use crate::{Dialect, Json, RpcError};
 
@@ -136,7 +136,7 @@ impl<H: Clone, U: Upstream> Link<H, U> {
     /// Passes progress on, under the token that the client chose.
     pub(super) fn report_progress(&mut self, caller: &Caller<H>, progress: &Progress) {
         if let Some(token) = &caller.progress_token {
-            let params = rewrite::edit(progress.params(), &[("progressToken", Some(token.json()))]);
+            let params = JsonText::trusted(progress.params_with_token(token.json()));
             self.notify(caller.route(), "notifications/progress", params);
         }
     }

@@ -105,6 +105,23 @@ impl<'b> Notification<'b> {
         buffer
             .value(params)
             .map_err(|_| SendError::Unserialisable)?;
+        Self::with_params_from(buffer, method, start)
+    }
+
+    /// Like [`Self::new`], with parameters as another server wrote them. They are not parsed again.
+    pub fn raw(buffer: &'b mut Vec<u8>, method: &str, params: Json<'_>) -> Result<Self, SendError> {
+        buffer.clear();
+        let start = write::open_notification(buffer, method).len();
+        buffer.json(params);
+        Self::with_params_from(buffer, method, start)
+    }
+
+    /// Finishes a notification whose parameters are in `buffer` from `start` on.
+    fn with_params_from(
+        buffer: &'b mut Vec<u8>,
+        method: &str,
+        start: usize,
+    ) -> Result<Self, SendError> {
         match &buffer[start..] {
             b"null" => _ = buffer.splice(start.., *b"{}"),
             [b'{', ..] => {}

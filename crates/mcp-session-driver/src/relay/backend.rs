@@ -247,7 +247,7 @@ impl<R: Runtime> Backend<R> {
         let (shared, id, session) = (&*self.shared, self.id, &self.session);
         let sending = async {
             match (&route, session) {
-                (Route::Call(waiting), _) => waiting.call().notify(method, params).await,
+                (Route::Call(waiting), _) => waiting.call().notify_raw(method, params).await,
                 (Route::Session, Some(session)) => session.notify(method, params).await,
                 (Route::Session, None) => Err(SendError::Gone),
             }
