@@ -88,6 +88,8 @@ pub enum Report {
     Paused(Serial),
     /// The server asked for the handshake's message to be sent again at this time.
     Postponed(Time),
+    /// The listen stream's request has been written.
+    ListenRequested,
     ListenOpened,
     ListenFailed(Error),
     /// Nothing is sent until [`Self::TokenAnswered`].

@@ -118,3 +118,39 @@ fn a_token_that_failed_is_asked_for_again_at_each_try() {
     }
     assert_eq!(wire.next().header("authorization"), Some("Bearer good"));
 }
+
+/// A client with a call waiting, and its `notifications/initialized`.
+fn confirming() -> (Wire, Sent) {
+    let mut wire = Wire::new(Config::default());
+    wire.start();
+    wire.refuse_next(400);
+    let initialize = wire.expect("initialize");
+    let result = initialize.result(json!({"protocolVersion": "2025-11-25"}));
+    wire.reply(&initialize, 200, "Mcp-Session-Id: s1\r\n", result);
+    let initialized = wire.expect("notifications/initialized");
+    (wire, initialized)
+}
+
+#[test]
+fn the_stream_gets_the_handshakes_connection_ahead_of_any_call() {
+    let (mut wire, initialized) = confirming();
+    wire.raw(
+        &initialized,
+        "HTTP/1.1 202 \r\nTransfer-Encoding: chunked\r\n\r\n",
+    );
+    wire.chunk(&initialized, "");
+    let get = wire.next();
+    assert_eq!((get.line.as_str(), get.on), ("GET /a/mcp", initialized.on));
+    wire.expect("tools/call");
+}
+
+#[test]
+fn calls_wait_while_the_stream_needs_a_new_connection() {
+    let (mut wire, initialized) = confirming();
+    wire.refuses = true;
+    wire.reply(&initialized, 202, "Connection: close\r\n", "");
+    assert!(wire.connects.len() == 2 && wire.outputs.is_empty());
+    wire.refuses = false;
+    assert_eq!(wire.next().line, "GET /a/mcp");
+    wire.expect("tools/call");
+}

@@ -74,8 +74,8 @@ async fn exercise<R: Runtime>(
 }
 
 async fn list<R: Runtime>(client: &Client<R>, kind: &str) -> Result<Vec<Value>, Error> {
-    let page = client.request(&format!("{kind}/list"), ()).await?;
-    Ok(page
+    let all = client.list(&format!("{kind}/list")).await?;
+    Ok(all
         .json()
         .get(kind)
         .and_then(|items| items.parse().ok())

@@ -154,6 +154,11 @@ impl Http {
         let is_get = exchange.is_get();
         let is_current = exchange.is_in(&self.session);
         exchange.accept(&self.config);
+        // The listen stream is asked for next, and on this connection it stays ahead of the first calls. So this
+        // response is read to its end before the handshake goes on.
+        if exchange.is_accepted_confirmation() && status == 202 {
+            return Ok(());
+        }
         if !is_get && !exchange.carries_response() {
             self.end_bodiless(id, connection);
             return Ok(());
@@ -313,6 +318,10 @@ impl Http {
         let Some(exchange) = self.exchanges.get_mut(&id) else {
             return;
         };
+        if exchange.is_accepted_confirmation() {
+            self.exchanges.remove(&id);
+            return self.report_on(id, Report::Delivered);
+        }
         let delivered = exchange
             .end_response(cut)
             .and_then(|json| self.deliver(id, &json).map_err(Break::Bad));

@@ -74,6 +74,9 @@ impl Http {
             return self.recover(id, Break::Bad(fault));
         };
         exchange.note_sent(self.credentials.token_number());
+        if exchange.purpose() == Purpose::Listen {
+            self.report(Report::ListenRequested);
+        }
         self.pool.send(connection, bytes, reader);
         self.restart_read_timeout(connection);
         self.reports.extend(traces.into_iter().map(Report::Trace));

@@ -161,6 +161,7 @@ impl Protocol {
                 }
             }
             Report::Postponed(until) => self.restart_step_timeout(until),
+            Report::ListenRequested => self.subscriber.handle_listen_requested(),
             Report::ListenOpened => self.subscriber.handle_listen_opened(&mut self.outbox),
             Report::ListenFailed(error) => self
                 .subscriber

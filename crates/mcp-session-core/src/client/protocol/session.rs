@@ -19,8 +19,9 @@ pub(super) enum State {
         serial: Serial,
         deadline: Time,
     },
-    /// The log level and the subscription are being set. The application's calls wait for that, so that they
-    /// find the session as they left the last one.
+    /// The log level and the subscription are being set, and the listen stream is being asked for. The
+    /// application's calls wait for that. They then find the session as they left the last one, and the changes
+    /// that they cause have a stream to come on.
     Restoring {
         deadline: Time,
     },
@@ -239,6 +240,7 @@ impl Protocol {
     pub(super) fn finish_restoring(&mut self) {
         if matches!(self.state, State::Restoring { .. })
             && !self.subscriber.awaits_server()
+            && !self.subscriber.is_connecting_listen_stream()
             && !self.calls.has_role(Role::LogLevel)
         {
             self.become_ready();

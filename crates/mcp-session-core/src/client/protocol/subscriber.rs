@@ -51,6 +51,10 @@ enum State {
 enum Listen {
     #[default]
     Absent,
+    /// Its request has yet to be written. `until` is as for `Opening`.
+    Connecting {
+        until: Time,
+    },
     /// Some servers and proxies hold back the response's head until the first event, so it is taken to be
     /// open from `until` on.
     Opening {
@@ -87,6 +91,10 @@ impl Subscriber {
         matches!(self.state, State::Requested { .. })
     }
 
+    pub(super) fn is_connecting_listen_stream(&self) -> bool {
+        matches!(self.listen, Listen::Connecting { .. })
+    }
+
     pub(super) fn replace(&mut self, wanted: Subscription, caller: CallId, deadline: Time) {
         self.wanted = wanted;
         self.state = State::Unsent;
@@ -105,7 +113,7 @@ impl Subscriber {
     /// A new session knows of no subscription. `listen_by` is there if it opens a listen stream.
     pub(super) fn begin_session(&mut self, listen_by: Option<Time>) {
         self.sent_uris.clear();
-        self.listen = listen_by.map_or(Listen::Absent, |until| Listen::Opening { until });
+        self.listen = listen_by.map_or(Listen::Absent, |until| Listen::Connecting { until });
     }
 
     pub(super) fn lose_session(&mut self) {
@@ -203,6 +211,12 @@ impl Subscriber {
         }
     }
 
+    pub(super) fn handle_listen_requested(&mut self) {
+        if let Listen::Connecting { until } = self.listen {
+            self.listen = Listen::Opening { until };
+        }
+    }
+
     pub(super) fn handle_listen_opened(&mut self, outbox: &mut Outbox) {
         if std::mem::replace(&mut self.listen, Listen::Open) == Listen::Failed {
             outbox.event(Event::ListenResumed);
@@ -222,7 +236,7 @@ impl Subscriber {
             return;
         }
         let can_deliver = match self.listen {
-            Listen::Opening { .. } => return,
+            Listen::Connecting { .. } | Listen::Opening { .. } => return,
             Listen::Open => true,
             Listen::Failed => false,
             Listen::Absent => matches!(server.dialect(), Dialect::HttpSse | Dialect::Pipe),
@@ -271,7 +285,9 @@ impl Subscriber {
         {
             outbox.output(Output::Finished(caller, Err(Error::TimedOut)));
         }
-        if matches!(self.listen, Listen::Opening { until } if clock.is_due(until)) {
+        if let Listen::Connecting { until } | Listen::Opening { until } = self.listen
+            && clock.is_due(until)
+        {
             self.listen = Listen::Open;
         }
         matches!(self.state, State::Retrying { at } if clock.is_due(at))

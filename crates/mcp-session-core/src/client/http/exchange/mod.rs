@@ -162,6 +162,11 @@ impl Exchange {
         self.message.is_none() && self.purpose != Purpose::Delete
     }
 
+    /// Whether it is a `notifications/initialized` that the server has taken.
+    pub(super) fn is_accepted_confirmation(&self) -> bool {
+        self.purpose == Purpose::Message(Class::Initialized) && self.message.is_none()
+    }
+
     pub(super) fn lacks_endpoint(&self) -> bool {
         self.session.dialect() == Dialect::HttpSse
             && self.message.is_some()
