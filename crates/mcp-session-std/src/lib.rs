@@ -19,6 +19,7 @@
 //! | `oauth` | the module `oauth`: logins for the client, and a resource server |
 //! | `relay` | the module `relay`: a handler that passes everything on to another server |
 //! | `server-list` | the module `server_list`: reads the `mcpServers` files of hosts |
+//! | `opentelemetry` | trace context in `_meta`: see [`spans`] |
 //! | `websocket` | WebSocket, for servers and clients |
 //! | `tasks`, on by default | the Tasks extension: `Builder::tasks` for servers, and clients that follow a task |
 //! | `validation`, on by default | the enforcement of each tool's input and output schema |

@@ -1,5 +1,8 @@
 //! The wire trace.
 
+use std::io::Write;
+use std::process::Stdio;
+
 use serde_json::json;
 use testkit::{Request, eventually, rpc};
 
@@ -138,9 +141,9 @@ fn the_program_traces_its_client_and_shows_payloads_only_when_asked() {
             "/mcp?key=…; ",
             "authorization: Bearer …",
             ": tools/call 'echo' (",
-            "client #1 received 200; ",
+            "client #1 on 1v1 received 200; ",
             "client #1 received result for ",
-            "client #1 sent DELETE ",
+            " sent DELETE ",
         ] {
             assert!(trace.contains(expected), "{expected} is not in {trace}");
         }
@@ -150,4 +153,33 @@ fn the_program_traces_its_client_and_shows_payloads_only_when_asked() {
             assert_eq!(named.find('…'), Some(6), "{named}");
         }
     }
+}
+
+#[test]
+fn a_pipe_is_traced_in_both_directions() {
+    let (remote, _) = observe(Remote::demo);
+    let mut connect = program(&["connect", "--trace", &remote.url])
+        .stdin(Stdio::piped())
+        .stdout(Stdio::null())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let input = format!("{}\nsecret-noise\n", rpc::initialize("2025-06-18"));
+    connect
+        .stdin
+        .take()
+        .unwrap()
+        .write_all(input.as_bytes())
+        .unwrap();
+    let trace = stderr(&connect.wait_with_output().unwrap());
+    for expected in [
+        "server #1 is a pipe",
+        ": initialize '2025-06-18'",
+        "server #1 received something unreadable",
+        "server #1 sent error -32700",
+        "server #1 sent result for ",
+    ] {
+        assert!(trace.contains(expected), "{expected} is not in {trace}");
+    }
+    assert!(!trace.contains("secret-"), "{trace}");
 }

@@ -61,7 +61,7 @@ pub async fn send(
     match body.next_piece().await? {
         ResponsePiece::Head(head) => {
             if let Some(tracer) = tracer {
-                trace::received_head(tracer, &head);
+                trace::response(tracer, Direction::Received, &head);
             }
             Ok(head.map(|()| body))
         }
@@ -72,7 +72,7 @@ pub async fn send(
 /// Traces `request`, and gives the tracer for its response's body. Only MCP's bodies are traced, since those of
 /// OAuth hold tokens.
 fn trace_request(tracer: Tracer, request: &http::Request<Vec<u8>>) -> Option<BodyTracer> {
-    trace::sent_head(tracer, request);
+    trace::request(tracer, Direction::Sent, request);
     let accept = request.headers().get(http::header::ACCEPT)?.to_str().ok()?;
     if !accept.contains("text/event-stream") {
         return None;

@@ -1,28 +1,36 @@
 //! The client's side of the [wire trace](crate::wire).
 
+use std::fmt::Display;
+
 use mcp_session_core::client::Trace;
+use slotmap::Key;
 
 use super::fetch::http::{HeaderMap, Request, Response};
 use crate::wire::Direction::{Received, Sent};
 use crate::wire::Tracer;
 
+/// Requests overlap, so each head names its connection. That pairs a response with its request.
 pub(super) fn write(tracer: Tracer, trace: &Trace) {
     match trace {
-        Trace::Request(_, head) => sent_head(tracer, head),
-        Trace::Response(_, head) => received_head(tracer, head),
+        Trace::Request(id, head) => {
+            request(tracer, format_args!("on {:?} {Sent}", id.data()), head);
+        }
+        Trace::Response(id, head) => {
+            response(tracer, format_args!("on {:?} {Received}", id.data()), head);
+        }
         Trace::Sent(message) => tracer.message(Sent, message.as_bytes()),
         Trace::Received(message) => tracer.message(Received, message.as_bytes()),
     }
 }
 
-pub(super) fn sent_head<B>(tracer: Tracer, request: &Request<B>) {
+pub(super) fn request<B>(tracer: Tracer, verb: impl Display, request: &Request<B>) {
     let (method, url) = (request.method().as_str(), request.uri().to_string());
-    tracer.request(Sent, method, &url, as_text(request.headers()));
+    tracer.request(verb, method, &url, as_text(request.headers()));
 }
 
-pub(super) fn received_head<B>(tracer: Tracer, response: &Response<B>) {
+pub(super) fn response<B>(tracer: Tracer, verb: impl Display, response: &Response<B>) {
     let status = response.status().as_u16();
-    tracer.response(Received, status, as_text(response.headers()));
+    tracer.response(verb, status, as_text(response.headers()));
 }
 
 fn as_text(headers: &HeaderMap) -> impl Iterator<Item = (&str, &str)> {

@@ -98,23 +98,23 @@ impl Tracer {
 
     pub(crate) fn request<'a>(
         self,
-        direction: Direction,
+        verb: impl fmt::Display,
         method: &str,
         target: &str,
         headers: impl Iterator<Item = (&'a str, &'a str)>,
     ) {
         let (target, headers) = (mask::url(target), describe_headers(headers));
-        self.note(format_args!("{direction} {method} {target}{headers}"));
+        self.note(format_args!("{verb} {method} {target}{headers}"));
     }
 
     pub(crate) fn response<'a>(
         self,
-        direction: Direction,
+        verb: impl fmt::Display,
         status: u16,
         headers: impl Iterator<Item = (&'a str, &'a str)>,
     ) {
         let headers = describe_headers(headers);
-        self.note(format_args!("{direction} {status}{headers}"));
+        self.note(format_args!("{verb} {status}{headers}"));
     }
 
     /// `text` is a message or a batch, or whatever a peer sent in place of one.
