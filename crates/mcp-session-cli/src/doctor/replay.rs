@@ -5,6 +5,10 @@ use std::fmt;
 
 use super::events::Event;
 
+/// How many of the events before a cut are asked for again. Every server's memory has some limit, and
+/// rmcp's is 16 events.
+const MAX_REWIND: usize = 10;
+
 /// What is wrong with a resumed stream.
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Flaw {
@@ -47,16 +51,17 @@ pub(super) fn progress(event: &Event) -> Option<Progress> {
     })
 }
 
-/// The position and the ID of the event to resume from. It is the first message if it can be, so that a
+/// The position and the ID of the event to resume from. It is an early message, so that a
 /// replay that starts too early shows as well as one that starts too late.
 pub(super) fn choose_cursor(seen: &[Event], is_finished: bool) -> Option<(usize, String)> {
-    let candidates = &seen[..seen.len() - usize::from(is_finished)];
+    let earliest = seen.len().saturating_sub(MAX_REWIND + 1);
+    let candidates = &seen[earliest..seen.len() - usize::from(is_finished)];
     let is_message = |event: &Event| event.id.is_some() && !event.is_priming();
     let at = match candidates.iter().position(is_message) {
         Some(at) => at,
         None => candidates.iter().position(|event| event.id.is_some())?,
     };
-    Some((at, seen[at].id.clone()?))
+    Some((earliest + at, candidates[at].id.clone()?))
 }
 
 /// Judges the messages that came after a resume from `seen[cursor]`.
@@ -138,6 +143,13 @@ mod tests {
             arrived: Instant::now(),
         };
         steps.iter().map(event).collect()
+    }
+
+    #[test]
+    fn a_long_burst_is_rewound_only_a_little() {
+        let burst = steps(&Vec::from_iter(0..100));
+        assert_eq!(choose_cursor(&burst, true), Some((89, "89".to_owned())));
+        assert_eq!(choose_cursor(&burst[..4], false), Some((0, "0".to_owned())));
     }
 
     #[test]
