@@ -20,13 +20,18 @@ const TASKS = [
   "mrtr-composition",
 ].map((name) => `tasks-${name}`);
 
-const REVISIONS = {
-  "2025-11-25": { scored: 30, unscored: ["server-session-lifecycle", "server-sse-polling", "json-schema-2020-12"] },
-  "2026-07-28": { scored: 37, unscored: ["http-header-validation", "http-custom-header-server-validation", "json-schema-2020-12", ...TASKS] },
-};
+// These need a tool to close its own HTTP connection, or to choose when its call becomes a task. Behind
+// `mcp-session serve` it can do neither, because the relay has the connection and makes the tasks.
+const NOT_THROUGH_A_RELAY = process.env.THROUGH_A_RELAY ? ["server-sse-polling", ...TASKS] : [];
+const applicable = (names) => names.filter((name) => !NOT_THROUGH_A_RELAY.includes(name));
 
-// The IDs of checks that may warn, because the server is set up in a way that cannot meet them.
-const MAY_WARN = process.env.CONFORMANCE_MAY_WARN?.split(" ") ?? [];
+const REVISIONS = {
+  "2025-11-25": { scored: 30, unscored: applicable(["server-session-lifecycle", "server-sse-polling", "json-schema-2020-12"]) },
+  "2026-07-28": {
+    scored: 37,
+    unscored: applicable(["http-header-validation", "http-custom-header-server-validation", "json-schema-2020-12", ...TASKS]),
+  },
+};
 
 function scoredScenarios(revision) {
   const file = new URL(`node_modules/@modelcontextprotocol/conformance/requirements/${revision}.yaml`, import.meta.url);
@@ -53,7 +58,7 @@ for (const [revision, { scored, unscored }] of Object.entries(REVISIONS)) {
       if (!checks.some(({ status }) => status === "SUCCESS")) faults.push(`${scenario}: no check passed`);
       for (const { status, id, errorMessage, description } of checks) {
         const line = `${scenario}: ${status} ${id}: ${errorMessage ?? description}`;
-        if (status === "SKIPPED" || (status === "WARNING" && MAY_WARN.includes(id))) t.diagnostic(line);
+        if (status === "SKIPPED") t.diagnostic(line);
         else if (status !== "SUCCESS" && status !== "INFO") faults.push(line);
       }
     }
