@@ -87,14 +87,14 @@ pub(crate) fn one_line(value: &serde_json::Value) -> String {
 fn short_string(out: &mut Vec<u8>, contents: &str) {
     let start = out.len();
     escape_simd::json::escape_into(contents, out);
-    if has_unicode_line_break(contents.as_bytes()) {
+    if may_have_unicode_line_break(contents.as_bytes()) {
         replace_line_breaks(out, start);
     }
 }
 
 fn long_string(out: &mut Vec<u8>, mut contents: &str) {
     let start = out.len();
-    let needs_replacing = has_unicode_line_break(contents.as_bytes());
+    let needs_replacing = may_have_unicode_line_break(contents.as_bytes());
     out.reserve(contents.len() + contents.len() / 8);
     out.push(b'"');
     let mut quoted = Vec::new();
@@ -118,15 +118,24 @@ fn long_string(out: &mut Vec<u8>, mut contents: &str) {
 #[inline]
 fn keep_on_one_line(out: &mut Vec<u8>, start: usize) {
     let json = &out[start..];
-    if memchr::memchr2(b'\n', b'\r', json).is_some() || has_unicode_line_break(json) {
+    if memchr::memchr2(b'\n', b'\r', json).is_some() || may_have_unicode_line_break(json) {
         replace_line_breaks(out, start);
     }
 }
 
+/// Looks for the last two bytes of each, which a few other characters share. The loop has no branch,
+/// so it is compiled to compare many bytes at a time.
 #[inline]
-fn has_unicode_line_break(text: &[u8]) -> bool {
-    let has = |line_break: &str| memchr::memmem::find(text, line_break.as_bytes()).is_some();
-    !text.is_ascii() && (has("\u{85}") || has("\u{2028}") || has("\u{2029}"))
+fn may_have_unicode_line_break(text: &[u8]) -> bool {
+    if text.is_ascii() {
+        return false;
+    }
+    let mut is_found = false;
+    for (&first, &second) in text.iter().zip(&text[1..]) {
+        is_found |= (first == 0xc2) & (second == 0x85);
+        is_found |= (first == 0x80) & matches!(second, 0xa8 | 0xa9);
+    }
+    is_found
 }
 
 #[cold]
