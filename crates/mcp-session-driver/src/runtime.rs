@@ -40,6 +40,12 @@ pub trait Runtime: Clone + Send + Sync + 'static {
     /// [handlers block](Self::HANDLERS_BLOCK). The other tasks must not wait for that thread.
     fn before_blocking(&self) {}
 
+    /// Runs one poll of a server's handler or hook. Where [those block](Self::HANDLERS_BLOCK), this
+    /// is the code that may.
+    fn run_application<T>(poll: impl FnOnce() -> T) -> T {
+        poll()
+    }
+
     /// Makes a socket of the pipes to a child process. By default each pipe gets a thread, which costs more than
     /// the rest of a small call, so a runtime that can wait for pipes should do that.
     #[cfg(feature = "client")]

@@ -54,6 +54,10 @@ impl runtime::Runtime for Threads {
     fn before_blocking(&self) {
         threads::before_blocking();
     }
+
+    fn run_application<T>(poll: impl FnOnce() -> T) -> T {
+        threads::run_handler(poll)
+    }
 }
 
 /// A TCP connection on [`Threads`].

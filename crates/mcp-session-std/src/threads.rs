@@ -2,12 +2,12 @@
 //!
 //! While tasks are quick, one thread runs them all and polls the sockets in between, so a call costs
 //! no switch between threads. A watchdog notices a task that does not return, and calls another
-//! thread to carry on. From then until tasks are quick again, a thread is called ahead of each task.
+//! thread to carry on. From then until handlers are quick again, a thread is called ahead of each.
 
 use std::cell::Cell;
 use std::collections::VecDeque;
 use std::pin::pin;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, LazyLock, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
@@ -20,9 +20,9 @@ use crate::poller::POLLER;
 
 /// How often the watchdog looks, and the sockets are polled, while there is work.
 const TICK: Duration = Duration::from_millis(1);
-/// A task that runs for longer than this is slow: a switch between threads costs little beside it.
+/// Code that runs for longer than this is slow: a switch between threads costs little beside it.
 const SLOW: Duration = Duration::from_micros(100);
-/// After a slow task, so many must be quick before tasks are taken to be quick again.
+/// After a slow handler, so many polls must be quick before handlers are taken to be quick again.
 const QUICK_RUN: usize = 64;
 const SPARE_THREAD_LIFE: Duration = Duration::from_secs(10);
 
@@ -31,6 +31,8 @@ static POOL: LazyLock<Mutex<Pool>> = LazyLock::new(|| {
     watchdog.spawn(watch).expect("the system has no thread");
     Mutex::new(Pool::new())
 });
+/// How many more polls of handlers must be quick, of the [`QUICK_RUN`].
+static CAUTION: AtomicUsize = AtomicUsize::new(QUICK_RUN);
 static THREAD_CALLED: Condvar = Condvar::new();
 static WATCHDOG_CALLED: Condvar = Condvar::new();
 
@@ -48,8 +50,6 @@ struct Pool {
     last_poll: Instant,
     /// When a thread last came for work.
     last_visit: Instant,
-    /// How many more tasks must be quick, of the [`QUICK_RUN`].
-    caution: usize,
 }
 
 type Guard = MutexGuard<'static, Pool>;
@@ -66,7 +66,6 @@ impl Pool {
             is_watchdog_asleep: false,
             last_poll: Instant::now(),
             last_visit: Instant::now(),
-            caution: QUICK_RUN,
         }
     }
 }
@@ -135,22 +134,34 @@ fn run(mut pool: Guard, task: Runnable, has_backlog: bool) -> Guard {
         WATCHDOG_CALLED.notify_one();
     }
     pool.running_tasks += 1;
-    if pool.caution > 0 || (has_backlog && pool.running_tasks < pool.cores) {
+    if has_backlog && pool.running_tasks < pool.cores {
         call_thread(pool);
     } else {
         drop(pool);
     }
-    let start = Instant::now();
     task.run();
-    let was_slow = start.elapsed() > SLOW;
     let mut pool = lock(&POOL);
     pool.running_tasks -= 1;
-    pool.caution = if was_slow {
-        QUICK_RUN
-    } else {
-        pool.caution.saturating_sub(1)
-    };
     pool
+}
+
+/// Runs a poll of a handler, and learns from the time that it takes. Our own tasks are not timed:
+/// they often seem slow only because a thread that they woke has taken their core.
+pub(crate) fn run_handler<T>(poll: impl FnOnce() -> T) -> T {
+    let is_cautious = CAUTION.load(Ordering::Relaxed) > 0;
+    if is_cautious {
+        before_blocking();
+    }
+    let start = Instant::now();
+    let outcome = poll();
+    if start.elapsed() > SLOW {
+        CAUTION.store(QUICK_RUN, Ordering::Relaxed);
+    } else if is_cautious {
+        let lessen = |caution: usize| caution.checked_sub(1);
+        // This fails only if another thread has just brought it to zero.
+        let _ = CAUTION.fetch_update(Ordering::Relaxed, Ordering::Relaxed, lessen);
+    }
+    outcome
 }
 
 /// Gives `None` if the thread has not been called for so long that it should end.
@@ -187,6 +198,7 @@ fn call_thread(mut pool: Guard) -> bool {
 
 /// The watchdog's life. It sleeps while the pool has nothing to do.
 fn watch() {
+    call_thread(lock(&POOL));
     loop {
         let mut pool = lock(&POOL);
         let unvisited = pool.last_visit.elapsed();
@@ -194,7 +206,7 @@ fn watch() {
             pool.is_watchdog_asleep = true;
             drop(WATCHDOG_CALLED.wait_while(pool, |pool| pool.is_watchdog_asleep));
         } else if !pool.is_polling && unvisited > SLOW {
-            pool.caution = QUICK_RUN;
+            CAUTION.store(QUICK_RUN, Ordering::Relaxed);
             if !call_thread(pool) {
                 fire_timers();
             }
@@ -260,7 +272,7 @@ mod tests {
     #[test]
     fn tasks_that_block_without_warning_all_get_a_thread() {
         for _ in 0..20 {
-            let quick: Vec<_> = (0..4 * QUICK_RUN).map(|_| spawn(async {})).collect();
+            let quick: Vec<_> = (0..100).map(|_| spawn(async {})).collect();
             let all_running = Arc::new(Barrier::new(8));
             let block = |_| {
                 let all_running = all_running.clone();

@@ -17,6 +17,7 @@ pub(super) trait Executor: Send + Sync {
     fn sleep_until(&self, deadline: Instant) -> BoxFuture<()>;
     fn handlers_block(&self) -> bool;
     fn before_blocking(&self);
+    fn run_application(&self, work: &mut dyn FnMut());
 }
 
 impl<R: Runtime> Executor for R {
@@ -39,6 +40,10 @@ impl<R: Runtime> Executor for R {
 
     fn before_blocking(&self) {
         Runtime::before_blocking(self);
+    }
+
+    fn run_application(&self, work: &mut dyn FnMut()) {
+        R::run_application(work);
     }
 }
 
@@ -152,7 +157,14 @@ impl Server {
 
     /// Runs application code, which may block where the runtime allows it. `None` if it panicked.
     pub(super) fn run_application<T>(&self, work: impl FnOnce() -> T) -> Option<T> {
-        catch_unwind(AssertUnwindSafe(work)).ok()
+        let mut work = Some(work);
+        let mut outcome = None;
+        self.executor().run_application(&mut || {
+            if let Some(work) = work.take() {
+                outcome = catch_unwind(AssertUnwindSafe(work)).ok();
+            }
+        });
+        outcome
     }
 
     /// Like [`Self::run_application`], for each poll of the future that `start` makes.
