@@ -1,4 +1,7 @@
 //! Version negotiation: what a client offers in `initialize`, and what it gets.
+//!
+//! A 2026-07-28 request has no handshake and names its own version, which `server/gate/era.rs` reads. The
+//! client chooses what to offer in `client.rs`.
 
 use crate::{Dialect, Json, Version};
 

@@ -46,7 +46,7 @@ pub struct Config {
     pub carriers: Vec<Carrier>,
     /// The guesses that may join a request that names no session to an HTTP+SSE one. None by default.
     pub fallbacks: Vec<Fallback>,
-    /// Proxies whose `X-Forwarded-For` counts for [`Fallback::Peer`].
+    /// Proxies whose `X-Forwarded-For` gives the client's address, for fair shares and for [`Fallback::Peer`].
     pub trusted_proxies: Vec<IpAddr>,
     /// Close a stream's connection after this long, if its client knows how to poll. For hosts that
     /// cannot hold connections.
