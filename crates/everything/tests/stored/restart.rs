@@ -134,7 +134,7 @@ fn with_valkey() {
         let valkey = Valkey::start();
         test(Node::start(
             0,
-            &["--store", &valkey.url(), "--lease-ms", "500"],
+            &["--store", &valkey.url(), "--lease-ms", "1000"],
         ));
     }
 }

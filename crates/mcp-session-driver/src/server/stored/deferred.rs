@@ -21,6 +21,8 @@ use crate::wait::unless;
 /// A body up to this size is not counted against `limits.buffered_bytes` while it waits. A connection has
 /// one request at a time, so `limits.connections` bounds those.
 const UNCOUNTED_BYTES: usize = 16 * 1024;
+/// However short the lease is, a request waits this long for its session, which may be large.
+const SHORTEST_WAIT: Duration = Duration::from_secs(10);
 /// The pause before a session that is changing hands is looked up again.
 const RETRY: Duration = Duration::from_millis(25);
 /// At the start of a drain, new calls wait this long for their session to move to another node.
@@ -74,7 +76,7 @@ impl Deferred {
             shard,
             request,
             // That is long enough for this node's own lease to be restored, and then a dead owner's to lapse.
-            deadline: clock::now() + stored.task.term() * 5 / 2,
+            deadline: clock::now() + SHORTEST_WAIT.max(stored.task.term() * 5 / 2),
             is_relayed: false,
             _open: stored.open_exchange.clone(),
         }
