@@ -95,13 +95,15 @@ use_cross_compiler() {
   use_conda rust-src=1.96.0 rust=1.96.0 rust-std-aarch64-apple-darwin=1.96.0
   # conda-forge's rustc looks for conda's own C compiler, which build scripts do not need.
   export CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_LINKER=cc
+  # Building a standard library needs this. Macros are rebuilt whenever it changes, so it is set for both targets.
+  export RUSTC_BOOTSTRAP=1
   CROSS_TARGET=$TARGET/desktops
 }
 
 # cargo_for_windows SUBCOMMAND ARGUMENT...: needs use_cross_compiler. To run tests it needs use_wine too.
 cargo_for_windows() {
   # conda-forge has no standard library for Windows, so cargo builds one.
-  RUSTC_BOOTSTRAP=1 CARGO_PROFILE_DEV_DEBUG=false CARGO_TARGET_X86_64_PC_WINDOWS_GNU_RUNNER=wine \
+  CARGO_PROFILE_DEV_DEBUG=false CARGO_TARGET_X86_64_PC_WINDOWS_GNU_RUNNER=wine \
     cargo "$1" --locked --quiet -Zbuild-std --target x86_64-pc-windows-gnu --target-dir "$CROSS_TARGET" "${@:2}"
 }
 
@@ -115,16 +117,27 @@ use_wine() {
   wineboot --init 2>"$SCRATCH/wineboot.log"
 }
 
+# cargo_workspace SUBCOMMAND ARGUMENT...: every step selects the same crates and features, so that they share one build.
+cargo_workspace() { cargo "$1" --locked --quiet --workspace --all-features "${@:2}"; }
+
+# The workspace's programs. With an example among them, they get the features that the tests have.
+build_programs() { cargo_workspace build --bins --example mio; }
+
+# build_peer MANIFEST ARGUMENT...: a program from outside the workspace, built beside ours to share dependencies.
+build_peer() {
+  CARGO_PROFILE_DEV_DEBUG=false cargo build --locked --quiet --target-dir "$TARGET" --manifest-path "$@"
+}
+
 # use_everything [release]: builds the demo programs, unless EVERYTHING_SERVER names another build to check.
 use_everything() {
   [[ -v EVERYTHING_SERVER ]] && return
-  cargo build --locked --quiet -p everything --all-features --profile "${1:-dev}"
+  if (($#)); then cargo build --locked --quiet -p everything --all-features --profile "$1"; else build_programs; fi
   EVERYTHING_SERVER=$TARGET/${1:-debug}/everything-server
 }
 
 # use_program: builds `mcp-session`, and sets MCP_SESSION to its path.
 use_program() {
-  cargo build --locked --quiet -p mcp-session-cli
+  build_programs
   export MCP_SESSION=$TARGET/debug/mcp-session
 }
 

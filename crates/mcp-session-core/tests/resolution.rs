@@ -298,6 +298,10 @@ fn a_get_for_no_live_session_opens_one_unless_it_has_the_header() {
         Decision::Unknown
     );
     assert_eq!(adopting(get(Carrier::Query, "new")), fresh(Some("new")));
+    assert_eq!(
+        adopting(get(Carrier::Query, "a+b%2Fc=")),
+        fresh(Some("a+b/c="))
+    );
     assert_eq!(adopting(get(Carrier::Query, "anns")), fresh(None));
     assert_eq!(table.decide(&get(Carrier::Query, "new"), &[]), fresh(None));
     let in_header = get(Carrier::Query, "new").naming(Carrier::ConnectionHeader, "new");

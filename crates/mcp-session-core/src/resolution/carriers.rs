@@ -85,11 +85,14 @@ fn in_query(query: &str) -> Result<Option<Cow<'_, str>>, AmbiguousQuery> {
     Ok(None)
 }
 
-/// The values of `key` in a query, decoded, apart from empty ones.
+/// The values of `key` in a query, decoded, apart from empty ones. A `+` stays as it is, since an ID in base64
+/// may have one, and no ID has a space.
 pub(super) fn query_values<'q>(query: &'q str, key: &str) -> impl Iterator<Item = Cow<'q, str>> {
-    form_urlencoded::parse(query.as_bytes())
-        .filter(move |(name, value)| name == key && !value.is_empty())
-        .map(|(_, value)| value)
+    let decode = |text| percent_encoding::percent_decode_str(text).decode_utf8_lossy();
+    let pairs = query.split('&').filter_map(|pair| pair.split_once('='));
+    pairs
+        .filter(move |&(name, value)| decode(name) == key && !value.is_empty())
+        .map(move |(_, value)| decode(value))
 }
 
 fn in_cursor<I: Id>(request: &impl Request) -> Option<I> {
