@@ -9,6 +9,16 @@
 #![doc = include_str!("../examples/one_call.rs")]
 //! ```
 //!
+//! Three modules hold the protocol's rules. Each can be used alone:
+//!
+//! | Module | Decides |
+//! |---|---|
+//! | [`handshake`] | which revision a client and a server speak |
+//! | [`resolution`] | which session a request belongs to |
+//! | [`replay`] | what an event's ID is, and what a cursor gets |
+//!
+//! The rest is built on them:
+//!
 //! | Module | Has |
 //! |---|---|
 //! | [`server`] | a server for every revision, from bytes or from parsed HTTP |
@@ -49,6 +59,7 @@ mod time;
 
 pub use dialect::{Dialect, Facts, Version};
 pub use entropy::Seed;
+#[doc(hidden)]
 pub use excerpt::Excerpt;
 pub use grace::Grace;
 pub use json::Json;

@@ -7,6 +7,17 @@
 //! ```
 #![doc = include_str!("../../examples/one_call.rs")]
 //! ```
+//!
+//! # Which names are for whom
+//!
+//! | You write | Start with | And then |
+//! |---|---|---|
+//! | a handler | [`Call`], [`Reply`] | [`Progress`], [`Input`], [`Change`], [`SessionInfo`], [`SendError`] |
+//! | any host | [`Config`], [`Limits`] | [`Event`], [`Caller`], [`Refusal`], [`Stats`] |
+//! | a host with sockets and one thread | [`Server`] | [`Action`], [`ConnectionId`], [`Response`] |
+//! | a host that has parsed HTTP | [`Gate`], [`Endpoint`] | [`Screened`], [`Upload`], [`Admitted`], [`Output`] |
+//! | a host with sockets and shards | [`Connection`] | [`Step`], [`Occupancy`], [`Drain`], [`Usage`] |
+//! | a store | [`Batch`] | [`Write`], [`Edit`], [`RestoreError`] |
 
 mod call;
 mod call_stats;
@@ -40,32 +51,52 @@ mod timers;
 mod usage;
 mod watchers;
 
+// For handlers.
+pub use event::{AskError, CancelReason, EndReason, Gap, SendError};
+pub use input::Input;
+pub use message::{Call, Message};
+pub use notification::{Amount, Change, Progress};
+pub use reply::{Content, Reply};
+pub use session::SessionInfo;
+
+pub use crate::session_id::SessionId;
+
+// For every host.
 pub use call_stats::{CallOutcome, CallStats};
 pub use check::ParsedRequest;
 pub use config::{Config, StateKey};
-pub use drain::{Drain, Phase};
 pub use endpoint::Endpoint;
-pub use event::{
-    AskError, AskId, CallId, CancelReason, EndReason, Event, ExchangeId, Gap, Output, SendError,
-    Sender,
-};
-pub use gate::{Admitted, Gate, Received, Screened, Unidentified, Upgrade, Upload};
-pub use http::{Connection, LINGER, RequestHead, Response, ResponseHead, Step};
-pub use input::Input;
-pub use journal::{Batch, BatchId, Edit, Write};
+pub use event::{AskId, CallId, Event, Sender};
+pub use http::{RequestHead, Response};
 pub use limits::Limits;
-pub use message::{Call, Caller, Message};
-pub use notification::{Amount, Change, Notification, Progress};
-pub use occupancy::{ConnectionId, Eviction, Occupancy};
+pub use message::Caller;
+pub use notification::Notification;
 pub use pipe::{Pipe, PipeMessage};
 pub use rate_limit::RateLimit;
-pub use record::RestoreError;
 pub use refusal::{Reason, Refusal};
-pub use reply::{Content, Outcome, Reply};
-pub use sans_io::{Action, Server};
-pub use session::SessionInfo;
-pub use shares::{AccountId, Charge, Holder, SharedLimit, Shares};
+pub use reply::Outcome;
+pub use shares::{Holder, SharedLimit};
 pub use usage::{LimitCounts, Stats, Usage};
 
 pub use crate::resolution::{Carrier, Fallback, Resolution};
-pub use crate::session_id::SessionId;
+
+// For hosts that have parsed HTTP.
+pub use event::{ExchangeId, Output};
+pub use gate::{Admitted, Gate, Received, Screened, Unidentified, Upgrade, Upload};
+pub use http::ResponseHead;
+
+// For hosts with sockets.
+pub use drain::{Drain, Phase};
+pub use http::{Connection, Step};
+pub use occupancy::{ConnectionId, Eviction, Occupancy};
+pub use sans_io::{Action, Server};
+
+// For stores.
+pub use journal::{Batch, BatchId, Edit, Write};
+pub use record::RestoreError;
+
+// For the other crates of this project.
+#[doc(hidden)]
+pub use http::LINGER;
+#[doc(hidden)]
+pub use shares::{AccountId, Charge, Shares};

@@ -14,35 +14,24 @@ pub(super) struct Announcement {
     principal: Option<String>,
 }
 
-impl Server {
-    /// Tells every session and subscriber that should hear of `change`. It never waits for a client.
-    ///
-    /// With a store, every node does so. A session that was only stored, and the clients of a node that the
-    /// message did not reach, are told later that anything may have changed.
-    pub fn announce(&self, change: &Change) {
-        self.announce_on_every_node(&Announcement {
+impl Announcement {
+    pub(super) fn new(change: &Change, principal: Option<&str>) -> Self {
+        Self {
             change: change.clone(),
-            principal: None,
-        });
+            principal: principal.map(Into::into),
+        }
     }
 
-    /// Like [`Self::announce`], for the sessions and subscriptions of one principal.
-    pub fn announce_to(&self, change: &Change, principal: &str) {
-        self.announce_on_every_node(&Announcement {
-            change: change.clone(),
-            principal: Some(principal.into()),
-        });
+    pub(super) fn make_on_every_node(&self, server: &Server) {
+        self.make_here(server);
+        stored::announce(server, self);
     }
 
-    fn announce_on_every_node(&self, announcement: &Announcement) {
-        self.announce_here(announcement);
-        stored::announce(self, announcement);
-    }
-
-    pub(super) fn announce_here(&self, Announcement { change, principal }: &Announcement) {
-        self.each_shard(|shard| match principal {
-            Some(principal) => shard.endpoint.announce_to(clock::now(), change, principal),
-            None => shard.endpoint.announce(clock::now(), change),
+    pub(super) fn make_here(&self, server: &Server) {
+        let now = clock::now;
+        server.each_shard(|shard| match &self.principal {
+            Some(principal) => shard.endpoint.announce_to(now(), &self.change, principal),
+            None => shard.endpoint.announce(now(), &self.change),
         });
     }
 }

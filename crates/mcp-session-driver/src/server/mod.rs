@@ -36,7 +36,8 @@ pub use call::{Call, Session};
 pub use handler::Handler;
 #[cfg(feature = "oauth")]
 pub(crate) use intake::Protection;
-use mcp_session_core::server::{Config, Gate, Reason, Refusal, SessionId};
+use mcp_session_core::server::{Change, Config, Gate, Reason, Refusal, SessionId};
+use self::announce::Announcement;
 pub use router::{Router, Tools};
 pub use stats::Stats;
 
@@ -74,6 +75,24 @@ impl Server {
     /// The settings, with the handler's capabilities filled in.
     pub fn config(&self) -> &Config {
         self.0.gate.config()
+    }
+
+    /// Tells every session and subscriber that should hear of `change`. It never waits for a client.
+    ///
+    /// With a store, every node does so. A session that was only stored, and the clients of a node that the
+    /// message did not reach, are told later that anything may have changed.
+    pub fn announce(&self, change: &Change) {
+        Announcement::new(change, None).make_on_every_node(self);
+    }
+
+    /// Like [`Self::announce`], for the sessions and subscriptions of one principal.
+    pub fn announce_to(&self, change: &Change, principal: &str) {
+        Announcement::new(change, Some(principal)).make_on_every_node(self);
+    }
+
+    /// Gauges and counters. The cost does not grow with the load.
+    pub fn stats(&self) -> Stats {
+        Stats::of(self)
     }
 
     /// A session that is live on this node.

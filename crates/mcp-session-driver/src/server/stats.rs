@@ -39,12 +39,11 @@ pub struct Stats {
     pub ended_calls: Vec<CallStats>,
 }
 
-impl Server {
-    /// Gauges and counters. The cost does not grow with the load.
-    pub fn stats(&self) -> Stats {
+impl Stats {
+    pub(super) fn of(server: &Server) -> Self {
         let mut sum = core::Stats::default();
         let mut ended_calls = BTreeMap::new();
-        self.each_shard(|shard| {
+        server.each_shard(|shard| {
             sum = sum + shard.endpoint.stats();
             for calls in shard.endpoint.call_stats() {
                 ended_calls
@@ -54,22 +53,22 @@ impl Server {
             }
         });
         let reached = SharedLimit::ALL.map(|limit| (limit, sum.limits_reached.get(limit)));
-        Stats {
+        Self {
             limits_reached: reached
                 .into_iter()
                 .filter(|&(_, count)| count > 0)
                 .collect(),
-            connections: self.0.lifecycle.connections(),
+            connections: server.0.lifecycle.connections(),
             sessions: sum.usage.sessions,
             calls: sum.usage.calls,
             #[cfg(feature = "tasks")]
-            tasks: super::tasks::with_table(self, |table, _| table.count()).unwrap_or(0),
+            tasks: super::tasks::with_table(server, |table, _| table.count()).unwrap_or(0),
             streams: sum.streams,
             replay_bytes: sum.usage.replay_bytes,
-            buffered_bytes: sum.usage.buffered_bytes + self.0.totals.in_connections(),
+            buffered_bytes: sum.usage.buffered_bytes + server.0.totals.in_connections(),
             resumes: sum.resumes,
             gaps: sum.gaps,
-            refusals: lock(&self.0.refusals).clone(),
+            refusals: lock(&server.0.refusals).clone(),
             ended_calls: ended_calls.into_values().collect(),
         }
     }

@@ -1,9 +1,15 @@
 //! The stateful half of a server. It routes each input to the sessions, calls, streams and exchanges.
 //!
-//! This file has the getters, the host's commands and the outputs. `requests.rs` takes HTTP requests, `pipes.rs`
-//! takes messages from pipes, `stored.rs` has what a store needs, and `room.rs` keeps the shared limits.
+//! | File | Has |
+//! |---|---|
+//! | this one | the getters, the host's commands and the outputs |
+//! | `requests.rs`, `pipes.rs` | the two ways in: HTTP requests, and messages from pipes |
+//! | `messages.rs` | what becomes of each message, whichever way it came |
+//! | `stored.rs` | what a store needs |
+//! | `room.rs`, `fairness.rs` | the shared limits, and who pays when one is reached |
 
 mod fairness;
+mod messages;
 mod pipes;
 mod requests;
 mod room;

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use super::Endpoint;
-use super::requests::{NewSession, Setting};
+use super::messages::Setting;
+use super::requests::NewSession;
 use crate::handshake::assumed_version;
 use crate::json::JsonWriter;
 use crate::replay::Lane;

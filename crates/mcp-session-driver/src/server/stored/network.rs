@@ -381,7 +381,7 @@ impl Receiver {
                 if known + u64::from(change.is_some()) != count {
                     server.each_shard(|shard| shard.endpoint.announce_everything(clock::now()));
                 } else if let Some(change) = change {
-                    server.announce_here(&change);
+                    change.make_here(server);
                 }
             }
             Envelope::Links { .. } | Envelope::Announced { .. } => {}
