@@ -82,7 +82,7 @@ pub enum Dialect {
 /// What a dialect allows at a version.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Facts {
+pub struct Rules {
     /// A POST may hold an array of messages.
     pub batches: bool,
     /// Events have IDs, and `Last-Event-ID` replays what followed.
@@ -103,8 +103,8 @@ pub struct Facts {
 impl Dialect {
     /// What this dialect allows at `version`.
     #[inline]
-    pub fn facts(self, version: Version) -> Facts {
-        Facts {
+    pub fn rules(self, version: Version) -> Rules {
+        Rules {
             batches: version <= Version::V2025_03_26,
             resumable: matches!(self, Self::HttpSse | Self::Streamable),
             priming: self == Self::Streamable && version >= Version::V2025_11_25,

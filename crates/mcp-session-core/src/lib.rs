@@ -57,7 +57,7 @@ mod session_id;
 pub mod tasks;
 mod time;
 
-pub use dialect::{Dialect, Facts, Version};
+pub use dialect::{Dialect, Rules, Version};
 pub use entropy::Seed;
 #[doc(hidden)]
 pub use excerpt::Excerpt;

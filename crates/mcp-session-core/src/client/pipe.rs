@@ -7,7 +7,7 @@ use super::message::{self, number};
 use super::transport::{Class, Directive, Outgoing, Report, Serial};
 use super::{Config, Error, Trace, Transport};
 use crate::jsonrpc::{Kind, Payload};
-use crate::pipe::{Incoming, Outline};
+use crate::pipe::{Incoming, TruncatedEnvelope};
 use crate::{Json, Time};
 
 /// How many of the client's latest answers are remembered, to know them if the server logs them.
@@ -88,11 +88,12 @@ impl Pipe {
         if self.answered.len() == REMEMBERED_ANSWERS {
             self.answered.pop_front();
         }
-        self.answered.extend(Outline::of(answer).id(Kind::Response));
+        self.answered
+            .extend(TruncatedEnvelope::of(answer).id(Kind::Response));
     }
 
     pub(super) fn handle_message(&mut self, incoming: Incoming<'_>) -> Result<(), Error> {
-        let (error, outline) = match incoming {
+        let (error, truncated) = match incoming {
             Incoming::Message(line) => {
                 if self.traces {
                     self.reports.push_back(Report::Trace(Trace::received(line)));
@@ -106,15 +107,15 @@ impl Pipe {
                         });
                         return Ok(());
                     }
-                    Err(error) => (error, Outline::of(line)),
+                    Err(error) => (error, TruncatedEnvelope::of(line)),
                 }
             }
-            Incoming::TooLarge(outline) => {
+            Incoming::TooLarge(truncated) => {
                 let fault = "it is larger than `max_message_bytes`";
-                (Error::BadReply(fault.into()), outline)
+                (Error::BadReply(fault.into()), truncated)
             }
         };
-        let id = outline.id(Kind::Response);
+        let id = truncated.id(Kind::Response);
         if let Some(serial) = id.and_then(|id| number(Json::trusted(&id))) {
             self.reports
                 .push_back(Report::Failed(serial, error.clone()));

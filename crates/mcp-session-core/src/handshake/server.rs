@@ -79,7 +79,7 @@ impl ServerHandshake {
     /// Where one stream carries the whole session, a client that reconnects cannot tell whether it is still in
     /// the same one, so it may start again.
     pub fn check_initialize(&self) -> Result<(), AlreadyInitialized> {
-        let may_repeat = self.dialect.facts(self.version).one_stream;
+        let may_repeat = self.dialect.rules(self.version).one_stream;
         if self.state.is_initialized() && !may_repeat {
             return Err(AlreadyInitialized);
         }

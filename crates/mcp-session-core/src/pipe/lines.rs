@@ -1,6 +1,6 @@
 //! Splits a byte stream into messages.
 
-use super::{Outline, take_unused_memory};
+use super::{TruncatedEnvelope, take_unused_memory};
 
 /// A buffer that has grown past this is given back once it is nearly empty.
 const KEPT_BYTES: usize = 64 * 1024;
@@ -11,7 +11,7 @@ pub enum Incoming<'a> {
     /// The text of one message, not yet checked.
     Message(&'a [u8]),
     /// A message past the size limit, which was dropped as it came.
-    TooLarge(Outline),
+    TooLarge(TruncatedEnvelope),
 }
 
 /// Splits a byte stream at its line feeds, and skips blank lines.
@@ -31,7 +31,7 @@ pub struct Lines {
     consumed: usize,
     /// So many bytes after `consumed` hold no line feed.
     searched: usize,
-    dropping: Option<Outline>,
+    dropping: Option<TruncatedEnvelope>,
 }
 
 impl Lines {
@@ -76,9 +76,9 @@ impl Lines {
             self.searched = 0;
             let text = without_carriage_return(line);
             if text.len() > self.limit || self.dropping.is_some() {
-                let mut outline = self.dropping.take().unwrap_or_default();
-                outline.extend(line);
-                return Some(Incoming::TooLarge(outline));
+                let mut truncated = self.dropping.take().unwrap_or_default();
+                truncated.extend(line);
+                return Some(Incoming::TooLarge(truncated));
             }
             if !text.trim_ascii().is_empty() {
                 let end = start + text.len();
@@ -87,7 +87,7 @@ impl Lines {
         }
     }
 
-    /// Keeps the start of the next line, or only its outline if it is too long already.
+    /// Keeps the start of the next line, or only its envelope if it is too long already.
     fn hold_unfinished_line(&mut self) {
         self.input.drain(..self.consumed);
         self.consumed = 0;

@@ -1,10 +1,10 @@
 //! The framing of a byte stream that carries one message to a line, for servers and clients.
 
 mod lines;
-mod outline;
+mod truncated;
 
 pub use lines::{Incoming, Lines};
-pub use outline::Outline;
+pub use truncated::TruncatedEnvelope;
 
 /// Takes the memory of a `buffer` that uses little or none of it, and leaves its contents.
 ///

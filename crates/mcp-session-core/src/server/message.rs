@@ -350,7 +350,7 @@ impl Call {
         if self.dialect == Dialect::Pipe {
             return Ok(());
         }
-        let is_required = self.dialect.facts(self.version).mirrors_headers;
+        let is_required = self.dialect.rules(self.version).mirrors_headers;
         for (name, value) in params.arguments(self.arguments()) {
             mirror::check(name, self.head.all_named(name), value, is_required)?;
         }

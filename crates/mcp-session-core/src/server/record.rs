@@ -180,7 +180,7 @@ impl Record<'_> {
             Self::Opened {
                 dialect, version, ..
             } => {
-                (dialect.facts(version).resumable || dialect == Dialect::Pipe)
+                (dialect.rules(version).resumable || dialect == Dialect::Pipe)
                     && version.has_handshake()
             }
             Self::Initialized {

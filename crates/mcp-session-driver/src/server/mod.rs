@@ -30,6 +30,7 @@ mod websocket;
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use self::announce::Announcement;
 pub use accept::bind;
 pub use builder::{Builder, SessionEvent};
 pub use call::{Call, Session};
@@ -37,7 +38,6 @@ pub use handler::Handler;
 #[cfg(feature = "oauth")]
 pub(crate) use intake::Protection;
 use mcp_session_core::server::{Change, Config, Gate, Reason, Refusal, SessionId};
-use self::announce::Announcement;
 pub use router::{Router, Tools};
 pub use stats::Stats;
 

@@ -83,7 +83,7 @@ pub(super) fn check_param_headers(
         return Ok(());
     }
     let is_mirror = |(name, _): (&str, &str)| name.starts_with("mcp-param-");
-    let are_required = call.dialect().facts(call.version()).mirrors_headers;
+    let are_required = call.dialect().rules(call.version()).mirrors_headers;
     if !are_required && !call.head().headers().any(is_mirror) {
         return Ok(());
     }

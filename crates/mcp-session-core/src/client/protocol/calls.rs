@@ -255,7 +255,7 @@ impl Protocol {
 
     fn mirrors_headers(&self) -> bool {
         let server = self.server.as_ref();
-        server.is_some_and(|server| server.dialect().facts(server.version()).mirrors_headers)
+        server.is_some_and(|server| server.dialect().rules(server.version()).mirrors_headers)
     }
 
     /// Ends a call that has no request in flight.

@@ -6,7 +6,7 @@ use crate::server::context::Context;
 use crate::server::event::{SessionKey, StreamKey};
 use crate::server::record::StreamKind;
 use crate::server::{ExchangeId, Holder, Notification};
-use crate::{Facts, LogLevel};
+use crate::{LogLevel, Rules};
 
 /// Where a GET starts to read.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -63,12 +63,12 @@ impl Delivery {
         cx: &mut Context,
         session: SessionKey,
         holder: Holder,
-        facts: Facts,
+        rules: Rules,
     ) -> StreamKey {
         let id = self.open(cx, holder, None);
         let key = self.streams.open_pipe(cx, session);
         self.streams.attach(key, id);
-        self.exchanges[id].start_pipe(key, facts);
+        self.exchanges[id].start_pipe(key, rules);
         self.start_listening(cx, session, key);
         key
     }
@@ -139,7 +139,7 @@ impl Delivery {
         else {
             return;
         };
-        if self.reader(key).is_some_and(|reader| reader.facts().lines) {
+        if self.reader(key).is_some_and(|reader| reader.rules().lines) {
             return out.extend_from_slice(&warning.line);
         }
         let piece = Piece {

@@ -161,7 +161,7 @@ impl Delivery {
         let exchange = &mut self.exchanges[id];
         let responses = exchange.start_events(cx, key, writer, log.appended());
         if let Some((session, _)) = self.streams[key].resumable_as() {
-            if exchange.facts().priming {
+            if exchange.rules().priming {
                 exchange.write_ahead(|writer, out| writer.priming(out, log.written()));
             }
             cx.journal.hold_until_stored(id, session);

@@ -40,7 +40,7 @@ impl Endpoint {
             setting = self.initialize(request, post, setting)?;
         }
 
-        self.start_response(id, 202, setting.dialect.facts(setting.version));
+        self.start_response(id, 202, setting.dialect.rules(setting.version));
         let stream = post
             .requests()
             .next()
@@ -96,7 +96,7 @@ impl Endpoint {
         setting: Setting,
     ) -> Result<(), Refusal> {
         let version = setting.version;
-        if is_batch(post) && !setting.dialect.facts(version).batches {
+        if is_batch(post) && !setting.dialect.rules(version).batches {
             let message = format!("{version} has no batches: send one message at a time");
             return Err(Reason::InvalidRequest.because(message));
         }

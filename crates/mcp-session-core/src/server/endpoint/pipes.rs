@@ -60,8 +60,8 @@ impl Endpoint {
     }
 
     pub(super) fn open_pipe_stream(&mut self, key: SessionKey, holder: Holder) -> StreamKey {
-        let facts = self.sessions[key].facts();
-        self.delivery.open_pipe(&mut self.cx, key, holder, facts)
+        let rules = self.sessions[key].rules();
+        self.delivery.open_pipe(&mut self.cx, key, holder, rules)
     }
 
     /// The live pipe that is the session `id`, if it is `caller`'s.

@@ -16,7 +16,7 @@ use crate::server::{
     Admitted, CallId, CancelReason, EndReason, Event, ExchangeId, Holder, Output, Reason, Refusal,
     ResponseHead, SessionId, SessionInfo, SharedLimit,
 };
-use crate::{Dialect, Facts, Json, Time, Version};
+use crate::{Dialect, Json, Rules, Time, Version};
 
 /// Where the IDs of new sessions come from.
 pub(super) enum SessionIds {
@@ -85,7 +85,7 @@ impl Endpoint {
 
     fn calls_that_end_with(&self, exchange: &Exchange) -> Vec<CallId> {
         match exchange.stream() {
-            Some(key) if exchange.facts().disconnect_cancels => {
+            Some(key) if exchange.rules().disconnect_cancels => {
                 self.delivery.streams()[key].calls().collect()
             }
             _ => Vec::new(),
@@ -130,7 +130,7 @@ impl Endpoint {
                 self.open_http_sse(id, request, adopted)
             }
             (Action::Delete, Some(key), _) => {
-                self.start_response(id, 200, self.sessions[key].facts());
+                self.start_response(id, 200, self.sessions[key].rules());
                 self.cx.journal.hold_until_ended(id, key);
                 self.remove_session(key, EndReason::Deleted);
                 Ok(())
@@ -184,9 +184,9 @@ impl Endpoint {
             .expect("the exchange is open")
     }
 
-    pub(super) fn start_response(&mut self, id: ExchangeId, status: u16, facts: Facts) {
+    pub(super) fn start_response(&mut self, id: ExchangeId, status: u16, rules: Rules) {
         if let Some(exchange) = self.delivery.exchange_mut(id) {
-            exchange.start(&mut self.cx, status, facts);
+            exchange.start(&mut self.cx, status, rules);
         }
     }
 }
@@ -356,7 +356,7 @@ impl Endpoint {
                 Ok(())
             }
             Resume::Finished => {
-                self.start_response(id, 204, self.sessions[key].facts());
+                self.start_response(id, 204, self.sessions[key].rules());
                 self.exchange(id)
                     .add_header("cache-control", "no-store".into());
                 Ok(())
@@ -412,7 +412,7 @@ impl Endpoint {
         stream: StreamKey,
         start: Start,
     ) {
-        self.start_response(id, 200, self.sessions[key].facts());
+        self.start_response(id, 200, self.sessions[key].rules());
         let is_http_sse = self.sessions[key].info().dialect() == Dialect::HttpSse;
         let endpoint_url = is_http_sse.then(|| self.introduce_http_sse(id, request, key));
         self.delivery

@@ -14,7 +14,7 @@ use super::http::Content;
 use super::timers::{Alarm, Timer};
 use super::{Charge, ExchangeId, Holder, Limits, ResponseHead, SharedLimit};
 use crate::replay::{EventWriter, Piece};
-use crate::{Dialect, Facts, RpcError, Time, Version};
+use crate::{Dialect, RpcError, Rules, Time, Version};
 
 /// What an exchange sends after the bytes that it has.
 pub(crate) enum State {
@@ -45,7 +45,7 @@ pub(crate) struct Exchange {
     state: State,
     /// `None` once the host has it.
     head: Option<ResponseHead>,
-    facts: Facts,
+    rules: Rules,
     /// Whether its request runs no handler, so that the client may be told to send it again.
     is_repeatable: bool,
 
@@ -73,7 +73,7 @@ impl Exchange {
         Self {
             state: State::Complete,
             head,
-            facts: Dialect::Sessionless.facts(Version::LATEST_HANDSHAKE),
+            rules: Dialect::Sessionless.rules(Version::LATEST_HANDSHAKE),
             is_repeatable: false,
             bytes: Vec::new(),
             sent: 0,
@@ -91,8 +91,8 @@ impl Exchange {
         &self.state
     }
 
-    pub(crate) fn facts(&self) -> Facts {
-        self.facts
+    pub(crate) fn rules(&self) -> Rules {
+        self.rules
     }
 
     pub(crate) fn is_repeatable(&self) -> bool {
@@ -138,7 +138,7 @@ impl Exchange {
             return Time::NEVER;
         }
         // Only a resumable stream gains from an early start. In 2026-07-28 it would also fix the status.
-        let patience = if self.facts.resumable {
+        let patience = if self.rules.resumable {
             limits.json_reply_time
         } else {
             limits.keep_alive
@@ -155,9 +155,9 @@ impl Exchange {
 /// Its transitions.
 impl Exchange {
     /// Says that its request is served, with this status and under these rules.
-    pub(crate) fn start(&mut self, cx: &mut Context, status: u16, facts: Facts) {
+    pub(crate) fn start(&mut self, cx: &mut Context, status: u16, rules: Rules) {
         self.state = State::Complete;
-        self.facts = facts;
+        self.rules = rules;
         self.last_output = cx.now;
         self.set_status(status);
         self.recount(cx);
@@ -191,13 +191,13 @@ impl Exchange {
             return false;
         };
         let status = match error_code {
-            Some(code) if self.facts.mirrors_headers => stateless_status(code),
+            Some(code) if self.rules.mirrors_headers => stateless_status(code),
             _ => 200,
         };
         // A large reply is the likeliest to be cut, and only a primed stream can be resumed before its first event.
         // A large batch gains from a stream too, since its responses need not all be held at once.
         let is_large = self.bytes.len() + line.len() - 1 > cx.limits().json_reply_bytes;
-        let gains_from_stream = is_large && (self.facts.priming || is_batch);
+        let gains_from_stream = is_large && (self.rules.priming || is_batch);
         if status == 200 && accept.prefers_sse() && (!accept.json || gains_from_stream) {
             return false;
         }
@@ -256,8 +256,8 @@ impl Exchange {
         }
     }
 
-    pub(crate) fn start_pipe(&mut self, stream: StreamKey, facts: Facts) {
-        self.facts = facts;
+    pub(crate) fn start_pipe(&mut self, stream: StreamKey, rules: Rules) {
+        self.rules = rules;
         self.state = State::Pipe {
             stream,
             is_input_closed: false,
@@ -338,7 +338,7 @@ impl Exchange {
 
     /// Closes the connection no later than `time`, if its client knows to come back.
     pub(crate) fn close_for_polling(&mut self, time: Time) {
-        if self.facts.priming {
+        if self.rules.priming {
             self.close_by(time);
         }
     }

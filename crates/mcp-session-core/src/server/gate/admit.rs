@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{Accept, Action, Admitted, Gate, Post, Received, Resolution, Screened, era};
 use crate::jsonrpc::{self, Envelope, Field, Kind, Malformed, Payload, Rejected, RpcError};
-use crate::pipe::Outline;
+use crate::pipe::TruncatedEnvelope;
 use crate::server::http::Header;
 use crate::server::{Caller, Reason, Refusal, RequestHead};
 use crate::{Json, Time, Version};
@@ -42,9 +42,9 @@ impl Gate {
         match self.parse(body) {
             Ok(post) => self.admit_post(now, head, post, caller),
             Err(refusal) => {
-                let outline = Outline::of(body);
-                let refusal = refusal.or_answering(|| outline.id(Kind::Request));
-                Err(match outline.id(Kind::Response) {
+                let truncated = TruncatedEnvelope::of(body);
+                let refusal = refusal.or_answering(|| truncated.id(Kind::Request));
+                Err(match truncated.id(Kind::Response) {
                     Some(id) => self.with_stand_in(now, refusal, &head, &caller, &id),
                     None => refusal,
                 })

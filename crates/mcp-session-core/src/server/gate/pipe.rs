@@ -3,13 +3,13 @@
 use super::{Accept, Action, Gate, Resolution};
 use crate::Time;
 use crate::jsonrpc::Kind;
-use crate::pipe::{Incoming, Outline};
+use crate::pipe::{Incoming, TruncatedEnvelope};
 use crate::server::{Admitted, Caller, Pipe, PipeMessage, Refusal, RequestHead};
 
 impl Gate {
     /// Decides what a message from `pipe` is.
     pub fn admit_message(&self, now: Time, pipe: &Pipe, incoming: Incoming<'_>) -> PipeMessage {
-        let (refusal, outline) = match incoming {
+        let (refusal, truncated) = match incoming {
             Incoming::Message(text) => match self.admit_text(now, pipe, text) {
                 Ok(request) => {
                     return PipeMessage {
@@ -18,16 +18,16 @@ impl Gate {
                         host_verdict: Ok(()),
                     };
                 }
-                Err(refusal) => (refusal, Outline::of(text)),
+                Err(refusal) => (refusal, TruncatedEnvelope::of(text)),
             },
-            Incoming::TooLarge(outline) => (
+            Incoming::TooLarge(truncated) => (
                 Refusal::message_too_large(self.config.limits.message_bytes),
-                outline,
+                truncated,
             ),
         };
         PipeMessage {
-            verdict: Err(refusal.or_answering(|| outline.id(Kind::Request))),
-            unread_answer: outline.id(Kind::Response),
+            verdict: Err(refusal.or_answering(|| truncated.id(Kind::Request))),
+            unread_answer: truncated.id(Kind::Response),
             host_verdict: Ok(()),
         }
     }

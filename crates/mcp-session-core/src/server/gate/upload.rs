@@ -9,7 +9,7 @@ use std::time::Duration;
 use super::{Admitted, Gate};
 use crate::Time;
 use crate::jsonrpc::Kind;
-use crate::pipe::Outline;
+use crate::pipe::TruncatedEnvelope;
 use crate::server::{Caller, Holder, LINGER, Limits, Reason, Refusal, RequestHead};
 
 /// How long a skimmed body may pause before it is refused with its ID unknown.
@@ -26,7 +26,7 @@ pub struct Upload {
 enum Body {
     Kept(Vec<u8>),
     Skimmed {
-        outline: Box<Outline>,
+        truncated: Box<TruncatedEnvelope>,
         /// When the first bytes were skimmed.
         since: Option<Time>,
     },
@@ -102,10 +102,10 @@ impl Upload {
         self.expect(gate, bytes.len())?;
         match &mut self.body {
             Body::Kept(kept) => kept.extend_from_slice(bytes),
-            Body::Skimmed { outline, since } => {
-                outline.extend(bytes);
+            Body::Skimmed { truncated, since } => {
+                truncated.extend(bytes);
                 let give_up_at = *since.get_or_insert(now) + LINGER;
-                if outline.is_settled() || give_up_at <= now {
+                if truncated.is_settled() || give_up_at <= now {
                     return Err(self.too_large(now, gate));
                 }
             }
@@ -170,7 +170,7 @@ impl Upload {
     fn start_skimming(&mut self) {
         if let Body::Kept(kept) = &self.body {
             self.body = Body::Skimmed {
-                outline: Box::new(Outline::of(kept)),
+                truncated: Box::new(TruncatedEnvelope::of(kept)),
                 since: None,
             };
         }
@@ -191,10 +191,10 @@ impl Upload {
     /// The refusal of a body that has been skimmed.
     fn too_large(&self, now: Time, gate: &Gate) -> Refusal {
         let refusal = self.refusal_for_size(gate);
-        let (Body::Skimmed { outline, .. }, Some(caller)) = (&self.body, &self.caller) else {
+        let (Body::Skimmed { truncated, .. }, Some(caller)) = (&self.body, &self.caller) else {
             return refusal;
         };
-        match outline.id(Kind::Response) {
+        match truncated.id(Kind::Response) {
             Some(id) => gate.with_stand_in(now, refusal, &self.head, caller, &id),
             None => refusal,
         }

@@ -121,7 +121,7 @@ fn can_open(session: &Session, number: u64, kind: StreamKind) -> bool {
             session.info().dialect() == Dialect::HttpSse && number == SHARED_NUMBER
         }
         StreamKind::Call | StreamKind::Listen => {
-            !session.facts().one_stream && number != QUEUE_NUMBER
+            !session.rules().one_stream && number != QUEUE_NUMBER
         }
     }
 }

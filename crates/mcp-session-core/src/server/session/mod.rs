@@ -22,7 +22,7 @@ use super::record::Record;
 use super::watchers::subscription_bytes;
 use super::{AccountId, CallId, Charge, Holder, SharedLimit};
 use crate::handshake::{ServerHandshake, ServerState};
-use crate::{Dialect, Facts, LogLevel, Time};
+use crate::{Dialect, LogLevel, Rules, Time};
 
 /// Before 2026-07-28, the logs that a client gets until it sets a level.
 pub(crate) const DEFAULT_LOG_LEVEL: LogLevel = LogLevel::Info;
@@ -94,8 +94,8 @@ impl Session {
         &self.handshake
     }
 
-    pub(crate) fn facts(&self) -> Facts {
-        self.info.dialect().facts(self.info.version())
+    pub(crate) fn rules(&self) -> Rules {
+        self.info.dialect().rules(self.info.version())
     }
 
     pub(crate) fn log_level(&self) -> LogLevel {

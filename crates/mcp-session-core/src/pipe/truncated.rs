@@ -10,18 +10,18 @@ const MAX_BYTES: usize = 2048;
 /// Only the ID ties an error to its request, and some peers write the ID after the payload. An
 /// error without one would leave the caller waiting.
 #[derive(Debug, Default)]
-pub struct Outline {
+pub struct TruncatedEnvelope {
     text: Vec<u8>,
     depth: usize,
     in_string: bool,
     escaped: bool,
 }
 
-impl Outline {
+impl TruncatedEnvelope {
     pub(crate) fn of(message: &[u8]) -> Self {
-        let mut outline = Self::default();
-        outline.extend(message);
-        outline
+        let mut truncated = Self::default();
+        truncated.extend(message);
+        truncated
     }
 
     pub(crate) fn extend(&mut self, bytes: &[u8]) {
