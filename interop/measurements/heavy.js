@@ -24,7 +24,9 @@ async function open(user, initialize = INITIALIZE, pause = 0) {
   if (opened.status !== 200) return;
   const session = { ...user, "mcp-session-id": opened.headers["mcp-session-id"] };
   if (pause) await sleep(pause);
-  assert.equal((await fetchText("POST", session, INITIALIZED)).status, 202);
+  const { status } = await fetchText("POST", session, INITIALIZED);
+  // The heavy user pays for the light one's sessions, and may do so with its newest.
+  if (user !== HEAVY) assert.equal(status, 202);
   return session;
 }
 

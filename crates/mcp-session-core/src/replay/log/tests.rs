@@ -18,8 +18,8 @@ fn numbered(segment_bytes: usize, count: u64) -> Log {
 }
 
 fn ends_of_segments(log: &Log) -> Vec<u64> {
-    let segments = log.segments();
-    segments.iter().map(|(_, it)| it.last()).collect()
+    let segments = &log.lanes[LANE as usize].list;
+    segments.iter().map(Segment::last).collect()
 }
 
 proptest! {
