@@ -141,7 +141,7 @@ mod tests {
     fn policy(flags: &[&str], address: &str) -> Result<Policy> {
         let command = Arguments::augment_args(Command::new("serve").no_binary_name(true));
         let arguments = Arguments::from_arg_matches(&command.get_matches_from(flags))?;
-        arguments.policy(&[address.parse()?])
+        arguments.policy(&[address.parse()?], false)
     }
 
     #[test]
