@@ -46,4 +46,5 @@ pub fn router() -> Router {
 #[doc = include_str!("../../../docs/server.md")]
 #[doc = include_str!("../../../docs/telemetry.md")]
 #[cfg_attr(feature = "oauth", doc = include_str!("../../../docs/oauth.md"))]
+#[cfg_attr(feature = "tasks", doc = include_str!("../../../docs/tasks.md"))]
 struct Manual;

@@ -64,7 +64,8 @@ impl Routes {
     /// Ends the children of all servers at once, and waits for them.
     pub(super) async fn close(&self) {
         let mut closing = tokio::task::JoinSet::new();
-        for relay in self.relays.iter().cloned() {
+        for relay in &self.relays {
+            let relay = relay.clone();
             closing.spawn(async move { relay.close().await });
         }
         closing.join_all().await;

@@ -143,7 +143,7 @@ impl Child {
                 );
                 self.asking.insert(name, id.clone());
             }
-            "ask" if params["requestState"] == pid.to_string() => self.reply(
+            "ask" if params["requestState"] == json!(pid.to_string()) => self.reply(
                 id,
                 json!({"answer": {"result": params["inputResponses"]["q"]}}),
             ),

@@ -11,34 +11,34 @@ use crate::world::{World, seconds, slow};
 
 /// One of the ways in which a server tells its clients apart.
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Apart {
-    ByPrincipal,
-    ByAddress,
+enum ApartBy {
+    Principal,
+    Address,
     /// They are anonymous, behind one proxy that is trusted to name their addresses.
-    ByForwardedAddress,
+    ForwardedAddress,
     /// They are anonymous, at one address.
-    BySession,
+    Session,
 }
 
-const EVERY_WAY: [Apart; 4] = [
-    Apart::ByPrincipal,
-    Apart::ByAddress,
-    Apart::ByForwardedAddress,
-    Apart::BySession,
+const EVERY_WAY: [ApartBy; 4] = [
+    ApartBy::Principal,
+    ApartBy::Address,
+    ApartBy::ForwardedAddress,
+    ApartBy::Session,
 ];
 const HEAVY: u8 = 2;
 const LIGHT: u8 = 3;
 
 struct Scene {
     world: World,
-    apart: Apart,
+    apart: ApartBy,
 }
 
 impl Scene {
-    fn new(apart: Apart, limit: impl FnOnce(&mut Limits)) -> Self {
+    fn new(apart: ApartBy, limit: impl FnOnce(&mut Limits)) -> Self {
         let world = World::with(|config: &mut Config| {
             limit(&mut config.limits);
-            if apart == Apart::ByForwardedAddress {
+            if apart == ApartBy::ForwardedAddress {
                 config.trusted_proxies.push([127, 0, 0, 1].into());
             }
         });
@@ -48,12 +48,12 @@ impl Scene {
     /// Makes `request` that of the client `who`.
     fn from(&mut self, who: u8, request: Request) -> Request {
         match self.apart {
-            Apart::ByPrincipal => return request.by(&format!("user{who}")),
-            Apart::ByAddress => self.world.peer = ([127, 0, 0, who], 50_000).into(),
-            Apart::ByForwardedAddress => {
+            ApartBy::Principal => return request.by(&format!("user{who}")),
+            ApartBy::Address => self.world.peer = ([127, 0, 0, who], 50_000).into(),
+            ApartBy::ForwardedAddress => {
                 return request.header("X-Forwarded-For", &format!("127.0.0.{who}"));
             }
-            Apart::BySession => {}
+            ApartBy::Session => {}
         }
         request
     }
@@ -123,9 +123,9 @@ impl Scene {
             _ => None,
         });
         let holder = match self.apart {
-            Apart::ByPrincipal => "principal 'user2'",
-            Apart::ByAddress | Apart::ByForwardedAddress => "address 127.0.0.2",
-            Apart::BySession => "address 127.0.0.1",
+            ApartBy::Principal => "principal 'user2'",
+            ApartBy::Address | ApartBy::ForwardedAddress => "address 127.0.0.2",
+            ApartBy::Session => "address 127.0.0.1",
         };
         assert_eq!(warnings, [(limit, holder.into())]);
         assert!(self.world.stats().limits_reached.get(limit) > 0);
@@ -214,7 +214,7 @@ fn a_client_that_initializes_in_a_loop_evicts_only_its_own_sessions() {
         for (pad, limit) in cases {
             for completes_handshake in [false, true] {
                 // At one address, finished sessions of one size have nothing to tell them apart.
-                if apart == Apart::BySession && completes_handshake && pad == 0 {
+                if apart == ApartBy::Session && completes_handshake && pad == 0 {
                     continue;
                 }
                 let mut scene = Scene::new(apart, |limits| {
@@ -280,7 +280,7 @@ fn a_client_that_fills_the_server_with_slow_calls_is_the_one_that_is_refused() {
 
 #[test]
 fn a_second_user_can_grow_to_half_of_the_calls_at_the_cost_of_the_first() {
-    let mut scene = Scene::new(Apart::ByPrincipal, |limits| limits.calls = 200);
+    let mut scene = Scene::new(ApartBy::Principal, |limits| limits.calls = 200);
     let mut running = Vec::new();
     let mut fill = |who| {
         let mut admitted = 0;
@@ -311,9 +311,9 @@ fn a_second_user_can_grow_to_half_of_the_calls_at_the_cost_of_the_first() {
 fn newcomers_finish_their_handshakes_in_a_table_full_of_abandoned_sessions() {
     for (one_principal_each, idle) in [(false, 5), (false, 7200), (true, 5), (true, 7200)] {
         let apart = if one_principal_each {
-            Apart::ByPrincipal
+            ApartBy::Principal
         } else {
-            Apart::BySession
+            ApartBy::Session
         };
         let mut scene = Scene::new(apart, |limits| limits.sessions = 100);
         let abandoned: Vec<_> = (0..100).map(|who| scene.open(who)).collect();
@@ -336,7 +336,7 @@ fn newcomers_finish_their_handshakes_in_a_table_full_of_abandoned_sessions() {
 
 #[test]
 fn a_handshake_outranks_a_session_that_is_hours_idle_even_among_many_handshakes() {
-    let mut scene = Scene::new(Apart::BySession, |limits| limits.sessions = 4);
+    let mut scene = Scene::new(ApartBy::Session, |limits| limits.sessions = 4);
     let stale = scene.open(1);
     scene.world.wait(seconds(7200));
     let newcomers = [(); 4].map(|()| scene.world.half_open(LATEST));

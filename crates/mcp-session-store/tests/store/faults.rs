@@ -85,7 +85,7 @@ impl Store for Faulty {
             }
             let mut state = state.lock().unwrap();
             state.commits += 1;
-            let is_lost = state.fault == Fault::LostAnswers && state.commits % 3 == 0;
+            let is_lost = state.fault == Fault::LostAnswers && state.commits.is_multiple_of(3);
             if is_lost {
                 Err(io::Error::other("timed out"))
             } else {
