@@ -338,7 +338,8 @@ fn a_query_that_names_two_sessions_is_refused() {
         Resolution::<String>::read(&Carrier::ALL, &request).map(|it| it.session())
     };
     assert_eq!(read("sessionId=a&sessionId=%61"), Ok(Some("a".into())));
-    assert_eq!(read("sessionId=a+b"), Ok(None));
+    assert_eq!(read("sessionId=a%20b"), Ok(None));
+    assert_eq!(read("sessionId=a+b"), Ok(Some("a+b".into())));
     let error = read("sessionId=a&sessionId=b").unwrap_err();
     assert_eq!(
         error.to_string(),
