@@ -42,8 +42,12 @@ impl ResourceMetadata {
 
 fn includes(resource: &Url, server: &Url) -> bool {
     let below = server.path().strip_prefix(bare_path(resource));
+    // A query can name a tenant. The server's URL may have more parameters, such as a key.
+    let server_query: Vec<_> = server.query_pairs().collect();
+    let mut resource_query = resource.query_pairs();
     resource.origin() == server.origin()
         && resource.fragment().is_none()
+        && resource_query.all(|pair| server_query.contains(&pair))
         && below.is_some_and(|below| below.is_empty() || below.starts_with('/'))
 }
 

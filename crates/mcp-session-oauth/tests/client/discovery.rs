@@ -46,6 +46,23 @@ fn the_resource_is_the_server_or_a_path_above_it() {
 }
 
 #[test]
+fn a_resource_with_another_query_is_another_resource() {
+    let server = format!("{SERVER}?tenant=a&key=1").parse().unwrap();
+    for (query, is_accepted) in [
+        ("", true),
+        ("?tenant=a", true),
+        ("?key=1&tenant=a", true),
+        ("?tenant=b", false),
+        ("?tenant=a&admin=1", false),
+    ] {
+        let resource = format!("{SERVER}{query}");
+        let body = json!({"resource": resource, "authorization_servers": [ISSUER]}).to_string();
+        let outcome = ResourceMetadata::parse(body.as_bytes(), &server);
+        assert_eq!(outcome.is_ok(), is_accepted, "{resource}");
+    }
+}
+
+#[test]
 fn the_metadata_of_another_issuer_is_not_used() {
     let mut world = World::new();
     world.page(ISSUER_METADATA)["issuer"] = json!("https://bank.example");
