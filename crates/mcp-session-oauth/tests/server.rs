@@ -209,6 +209,27 @@ fn a_token_signed_with_the_public_key_as_a_secret_is_refused() {
 }
 
 #[test]
+fn a_jwt_of_another_kind_is_refused() {
+    let key = EncodingKey::from_ec_pem(EC.as_bytes()).unwrap();
+    for (token_type, is_accepted) in [
+        (None, true),
+        (Some("JWT"), true),
+        (Some("at+JWT"), true),
+        (Some("application/at+jwt"), true),
+        (Some("application/okta-internal-at+jwt"), true),
+        (Some("logout+jwt"), false),
+        (Some("application/secevent+JWT"), false),
+    ] {
+        let mut header = Header::new(Algorithm::ES256);
+        header.typ = token_type.map(str::to_owned);
+        let token = jsonwebtoken::encode(&header, &claims(json!({})), &key).unwrap();
+        let rejection = World::new().check(&token).err();
+        let expected = (!is_accepted).then_some(Rejection::NotAccessToken);
+        assert_eq!(rejection, expected, "{token_type:?}");
+    }
+}
+
+#[test]
 fn a_token_signed_by_another_key_is_refused() {
     let token = signed(OTHER_EC, "one", json!({}));
     assert_eq!(World::new().rejection(&token), Rejection::Signature);

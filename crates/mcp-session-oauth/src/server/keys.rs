@@ -34,6 +34,9 @@ impl<'a> Jwt<'a> {
         if header.alg.family() == AlgorithmFamily::Hmac || header.crit.is_some() {
             return Err(Rejection::Algorithm);
         }
+        if header.typ.as_deref().is_some_and(is_of_another_kind) {
+            return Err(Rejection::NotAccessToken);
+        }
         let signature = URL_SAFE_NO_PAD.decode(signature);
         Ok(Self {
             algorithm: header.alg,
@@ -43,6 +46,14 @@ impl<'a> Jwt<'a> {
             claims,
         })
     }
+}
+
+/// RFC 9068, section 4, takes only the type `at+jwt`, but most issuers write `JWT` or nothing, and Okta
+/// writes `okta-internal-at+jwt`. So this refuses only the types that name another kind, such as `logout+jwt`.
+fn is_of_another_kind(token_type: &str) -> bool {
+    let token_type = token_type.to_ascii_lowercase();
+    let kind = token_type.strip_suffix("+jwt");
+    kind.is_some_and(|kind| kind.rsplit(['/', '-']).next() != Some("at"))
 }
 
 /// A JSON Web Key Set (RFC 7517).

@@ -11,6 +11,8 @@ pub enum Rejection {
     NoToken,
     #[error("the token is not a signed JWT")]
     NotJwt,
+    #[error("the token's type says that it is not an access token")]
+    NotAccessToken,
     #[error("the token is not signed with a public-key algorithm that this server supports")]
     Algorithm,
     #[error("the token is signed with a key that the issuer does not publish")]
