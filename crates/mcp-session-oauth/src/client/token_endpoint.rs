@@ -143,8 +143,12 @@ impl TokenEndpoint<'_> {
         let status = response.status();
         let body: Value = serde_json::from_slice(response.body()).unwrap_or_default();
         let text = |name: &str| body[name].as_str().filter(|text| !text.is_empty());
-        // Some issuers send their errors with 200. A refusal that is not in OAuth's form may be a
-        // firewall's, and is no reason to give up a refresh token.
+        // A refusal costs the refresh token. These codes only say to try later, whatever their status.
+        if let Some(code @ ("temporarily_unavailable" | "server_error")) = text("error") {
+            return Err(Error::unavailable(&self.terms.token_endpoint, code));
+        }
+        // Some issuers send their errors with 200, and some send 400 or 401 in a form of their own. Any
+        // other status with no OAuth error may be a firewall's.
         let is_refusal = text("error").is_some() || matches!(status.as_u16(), 400 | 401);
         if is_refusal && !is_temporary(status) {
             let refusal = ErrorResponse::of(status, &body).without(&self.secrets(request));

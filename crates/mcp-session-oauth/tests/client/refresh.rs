@@ -83,6 +83,20 @@ fn an_outage_of_the_issuer_costs_neither_the_token_nor_the_grant() {
 }
 
 #[test]
+fn an_outage_that_is_reported_with_another_status_does_not_cost_the_grant() {
+    for (status, code) in [(400, "temporarily_unavailable"), (200, "server_error")] {
+        let mut world = World::new();
+        world.log_in();
+        world.serve(TOKEN, status, json!({"error": code}));
+        world.wait(3600);
+        let outcome = world.run(Need::Current);
+        assert!(matches!(outcome, Err(Error::Unavailable { .. })), "{code}");
+        world.pages.remove(TOKEN);
+        assert_eq!(text(world.run(Need::Current)), "access-2");
+    }
+}
+
+#[test]
 fn a_revoked_grant_leads_to_a_new_login_by_the_same_client() {
     let mut world = World::new();
     let token = world.log_in();
