@@ -37,9 +37,7 @@ pub async fn saved_token(
     url: &str,
     options: &Options,
 ) -> Result<Option<Secret>, Error> {
-    let oauth = options.oauth.clone().unwrap_or_default();
-    let oauth = oauth.configure(|config| config.may_log_in = false);
-    let source = TokenSource::new(runtime, url, &options.clone().oauth(oauth))?;
+    let source = TokenSource::new(runtime, url, options)?;
     Ok(source.meet(Need::Current).await?.map(|token| token.value))
 }
 
