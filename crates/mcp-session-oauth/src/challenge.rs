@@ -4,6 +4,9 @@ use http_auth::ChallengeParser;
 
 use crate::Scopes;
 
+/// This bounds the work that a header full of commas can cause.
+const MAX_RESTARTS: usize = 32;
+
 /// What a server says in its `Bearer` challenge (RFC 6750, section 3).
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -22,8 +25,13 @@ impl Challenge {
     /// Reads the `Bearer` challenge among those of `header`. If there is none that can be read, the
     /// result is empty, and discovery goes by the well-known URLs.
     pub fn parse(header: &str) -> Self {
-        let bearer = ChallengeParser::new(header.trim())
-            .map_while(Result::ok)
+        // The parser stops at a challenge that it cannot read, such as `Negotiate abc==`. So it is started
+        // again after each comma.
+        let commas = header.match_indices(',').take(MAX_RESTARTS);
+        let rests = commas.map(|(at, _)| &header[at + 1..]);
+        let bearer = std::iter::once(header)
+            .chain(rests)
+            .flat_map(|text| ChallengeParser::new(text.trim()).map_while(Result::ok))
             .find(|challenge| challenge.scheme.eq_ignore_ascii_case("bearer"));
         let Some(bearer) = bearer else {
             return Self::default();

@@ -17,6 +17,17 @@ fn the_bearer_challenge_is_found_among_others() {
 }
 
 #[test]
+fn the_bearer_challenge_is_found_beside_one_that_cannot_be_read() {
+    for header in [
+        r#"Negotiate abc==, Bearer scope="read""#,
+        r#"Bearer scope="read", Negotiate abc=="#,
+    ] {
+        let scopes = Challenge::parse(header).scopes;
+        assert_eq!(scopes.to_string(), "read", "{header}");
+    }
+}
+
+#[test]
 fn an_issuer_with_a_path_has_three_well_known_urls() {
     let urls = issuer_metadata_urls(&"https://login.example/tenant/".parse().unwrap());
     let paths: Vec<_> = urls.iter().map(|url| url.path()).collect();
