@@ -67,7 +67,8 @@ pub async fn connect_by<H: ClientHandler, F: Future<Output = Result<Client, Erro
     let options = Options::new()
         .configure(|config| {
             config.client_info = json!(info.client_info);
-            (config.call_timeout, config.max_call_time) = (Duration::MAX, Duration::MAX);
+            config.call_timeout = Duration::MAX;
+            config.max_call_time = Duration::MAX;
         })
         .on_request(json!(info.capabilities), move |request| {
             let id = RequestId::Number(next_id.fetch_add(1, Ordering::Relaxed));
@@ -254,14 +255,11 @@ async fn follow(
             JsonRpcMessage::response(result, id.clone())
         }
         // 2026-07-28 gives some errors these statuses. With any other, the status is what matters.
-        Err(error) => match error
-            .rpc()
-            .filter(|_| matches!(error.status(), None | Some(400 | 404)))
-        {
-            Some(refusal) => {
+        Err(error) => match error.rpc() {
+            Some(refusal) if matches!(error.status(), None | Some(400 | 404)) => {
                 JsonRpcMessage::error(wire::their_error(refusal.clone()), Some(id.clone()))
             }
-            None => return Err(error),
+            _ => return Err(error),
         },
     };
     deliver(outcome).await

@@ -9,7 +9,7 @@ fn choose<T: Copy, const N: usize>(byte: u8, choices: [T; N]) -> T {
     choices[usize::from(byte) % N]
 }
 
-/// The numbers that a seed stands for, by SplitMix64.
+/// A SplitMix64 generator. The same seed always gives the same numbers.
 pub(crate) struct Random(u64);
 
 impl Random {
@@ -39,7 +39,7 @@ impl Random {
 }
 
 impl Schedule {
-    /// The schedule that a fuzzer's input stands for.
+    /// Decodes a fuzzer's input as a schedule.
     pub fn from_bytes(bytes: &[u8]) -> Self {
         let (setup, ops) = bytes.split_first_chunk().unwrap_or((&[0; 12], &[]));
         let ops = ops.as_chunks().0.iter().map(|&op| Op::from_bytes(op));
@@ -49,7 +49,7 @@ impl Schedule {
         }
     }
 
-    /// A random schedule. Each leaves some kinds of operation out, so that the others get to go deep.
+    /// A random schedule. Each leaves some kinds of operation out, so that the others occur more often.
     pub fn from_seed(seed: u64) -> Self {
         let mut random = Random::new(seed);
         let mut next = || random.next();
@@ -82,7 +82,18 @@ impl Setup {
     pub fn from_bytes(bytes: [u8; 12]) -> Self {
         let squeezed = !bytes[0].is_multiple_of(4);
         let limit = |index: usize, [tiny, small]: [usize; 2]| {
-            choose(bytes[index], [None, None, Some(tiny), Some(small)]).filter(|_| squeezed)
+            if squeezed {
+                choose(bytes[index], [None, None, Some(tiny), Some(small)])
+            } else {
+                None
+            }
+        };
+        let rare_limit = |index: usize, sizes: [usize; 2]| {
+            if bytes[index] >= 128 {
+                limit(index, sizes)
+            } else {
+                None
+            }
         };
         Self {
             store: bytes[1] % 2 == 1,
@@ -90,9 +101,9 @@ impl Setup {
             queue_bytes: limit(3, [200, 8000]),
             session_replay_bytes: limit(4, [200, 8000]),
             replay_bytes: limit(5, [300, 9000]),
-            buffered_bytes: limit(6, [3000, 20_000]).filter(|_| bytes[6] >= 128),
+            buffered_bytes: rare_limit(6, [3000, 20_000]),
             json_reply_bytes: limit(7, [0, 200]),
-            sessions: limit(8, [1, 2]).filter(|_| bytes[8] >= 128),
+            sessions: rare_limit(8, [1, 2]),
             max_connection_seconds: choose(bytes[9], [None, None, None, Some(1)]),
             socket_bytes: choose(bytes[10], [None, None, Some(400), Some(2000)]),
             split: choose(
@@ -106,7 +117,7 @@ impl Setup {
 impl Op {
     /// The first byte chooses the kind of operation, and the others fill it in.
     pub fn from_bytes([kind, a, b, c]: [u8; 4]) -> Self {
-        // Mostly the newest, so that operations build on each other.
+        // Most operations pick the newest target, so that they build on each other.
         let which = if a < 128 { 0 } else { a % 8 };
         let (peer, handler, session, link) = (which, which, which, which);
         let pace = choose(
@@ -121,7 +132,7 @@ impl Op {
         );
         let pace = if c >= 244 { Pace::SlowWriter } else { pace };
         let count = choose(b, [1, 1, 2, 3, 7]);
-        // The largest is more than the server hands over in one poll.
+        // The largest size is more than the server hands over in one poll.
         let size = if (b, c) >= (255, 192) {
             270_000
         } else {

@@ -61,7 +61,7 @@ impl Host {
         }
     }
 
-    /// Does an operation of the application or the store.
+    /// Applies an operation of the application or the store.
     pub(crate) fn apply(&mut self, op: Op, ledger: &mut Ledger) -> Option<()> {
         let handlers = 0..self.handlers.len();
         let live = |number| {
@@ -77,7 +77,9 @@ impl Host {
                 size,
             } => {
                 let handler = pick(handlers, handler)?;
-                (0..count).for_each(|_| self.emit(handler, size, ledger));
+                for _ in 0..count {
+                    self.emit(handler, size, ledger);
+                }
             }
             Op::Ask { handler } => {
                 let Handler {
@@ -103,7 +105,9 @@ impl Host {
                 size,
             } => {
                 let session = live(session)?;
-                (0..count).for_each(|_| self.notify(session, size, ledger));
+                for _ in 0..count {
+                    self.notify(session, size, ledger);
+                }
             }
             Op::AskSession { session } => {
                 let session = live(session)?;
@@ -127,7 +131,8 @@ impl Host {
             }
             Op::Release { .. } | Op::Abandon { .. } => {}
             Op::Store(StoreStep::Outage) => {
-                (ledger.has_drained, ledger.upsets) = (true, ledger.upsets + 1);
+                ledger.has_drained = true;
+                ledger.upsets += 1;
                 self.server.endpoint().handle_outage(ledger.now);
             }
             Op::Store(StoreStep::Fail) => self.store.failing = true,
@@ -140,8 +145,9 @@ impl Host {
                     .handle_commit(self.store.unacknowledged.take()?);
             }
             Op::Drain => {
-                (self.draining, ledger.has_drained, ledger.upsets) =
-                    (true, true, ledger.upsets + 1);
+                self.draining = true;
+                ledger.has_drained = true;
+                ledger.upsets += 1;
                 self.server.shut_down(ledger.now);
             }
             _ => unreachable!("{op:?} is not the host's"),
@@ -241,7 +247,9 @@ impl Host {
                 ledger.count_message(1000);
                 // The round fails if the client cannot answer, or will not.
                 let facts = &mut ledger.calls[index];
-                (facts.has_asked, facts.disturbed, facts.gathering) = (true, true, true);
+                facts.has_asked = true;
+                facts.disturbed = true;
+                facts.gathering = true;
                 let input = Input::new().state(format!("{} {requests}", ledger.calls[index].runs));
                 let ask = |input: Input, key: u8| {
                     input.request(
@@ -270,11 +278,13 @@ impl Host {
         match event {
             Event::Call(call) if call.method() == "tools/call" => self.start(call, ledger),
             Event::Call(call) => _ = self.server.respond(ledger.now, &call, Ok(Reply::empty())),
-            Event::Writable(Sender::Call(id)) => self
-                .handlers
-                .iter_mut()
-                .filter(|it| it.call.id() == id)
-                .for_each(|it| it.blocked = false),
+            Event::Writable(Sender::Call(id)) => {
+                for handler in &mut self.handlers {
+                    if handler.call.id() == id {
+                        handler.blocked = false;
+                    }
+                }
+            }
             Event::Writable(Sender::Session(id)) => {
                 ledger.sessions[ledger.by_id[&id]].blocked = false
             }
@@ -301,7 +311,8 @@ impl Host {
                     reason != CancelReason::Disconnected || stateless,
                     "a broken connection cancelled a call"
                 );
-                (handler.blocked, facts.disturbed) = (false, true);
+                handler.blocked = false;
+                facts.disturbed = true;
             }
             Event::Answered(id, answer) => {
                 let number = self
@@ -334,12 +345,13 @@ impl Host {
                     &mut ledger.sessions[ledger.by_id[&info.id()]],
                 );
                 assert!(std::mem::take(&mut facts.live), "a session ended twice");
-                // Nothing here restores a session that was released to make room.
+                // A session that was released to make room counts as ended: the simulator never restores it.
                 facts.has_ended |= reason != EndReason::Released
                     || self.handing_over.take() != Some(info.id()) && !self.is_closing;
                 ledger.upsets += 1;
                 ledger.has_released |= reason == EndReason::Released;
-                // A gap in a session's last output is reported to its client alone.
+                // Only the client is told of a gap in a session's last output, so the application's count
+                // of missed messages may be too low.
                 facts.in_doubt |= may_have_trimmed;
                 let idle = ledger.now - facts.active_at;
                 let is_justified = match reason {
@@ -384,7 +396,8 @@ impl Host {
                 "a round came back with the wrong answer"
             );
         }
-        (facts.runs, facts.gathering) = (facts.runs + 1, false);
+        facts.runs += 1;
+        facts.gathering = false;
         let peer = facts.peer;
         assert_eq!(call.principal(), ledger.principals[peer].as_deref());
         if let Some(id) = call.session_id() {
@@ -401,7 +414,8 @@ impl Host {
         });
     }
 
-    /// Takes the server's records, and commits them unless the store is failing. Says whether it did.
+    /// Takes the server's records, and commits them unless the store is failing.
+    /// Returns whether the server was told of a commit.
     pub(crate) fn tend_store(&mut self, force: bool, ledger: &mut Ledger) -> bool {
         self.store
             .waiting
@@ -417,20 +431,20 @@ impl Host {
             .is_some()
     }
 
-    /// Lets go of a session, with its last records or without them, and restores it from the store.
+    /// Releases a session and restores it from the store. With `abandon`, its unwritten records are lost.
     fn hand_over(&mut self, session: usize, abandon: bool, ledger: &mut Ledger) {
         let SessionFacts { id, owner, .. } = ledger.sessions[session];
-        ledger
-            .calls
-            .iter_mut()
-            .filter(|call| Some(call.peer) == owner)
-            .for_each(|call| call.disturbed = true);
-        (self.handing_over, ledger.has_drained) = (Some(id), ledger.has_drained || abandon);
+        for call in &mut ledger.calls {
+            if Some(call.peer) == owner {
+                call.disturbed = true;
+            }
+        }
+        self.handing_over = Some(id);
+        ledger.has_drained |= abandon;
         if abandon {
-            self.store
-                .waiting
-                .iter_mut()
-                .for_each(|batch| batch.writes.retain(|write| write.session != id));
+            for batch in &mut self.store.waiting {
+                batch.writes.retain(|write| write.session != id);
+            }
             self.server.endpoint().abandon(ledger.now, id);
         } else {
             assert!(
@@ -470,16 +484,20 @@ impl Host {
         ledger.tally.resumes += self.server.endpoint().stats().resumes;
         self.boots = self.boots.wrapping_add(1);
         self.server = boot(&self.config, self.boots, ledger);
-        (self.handlers, self.asks, self.draining, self.is_closing) = Default::default();
-        (self.store.waiting, self.store.unacknowledged) = Default::default();
-        ledger
-            .calls
-            .iter_mut()
-            .for_each(|call| call.disturbed = true);
+        self.handlers.clear();
+        self.asks.clear();
+        self.draining = false;
+        self.is_closing = false;
+        self.store.waiting.clear();
+        self.store.unacknowledged = None;
+        for call in &mut ledger.calls {
+            call.disturbed = true;
+        }
         for session in 0..ledger.sessions.len() {
             write_off_unstored(session, ledger);
             let facts = &mut ledger.sessions[session];
-            (facts.live, facts.blocked) = (false, false);
+            facts.live = false;
+            facts.blocked = false;
             facts.has_ended |= !self.store.sessions.contains_key(&facts.id);
         }
         for id in self.store.sessions.keys().copied().collect::<Vec<_>>() {

@@ -15,7 +15,7 @@ pub struct Tally {
     pub gaps: u64,
     pub blocked_sends: u64,
     pub restores: u64,
-    /// Stands for every byte on every connection.
+    /// A checksum of every byte on every connection.
     pub digest: u64,
 }
 
@@ -35,29 +35,32 @@ impl std::ops::Add for Tally {
     }
 }
 
-/// Every message that the application sends names its call or session by its index here.
+/// The record of a run. Each message that the application sends names its call or session by its
+/// index in this record.
 pub(crate) struct Ledger {
     pub(crate) now: Time,
     pub(crate) limits: Limits,
-    /// Each peer's.
+    /// The principal of each peer, or `None` for an anonymous one.
     pub(crate) principals: Vec<Option<String>>,
     pub(crate) calls: Vec<CallFacts>,
     pub(crate) sessions: Vec<SessionFacts>,
     pub(crate) by_id: BTreeMap<SessionId, usize>,
-    /// No less than all that the server has had to keep, with its overheads.
+    /// An upper bound on the bytes that the server has had to keep, overheads included.
     pub(crate) volume: usize,
     pub(crate) largest_message: usize,
     /// Everything that has ever been durable, if there is a store.
     pub(crate) durable: Option<Vec<u8>>,
-    /// Connections broken so far, and worse: restarts, drains, outages and sessions that ended.
+    /// How many connections have broken so far.
     pub(crate) cuts: u32,
+    /// How many restarts, drains, outages and ends of sessions there have been.
     pub(crate) upsets: u32,
+    /// When the faults stopped. It is `Time::NEVER` until they do.
     pub(crate) healed_at: Time,
     /// The server has drained, or has been told that its store is down.
     pub(crate) has_drained: bool,
-    /// The server has let go of a session, which ends its responses wherever they are.
+    /// The server has released a session, which ends that session's responses even if unfinished.
     pub(crate) has_released: bool,
-    /// Nothing else is on its way to any client.
+    /// The final checks have begun, so each new message is the only one on its way to a client.
     pub(crate) is_last_word: bool,
     pub(crate) tally: Tally,
 }
@@ -65,11 +68,11 @@ pub(crate) struct Ledger {
 #[derive(Default)]
 pub(crate) struct CallFacts {
     pub(crate) peer: usize,
-    /// How many rounds of it have started.
+    /// How many times the call's handler has started. Each round of input starts it again.
     pub(crate) runs: u64,
     pub(crate) emitted: u64,
     pub(crate) has_asked: bool,
-    /// It waits for a round of answers, which a lost request or answer holds up until a time-out.
+    /// The call waits for the client's answers. If a request or answer is lost, it waits until a time-out.
     pub(crate) gathering: bool,
     /// The server took the handler's result or error.
     pub(crate) answered: bool,
@@ -83,15 +86,16 @@ pub(crate) struct SessionFacts {
     pub(crate) id: SessionId,
     pub(crate) owner: Option<usize>,
     pub(crate) live: bool,
-    /// A crash can bring it back, if its end was not stored.
+    /// The session has ended at least once. A crash can bring it back if its end was not stored.
     pub(crate) has_ended: bool,
     pub(crate) stored: bool,
-    /// No later than the server last heard from it.
+    /// The server last heard from the session's client at this time or later.
     pub(crate) active_at: Time,
     pub(crate) notes: Vec<Fate>,
     pub(crate) blocked: bool,
-    /// What the application was told of gaps: their total, and whether one had no count.
+    /// How many messages were reported to the application as missed.
     pub(crate) missed: u64,
+    /// There may have been a gap whose size the application was not told.
     pub(crate) in_doubt: bool,
 }
 
@@ -116,9 +120,9 @@ impl SessionFacts {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Fate {
     Sent,
-    /// It died with the process, before the store had it.
+    /// It was lost in a restart or a hand-over, before the store had it.
     NeverStored,
-    /// With this stream and position, if it had an ID.
+    /// The client received it. The numbers are the stream and position in its event ID, if it had one.
     Received(Option<(u64, u64)>),
 }
 
@@ -158,7 +162,7 @@ impl Ledger {
         self.largest_message = self.largest_message.max(size as usize);
     }
 
-    /// Whether enough has been sent that any budget could be spent.
+    /// Whether enough has been sent that the server may have dropped messages to stay within a limit.
     pub(crate) fn may_have_trimmed(&self) -> bool {
         let limits = &self.limits;
         self.volume

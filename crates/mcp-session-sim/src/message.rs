@@ -19,7 +19,7 @@ pub(crate) struct Message<'a> {
 pub(crate) struct Params<'a> {
     pub(crate) call: Option<usize>,
     pub(crate) session: Option<usize>,
-    /// Counts a session's notes from 0, or requests to clients.
+    /// The number of a note within its session, from 0, or the number of a request to a client.
     pub(crate) number: Option<usize>,
     /// Counts a call's progress from 1.
     pub(crate) progress: Option<u64>,
@@ -53,7 +53,7 @@ pub(crate) struct Error {
 /// The code of the errors that handlers return.
 pub(crate) const HANDLER_ERROR: i64 = 7;
 
-/// A text that names its call.
+/// Returns a text that starts with the call's index, followed by about `size` bytes of padding.
 pub(crate) fn label(call: usize, size: u32) -> String {
     format!("{call} {}", "é".repeat(size as usize / 2))
 }

@@ -10,8 +10,9 @@ pub(crate) struct LinkId(pub(crate) usize);
 
 pub(crate) struct Link {
     pub(crate) id: LinkId,
-    /// Each is `None` once that end has closed.
+    /// The peer's index, or `None` once the peer's end has closed.
     pub(crate) peer: Option<usize>,
+    /// The server's ID for the connection, or `None` once the server's end has closed.
     pub(crate) server: Option<ConnectionId>,
     pub(crate) up: Vec<u8>,
     pub(crate) down: Vec<u8>,
@@ -38,7 +39,7 @@ pub(crate) enum Dial {
     SetPace(Pace),
     Send(Vec<u8>),
     Close,
-    /// Close, in a way that the server does not see.
+    /// Closes the peer's end without the server seeing it.
     Abandon,
 }
 

@@ -1,5 +1,5 @@
-//! What can happen. A number such as `peer` or `link` counts back from the newest that exists, and wraps
-//! round; with none, the operation does nothing.
+//! The operations that make up a schedule. A number such as `peer` or `link` counts back from the newest
+//! that exists, and wraps round. If none exists, the operation does nothing.
 
 #![allow(missing_docs, reason = "the names are the description")]
 
@@ -18,7 +18,7 @@ pub struct Schedule {
     pub ops: Vec<Op>,
 }
 
-/// The server's settings, where `None` is the default, and the network's.
+/// The settings of the server and the network. `None` means the default.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Setup {
@@ -32,7 +32,7 @@ pub struct Setup {
     /// Caps sessions at this, and calls and listeners in proportion.
     pub sessions: Option<usize>,
     pub max_connection_seconds: Option<u64>,
-    /// What a connection holds between the server's write and the client's read.
+    /// How many bytes a connection holds between the server's write and the client's read.
     pub socket_bytes: Option<usize>,
     /// Every read and write is cut into pieces of this size.
     pub split: Option<usize>,
@@ -152,7 +152,7 @@ pub enum Kind {
     Streamable(Version),
     Sessionless,
     Stateless,
-    /// At this revision, or at the one that it finds.
+    /// The product's client, fixed to this revision. With `None`, it negotiates one.
     Real(Option<Version>),
     RealHttpSse,
 }
@@ -162,14 +162,14 @@ pub enum Shape {
     Plain,
     JsonOnly,
     SseOnly,
-    /// With the request ID that every other such call has.
+    /// The call uses the same request ID as every other call of this shape.
     SameId,
     Batch,
     /// A batch that cancels one of its own calls, before or after making it.
     SelfCancelling {
         before: bool,
     },
-    /// To the resource that has the peer's number.
+    /// The call subscribes to the resource that has the peer's number.
     Subscribe,
 }
 
@@ -186,7 +186,7 @@ pub enum Cursor {
     Latest,
     /// This many events before the latest.
     Stale(u8),
-    /// From another session.
+    /// The cursor comes from another session.
     Foreign,
     Malformed,
     Absent,
@@ -264,14 +264,14 @@ impl Setup {
 impl fmt::Display for Schedule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut setup = json!(self.setup);
-        setup
-            .as_object_mut()
-            .into_iter()
-            .for_each(|setup| setup.retain(|_, value| !value.is_null()));
+        if let Some(fields) = setup.as_object_mut() {
+            fields.retain(|_, value| !value.is_null());
+        }
         writeln!(f, "{setup}")?;
-        self.ops
-            .iter()
-            .try_for_each(|op| writeln!(f, "{}", json!(op)))
+        for op in &self.ops {
+            writeln!(f, "{}", json!(op))?;
+        }
+        Ok(())
     }
 }
 
@@ -291,7 +291,7 @@ impl FromStr for Schedule {
     }
 }
 
-/// The item that an operation's number means.
+/// Picks the item that is `number` places before the last, wrapping round.
 pub(crate) fn pick<I: DoubleEndedIterator + Clone>(items: I, number: u8) -> Option<I::Item> {
     let index = usize::from(number).checked_rem(items.clone().count())?;
     items.rev().nth(index)

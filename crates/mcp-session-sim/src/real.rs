@@ -16,7 +16,7 @@ use crate::message::{HANDLER_ERROR, NOTE, Params, call_in, resource};
 use crate::net::{Dial, Dialer, LinkId};
 use crate::{Kind, Op, Pace, Shape};
 
-/// Faults that go on for longer than this may use up a call's time-out, with the back-off after them.
+/// If faults last this long, they and the back-off after them may use up a call's time-out.
 const PATIENCE: Duration = Duration::from_secs(20);
 
 pub(crate) struct Real {
@@ -25,7 +25,7 @@ pub(crate) struct Real {
     config: Config,
     opened_at: Time,
     links: BTreeMap<LinkId, ConnectionId>,
-    /// For the next request that goes out.
+    /// The pace of the next request that goes out.
     pace: Pace,
     calls: BTreeMap<CallId, Pending>,
     questions: VecDeque<(RequestId, usize)>,
@@ -38,7 +38,7 @@ pub(crate) struct Real {
 }
 
 struct Pending {
-    /// `None` for a subscription.
+    /// The call's index in the ledger, or `None` for a subscription.
     index: Option<usize>,
     started: Time,
     progress: u64,
@@ -101,8 +101,8 @@ impl Real {
                         now,
                     ),
                 };
-                (self.pace, self.asked_to_subscribe) =
-                    (pace, self.asked_to_subscribe || index.is_none());
+                self.pace = pace;
+                self.asked_to_subscribe |= index.is_none();
                 self.calls.insert(
                     call,
                     Pending {
@@ -129,9 +129,9 @@ impl Real {
             Op::Delete { .. } => self.close(ledger),
             Op::RestartClient { .. } => {
                 let saved = self.client.save(Vec::new())?;
-                std::mem::take(&mut self.links)
-                    .into_keys()
-                    .for_each(|link| dialer.request(link, Dial::Close));
+                for link in std::mem::take(&mut self.links).into_keys() {
+                    dialer.request(link, Dial::Close);
+                }
                 let (client, calls) =
                     Client::restore(&saved, self.config.clone(), [9; 32], now).unwrap();
                 self.calls
@@ -140,7 +140,9 @@ impl Real {
                     self.calls.keys().all(|call| calls.contains(call)),
                     "a restored client forgot a call"
                 );
-                (self.client, self.questions, self.was_restored) = (client, VecDeque::new(), true);
+                self.client = client;
+                self.questions.clear();
+                self.was_restored = true;
                 ledger.cuts += 1;
             }
             _ => {}
@@ -151,8 +153,9 @@ impl Real {
     pub(crate) fn close(&mut self, ledger: &mut Ledger) {
         self.is_closed = true;
         self.client.close(ledger.now);
-        self.own_calls(ledger)
-            .for_each(|call| ledger.calls[call].cancelled_by_client = true);
+        for call in self.own_calls(ledger) {
+            ledger.calls[call].cancelled_by_client = true;
+        }
     }
 
     fn own_calls(&self, ledger: &Ledger) -> impl Iterator<Item = usize> + use<> {
@@ -171,10 +174,9 @@ impl Real {
     }
 
     pub(crate) fn handle_data(&mut self, link: LinkId, bytes: &[u8], now: Time) {
-        self.links
-            .get(&link)
-            .into_iter()
-            .for_each(|&connection| self.client.handle_data(connection, bytes, now));
+        if let Some(&connection) = self.links.get(&link) {
+            self.client.handle_data(connection, bytes, now);
+        }
     }
 
     pub(crate) fn handle_closed(&mut self, link: LinkId, fault: Option<&str>, now: Time) {
@@ -195,7 +197,7 @@ impl Real {
         !self.questions.is_empty()
     }
 
-    /// Its session, if it is in one that has never ended.
+    /// Returns the client's session, if the client is open and the session has never ended.
     pub(crate) fn listening_in(&self, ledger: &Ledger) -> Option<usize> {
         let session = mcp_session_core::server::SessionId::parse(self.client.session_id()?)?;
         Some(ledger.by_id[&session])
@@ -280,9 +282,9 @@ impl Real {
             }
             Output::Finished(call, outcome) => {
                 let call = self.calls.remove(&call).expect("a call had two outcomes");
-                call.index
-                    .into_iter()
-                    .for_each(|index| self.check_outcome(index, &call, &outcome, ledger));
+                if let Some(index) = call.index {
+                    self.check_outcome(index, &call, &outcome, ledger);
+                }
             }
             Output::Request(id, request) => {
                 let params: Params<'_> = request.params().parse().unwrap();
@@ -292,10 +294,9 @@ impl Real {
                         .is_none_or(|call| ledger.calls[call].peer == self.index),
                     "another's request"
                 );
-                params
-                    .session
-                    .into_iter()
-                    .for_each(|session| ledger.claim(session, self.index));
+                if let Some(session) = params.session {
+                    ledger.claim(session, self.index);
+                }
                 self.questions.push_back((id, params.number.unwrap()));
             }
             Output::RequestWithdrawn(id) => self.questions.retain(|(open, _)| *open != id),
@@ -329,13 +330,15 @@ impl Real {
                     .replace((session, number))
                     .filter(|note| note.0 == session);
                 let from = earlier.map_or(0, |(_, earlier)| earlier + 1);
-                // What a session sent as it ended has no IDs, and comes again if a crash brings it back.
+                // The last messages of an ended session have no event IDs. They are sent again if a crash
+                // brings the session back, so their order is not checked.
                 if !facts.has_ended {
                     assert!(from <= number, "note {number} is out of order");
                     let is_whole = facts.notes[from..number]
                         .iter()
                         .all(|fate| *fate != Fate::Sent);
-                    // With no cursor, the server is in doubt only once it sees the earlier connection break.
+                    // If the client has no cursor, the server reports a possible gap only once it sees the
+                    // earlier connection break.
                     let is_reported = self.told_of_gap
                         || facts.in_doubt
                         || earlier.is_none() && self.was_restored;

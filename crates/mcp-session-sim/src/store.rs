@@ -18,7 +18,7 @@ pub(crate) struct Store {
 }
 
 impl Store {
-    /// Makes the oldest waiting batch durable. Says whether there was one.
+    /// Makes the oldest waiting batch durable. Returns whether there was one.
     pub(crate) fn write(&mut self, ledger: &mut Ledger) -> bool {
         let Some(batch) = self.waiting.pop_front() else {
             return false;
@@ -34,10 +34,9 @@ impl Store {
 
     pub(crate) fn apply(&mut self, id: SessionId, edit: Edit, ledger: &mut Ledger) {
         if let Edit::Replace(bytes) | Edit::Append(bytes) = &edit {
-            ledger
-                .durable
-                .iter_mut()
-                .for_each(|all| all.extend_from_slice(bytes));
+            if let Some(durable) = &mut ledger.durable {
+                durable.extend_from_slice(bytes);
+            }
             ledger.sessions[ledger.by_id[&id]].stored = true;
         }
         match edit {

@@ -10,9 +10,11 @@ use crate::real::Real;
 use crate::world::World;
 use crate::{Ending, Op, Pace, Restart, StoreStep};
 
-/// More than a stream needs: a resume, one for an early close, and one to hear that nothing follows.
+/// How many times scripted clients reconnect. A stream needs at most three: one to resume, one after an
+/// early close, and one to learn that nothing follows.
 const RECONNECTS: usize = 4;
-/// Enough for a stalled call and its unread output to expire, which may be what frees the buffer budget.
+/// How long real clients get to finish. The buffer budget may stay full until a stalled call and its
+/// unread output expire, so this is longer than that takes.
 const REAL_CLIENTS_TIME: Duration = Duration::from_secs(900);
 
 impl World {
@@ -31,10 +33,9 @@ impl World {
         }
         self.finish_handlers();
         self.reconnect();
-        self.peers
-            .iter()
-            .filter_map(Peer::raw)
-            .for_each(|peer| peer.check_finished(&self.ledger));
+        for peer in self.peers.iter().filter_map(Peer::raw) {
+            peer.check_finished(&self.ledger);
+        }
         self.check_scripted_listeners();
         self.check_real_clients();
         self.check_freed();
@@ -47,12 +48,12 @@ impl World {
                     .finish(0, Ending::Result { size: 0 }, &mut self.ledger);
             }
             self.settle();
-            (0..self.peers.len()).for_each(|peer| {
+            for peer in 0..self.peers.len() {
                 self.step(Op::Answer {
                     peer: peer as u8,
                     refuse: false,
-                })
-            });
+                });
+            }
         }
     }
 
@@ -72,10 +73,9 @@ impl World {
 
     fn reconnect(&mut self) {
         for _ in 0..RECONNECTS {
-            self.peers
-                .iter_mut()
-                .filter_map(Peer::raw_mut)
-                .for_each(|peer| peer.reconnect(&mut self.ledger, &mut self.dialer));
+            for peer in self.peers.iter_mut().filter_map(Peer::raw_mut) {
+                peer.reconnect(&mut self.ledger, &mut self.dialer);
+            }
             self.settle();
         }
     }
@@ -112,16 +112,16 @@ impl World {
         }
     }
 
-    /// Real clients come back in their own time.
+    /// Real clients reconnect on their own timers, so this advances the clock until each has finished.
     fn check_real_clients(&mut self) {
         let give_up = self.ledger.now + REAL_CLIENTS_TIME;
         let listening =
             |world: &Self, peer: usize| world.peers[peer].real()?.listening_in(&world.ledger);
         for peer in 0..self.peers.len() {
             let session = listening(self, peer);
-            session
-                .into_iter()
-                .for_each(|session| self.host.notify(session, 0, &mut self.ledger));
+            if let Some(session) = session {
+                self.host.notify(session, 0, &mut self.ledger);
+            }
             self.settle();
             while self.peers[peer].real().is_some_and(Real::is_busy)
                 || session.is_some_and(|session| {
@@ -138,8 +138,8 @@ impl World {
         }
     }
 
-    /// Whether a session's latest note has arrived. Then the others have too, or the application has been
-    /// told that they may not have.
+    /// Returns whether a session's latest note has arrived. If it has, this asserts that each earlier note
+    /// arrived too, or that the application was told of a gap.
     fn has_caught_up(&self, peer: usize, session: usize) -> bool {
         let facts = &self.ledger.sessions[session];
         let lost = facts
@@ -153,16 +153,15 @@ impl World {
             is_accounted_for || !has_last,
             "session {session} lost {lost} notes in silence"
         );
-        // A real client may have had no listener when it was sent.
+        // A real client may have had no listener when the note was sent.
         has_last || is_accounted_for && self.peers[peer].real().is_some()
     }
 
     fn check_freed(&mut self) {
         self.trace(format_args!("Everyone leaves."));
-        self.peers
-            .iter_mut()
-            .filter_map(Peer::real_mut)
-            .for_each(|real| real.close(&mut self.ledger));
+        for real in self.peers.iter_mut().filter_map(Peer::real_mut) {
+            real.close(&mut self.ledger);
+        }
         self.settle();
         for link in 0..self.links.len() {
             self.close_server_end(link);

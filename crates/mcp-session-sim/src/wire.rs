@@ -8,7 +8,7 @@ pub(crate) enum Piece<'a> {
         name: Option<&'a str>,
         data: &'a str,
     },
-    /// The response is whole. This is its body, unless that was events.
+    /// The response has ended. The text is its body, which is empty for an event stream.
     End(&'a str),
 }
 
@@ -35,7 +35,7 @@ enum State {
     Head,
     Sized(usize),
     ChunkSize,
-    /// This much is left, with the line break that follows.
+    /// This many bytes of the chunk are left, including the line break after it.
     Chunk(usize),
     UntilClose,
 }
@@ -98,9 +98,9 @@ impl Reader {
         self.events.extend_from_slice(bytes);
         for end in memchr::memchr_iter(b'\n', bytes).map(|at| old + at) {
             if self.events[start..end].ends_with(b"\n") {
-                event(&self.events[start..end])
-                    .into_iter()
-                    .for_each(&mut *emit);
+                if let Some(piece) = event(&self.events[start..end]) {
+                    emit(piece);
+                }
                 start = end + 1;
             }
         }
@@ -145,7 +145,7 @@ fn head(input: &[u8]) -> Option<(usize, Head, State)> {
     Some((used, head, body.unwrap_or(unframed)))
 }
 
-/// The server writes each field at most once, and no others.
+/// Parses one event. It panics if a field is unknown or repeated.
 fn event(block: &[u8]) -> Option<Piece<'_>> {
     assert_eq!(
         memchr::memchr(b'\r', block),

@@ -154,24 +154,27 @@ impl World {
             Restart::Snapshot => self.host.snapshot_all(&mut self.ledger),
             Restart::Graceful => {
                 self.ledger.has_drained = true;
-                self.ledger
-                    .calls
-                    .iter_mut()
-                    .for_each(|call| call.disturbed = true);
-                let stored = self.ledger.durable.is_some();
-                self.ledger
-                    .sessions
-                    .iter_mut()
-                    .for_each(|session| session.has_ended |= !stored);
+                for call in &mut self.ledger.calls {
+                    call.disturbed = true;
+                }
+                if self.ledger.durable.is_none() {
+                    for session in &mut self.ledger.sessions {
+                        session.has_ended = true;
+                    }
+                }
                 self.host.is_closing = true;
                 self.host.server.endpoint().close(self.ledger.now);
                 self.run_server();
                 self.host.tend_store(true, &mut self.ledger);
                 self.run_server();
-                (0..self.links.len()).for_each(|link| _ = self.write(link));
+                for link in 0..self.links.len() {
+                    self.write(link);
+                }
             }
         }
-        self.links.iter_mut().for_each(|link| link.server = None);
+        for link in &mut self.links {
+            link.server = None;
+        }
         self.host.reboot(&mut self.ledger);
     }
 
@@ -241,7 +244,8 @@ impl World {
                     self.close_server_end(link);
                 }
                 (Dial::Abandon, Some(link)) => {
-                    (self.links[link].peer, self.links[link].up) = (None, Vec::new())
+                    self.links[link].peer = None;
+                    self.links[link].up.clear();
                 }
                 (_, None) => {}
             }
@@ -275,7 +279,7 @@ impl World {
         }
     }
 
-    /// From the peer's end to the server.
+    /// Moves up to `limit` bytes from the peer's end to the server. Returns whether any were waiting.
     fn upload(&mut self, link: usize, limit: usize) -> bool {
         let Link {
             id,
@@ -302,10 +306,13 @@ impl World {
         true
     }
 
-    /// From the server into the socket.
+    /// Moves the server's output into the socket, as far as it fits. Returns whether any bytes moved.
     fn write(&mut self, link: usize) -> bool {
         let link = &mut self.links[link];
-        let Some(server) = link.server.filter(|_| link.writing) else {
+        if !link.writing {
+            return false;
+        }
+        let Some(server) = link.server else {
             return false;
         };
         let output = self.host.server.output(server);
@@ -322,7 +329,8 @@ impl World {
         len > 0
     }
 
-    /// From the socket to the peer.
+    /// Moves up to `limit` bytes from the socket to the peer, or tells the peer that the server has closed.
+    /// Returns whether it did either.
     fn download(&mut self, link: usize, limit: usize) -> bool {
         let Link {
             id,
@@ -368,8 +376,9 @@ struct Lossy<'a>(&'a [u8]);
 
 impl std::fmt::Debug for Lossy<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        String::from_utf8_lossy(self.0)
-            .lines()
-            .try_for_each(|line| write!(f, "{line}|"))
+        for line in String::from_utf8_lossy(self.0).lines() {
+            write!(f, "{line}|")?;
+        }
+        Ok(())
     }
 }

@@ -281,7 +281,9 @@ mod tests {
             let blocking: Vec<_> = (0..8).map(block).collect();
             let leaders = blocking.into_iter().map(block_on).filter(|&is| is);
             assert_eq!(leaders.count(), 1);
-            quick.into_iter().for_each(block_on);
+            for task in quick {
+                block_on(task);
+            }
         }
     }
 }

@@ -152,10 +152,10 @@ pub(crate) fn decode<'a>(
         let (&[_, a, b, c, d, ref crc @ ..], rest) = frames
             .split_first_chunk::<{ Frame::HEADER_LEN }>()
             .ok_or(RestoreError::Truncated)?;
-        let mut payload;
-        (payload, frames) = rest
+        let (mut payload, later_frames) = rest
             .split_at_checked(u32::from_le_bytes([a, b, c, d]) as usize)
             .ok_or(RestoreError::Truncated)?;
+        frames = later_frames;
         if crc32fast::hash(payload) != u32::from_le_bytes(*crc) {
             return Err(RestoreError::Corrupt);
         }

@@ -68,7 +68,9 @@ impl Slot {
     fn start_early_tasks(&self) {
         if let Some(executor) = self.executor.get() {
             let tasks = std::mem::take(&mut *lock(&self.early_tasks));
-            tasks.into_iter().for_each(|task| executor.spawn(task));
+            for task in tasks {
+                executor.spawn(task);
+            }
         }
     }
 

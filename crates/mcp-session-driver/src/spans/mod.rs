@@ -81,7 +81,11 @@ impl Operation<'_> {
     }
 
     fn subject_if(&self, applies: bool) -> Option<&str> {
-        self.subject.as_deref().filter(|_| applies).map(clip)
+        if applies {
+            self.subject.as_deref().map(clip)
+        } else {
+            None
+        }
     }
 
     /// `kind` is `server` or `client`.

@@ -16,7 +16,8 @@ thread_local! {
 
 pub(super) fn rebuild(head: &RequestHead) -> Option<Parts> {
     let (mut parts, ()) = http::Request::new(()).into_parts();
-    (parts.method, parts.uri) = (head.method().parse().ok()?, uri(head.target())?);
+    parts.method = head.method().parse().ok()?;
+    parts.uri = uri(head.target())?;
     parts.headers = headers(head.headers().collect())?;
     Some(parts)
 }
@@ -33,9 +34,9 @@ fn uri(target: &str) -> Option<Uri> {
 fn headers(lines: Vec<(&str, &str)>) -> Option<HeaderMap> {
     // The values share one allocation.
     let mut joined = Vec::with_capacity(lines.iter().map(|(_, value)| value.len()).sum());
-    lines
-        .iter()
-        .for_each(|(_, value)| joined.extend_from_slice(value.as_bytes()));
+    for (_, value) in &lines {
+        joined.extend_from_slice(value.as_bytes());
+    }
     let mut joined = Bytes::from(joined);
     let mut values = lines
         .iter()
@@ -58,9 +59,9 @@ fn headers(lines: Vec<(&str, &str)>) -> Option<HeaderMap> {
                 .ok()?;
         }
         blank.clone_from(&map);
-        blank
-            .values_mut()
-            .for_each(|value| *value = const { HeaderValue::from_static("") });
+        for value in blank.values_mut() {
+            *value = const { HeaderValue::from_static("") };
+        }
         Some(map)
     })
 }

@@ -69,13 +69,13 @@ enum State {
     Opening,
     Idle,
     Calling(Call),
-    /// It reads a finished call's stream again from the start.
+    /// The client reads a finished call's stream again from the start.
     Replaying {
         first: Vec<Value>,
         again: Call,
     },
     Deleting,
-    /// It looks whether the session has come back.
+    /// The client has deleted its session, and checks that the session does not come back.
     Deleted,
     Done,
 }
@@ -290,7 +290,7 @@ impl Call {
 
     fn next_state(self, cx: &mut Context<'_>) -> State {
         if self.cursor.is_none() {
-            // It may have run, and cannot be resumed.
+            // The call may have run, and cannot be resumed.
             return State::Idle;
         }
         if !self.has_outcome() {

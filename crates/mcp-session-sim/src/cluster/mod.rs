@@ -72,11 +72,11 @@ impl Context<'_> {
 /// A node, and what surrounds it.
 struct Machine {
     node: Node,
-    /// The operation that is with the store.
+    /// The node's store operation that is in progress.
     job: Option<Job>,
     inbox: VecDeque<(NodeId, Message)>,
     paused_until: Time,
-    /// Until then it reaches neither the store nor the other nodes.
+    /// Until this time, the node reaches neither the store nor the other nodes.
     cut_off_until: Time,
 }
 
@@ -119,7 +119,7 @@ impl<'t> World<'t> {
     }
 
     fn play(mut self) {
-        // Each schedule leaves some kinds of fault out, so that the others get to go deep.
+        // Each schedule leaves some kinds of fault out, so that the others occur more often.
         let kinds = self.cx.below(64);
         for _ in 0..100 + self.cx.below(100) {
             let kind = self.cx.below(6);
@@ -166,7 +166,7 @@ impl<'t> World<'t> {
         for client in &mut self.clients {
             client.step(&mut self.cx, &self.store, &mut self.machines);
         }
-        // Most operations are quick next to a tick.
+        // Most store operations take less than a tick, so each tick runs several steps.
         for _ in 0..3 {
             for index in 0..3 {
                 self.step_machine(index);

@@ -36,7 +36,7 @@ struct Pending {
 enum State {
     New,
     Locating,
-    /// It may be served if its session is in memory before that time.
+    /// The request may be served if its session is in memory before the given time.
     Located {
         until: Time,
     },

@@ -10,12 +10,12 @@ use mcp_session_core::server::Edit;
 
 use super::{Context, TERM};
 
-/// An operation on its way. Other nodes act between its steps.
+/// A store operation in progress. Other nodes act between its steps.
 pub(super) enum Job {
     Asked(Operation),
     /// A claim has found these sessions held by other nodes.
     Read(Vec<Claiming>),
-    /// It has revoked the leases that had lapsed.
+    /// The claim has revoked the leases that had lapsed.
     Revoked(Vec<Claiming>),
     Answered(Answer),
 }
@@ -41,7 +41,7 @@ struct Session {
     token: u64,
     sequence: u64,
     bytes: Vec<u8>,
-    /// It changes with every claim and write.
+    /// A version number that changes with every claim and write.
     stamp: u64,
 }
 
@@ -49,8 +49,9 @@ struct Session {
 struct Lease {
     ends: Time,
     revocations: u64,
-    /// How many there were at the last renewal, and at the last whose answer reached the node.
+    /// The number of revocations at the last renewal.
     at_renewal: u64,
+    /// The number of revocations at the last renewal whose answer reached the node.
     told: u64,
 }
 
@@ -117,7 +118,7 @@ impl Store {
         };
     }
 
-    /// The node has been given the answer to its last renewal.
+    /// Records that the node has received the answer to its last renewal.
     pub(super) fn acknowledge(&mut self, node: NodeId) {
         let lease = self.leases.entry(node).or_default();
         lease.told = lease.at_renewal;
@@ -142,7 +143,7 @@ impl Store {
         has_lapsed
     }
 
-    /// With the session's present stamp, it takes the session from its owner.
+    /// Claims a session. A claim that has the session's current stamp takes it from its owner.
     fn claim(
         &mut self,
         cx: &mut Context<'_>,

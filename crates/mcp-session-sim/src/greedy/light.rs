@@ -20,7 +20,7 @@ pub(super) struct Light {
     principal: String,
     session: String,
     cut_call: Option<CutCall>,
-    /// Each session's finished calls are kept for replay, so it moves to a new one after a few.
+    /// Each session's finished calls are kept for replay, so the client opens a new session after a few.
     calls_in_session: usize,
 }
 

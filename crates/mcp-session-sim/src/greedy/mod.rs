@@ -16,7 +16,7 @@ use crate::generate::Random;
 const GREEDY: &str = "greedy";
 
 /// Plays the run that `seed` stands for, and panics if a light client is harmed or a ceiling is passed.
-/// Gives how often each limit was reached.
+/// Returns how often each limit was reached.
 pub fn run(seed: u64) -> LimitCounts {
     let mut random = Random::new(seed);
     let mut server = Server::new(1 << random.below(3));
@@ -26,7 +26,7 @@ pub fn run(seed: u64) -> LimitCounts {
     let mut greedy = Greedy::default();
 
     for _ in 0..40 {
-        // A run of one habit goes deep enough to reach a limit.
+        // The greedy client repeats one kind of action, so that it reaches a limit.
         let habit = random.below(9);
         for _ in 0..=random.below(12) {
             server.home = random.below(server.shard_count());
@@ -91,7 +91,7 @@ impl Greedy {
         }
     }
 
-    /// Sends a request and reads its response. Gives the session that it opened.
+    /// Sends a request and reads its response. Returns the session that it opened.
     fn read(&mut self, server: &mut Server, request: Request) -> Option<String> {
         let mut exchange = server.send(request).ok()?;
         server.read(&mut exchange);

@@ -152,7 +152,7 @@ impl Server {
         })
     }
 
-    /// Takes all that an exchange has to give for now.
+    /// Reads all the output that an exchange has ready.
     pub(super) fn read(&mut self, exchange: &mut Exchange) -> String {
         let mut body = Vec::new();
         loop {
@@ -217,7 +217,7 @@ impl Server {
             .limits_reached
     }
 
-    /// Enforces the limits, and gives the calls that have started.
+    /// Enforces the limits, and returns the calls that have started.
     fn follow_up(&mut self) -> Vec<Call> {
         let mut shards: Vec<_> = self.shards.iter_mut().collect();
         Endpoint::enforce_limits(self.now, &mut shards);

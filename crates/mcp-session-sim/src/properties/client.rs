@@ -85,7 +85,7 @@ impl Bench {
         self.outputs.push(output);
     }
 
-    /// The connection that waits for a response, `back` before the newest.
+    /// Returns a connection that waits for a response: the newest, after skipping `back` of them.
     fn waiting(&self, back: usize) -> Option<ConnectionId> {
         self.asked
             .iter()
@@ -97,9 +97,9 @@ impl Bench {
 
     fn feed(&mut self, back: usize, bytes: &[u8], piece_len: usize) {
         if let Some(id) = self.waiting(back) {
-            bytes
-                .chunks(piece_len)
-                .for_each(|piece| self.client.handle_data(id, piece, self.now));
+            for piece in bytes.chunks(piece_len) {
+                self.client.handle_data(id, piece, self.now);
+            }
         }
         self.run();
     }
@@ -113,9 +113,9 @@ impl Bench {
     }
 
     fn cut(&mut self, fault: Option<&str>) {
-        self.waiting(0)
-            .into_iter()
-            .for_each(|id| self.client.handle_closed(id, fault, self.now));
+        if let Some(id) = self.waiting(0) {
+            self.client.handle_closed(id, fault, self.now);
+        }
         self.run();
     }
 
@@ -180,10 +180,11 @@ pub fn client(bytes: &[u8]) {
         return;
     };
     let mut config = Config::default();
-    (config.capabilities, config.max_message_bytes) =
-        (json!({ "roots": {}, "elicitation": {} }), 4000);
+    config.capabilities = json!({ "roots": {}, "elicitation": {} });
+    config.max_message_bytes = 4000;
     config.revision = [Revision::PreferSession, Revision::Newest][usize::from(choice & 1)];
-    (config.force_http_sse, config.asks_for_tokens) = (choice & 2 != 0, choice & 4 != 0);
+    config.force_http_sse = choice & 2 != 0;
+    config.asks_for_tokens = choice & 4 != 0;
     let (mut bench, piece_len) = (Bench::new(config.clone()), super::piece_len(script) * 5);
     for (command, bytes) in super::steps(script) {
         let (text, now) = (String::from_utf8_lossy(bytes), bench.now);
@@ -208,23 +209,24 @@ pub fn client(bytes: &[u8]) {
                 };
                 bench.calls.insert(client.subscribe(subscription, now));
             }
-            b'k' => bench
-                .calls
-                .first()
-                .into_iter()
-                .for_each(|&call| client.cancel(call, now)),
+            b'k' => {
+                if let Some(&call) = bench.calls.first() {
+                    client.cancel(call, now);
+                }
+            }
             b'v' => {
                 let Some(saved) = client.save(Vec::new()) else {
                     continue;
                 };
                 let (restored, calls) =
                     Client::restore(&saved, config.clone(), [2; 32], now).unwrap();
-                (bench.client, bench.calls, bench.asked) =
-                    (restored, calls.into_iter().collect(), Vec::new());
+                bench.client = restored;
+                bench.calls = calls.into_iter().collect();
+                bench.asked.clear();
             }
             b'x' => bench.cut((!bytes.is_empty()).then_some("reset")),
             b't' => bench.wait(Duration::from_millis(60 << bytes.len().min(16))),
-            // A response with the right length, so that its body can change.
+            // The bench computes `Content-Length`, so that a fuzzer can change the body freely.
             b'r' | b'R' => {
                 let (head, body) = text.split_once("\n\n").unwrap_or((&text, ""));
                 bench.reply(usize::from(command == b'R'), head, body, piece_len);
@@ -289,8 +291,9 @@ pub fn sse(bytes: &[u8]) {
     }
 }
 
-/// The parameters of each notification called `n`, up to the first broken JSON-RPC message; and the
-/// last event ID, unless anything but such notifications and plain IDs bears on the next request.
+/// Reads an event stream as the HTML standard says. Returns the parameters of each notification called
+/// `n`, up to the first broken JSON-RPC message, and the last event ID. The ID is `None` if it is not
+/// visible ASCII or the stream held any other message, since either may change the next request.
 fn standard_reading(bytes: &[u8]) -> (Vec<String>, Option<String>) {
     let text = String::from_utf8_lossy(bytes)
         .replace("\r\n", "\n")

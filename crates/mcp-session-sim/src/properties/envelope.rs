@@ -40,11 +40,9 @@ pub fn envelope(bytes: &[u8]) {
                 (payload.messages().len(), value.is_array()),
                 (items.len(), matches!(payload, Payload::Batch(_)))
             );
-            payload
-                .messages()
-                .iter()
-                .zip(items)
-                .for_each(|(message, item)| compare(message, item));
+            for (message, item) in payload.messages().iter().zip(items) {
+                compare(message, item);
+            }
         }
         // A `Value` keeps the last of two equal keys, and so hides what the first held.
         Err(rejected) if matches!(rejected.reason, Malformed::DuplicateKey(_)) => {}

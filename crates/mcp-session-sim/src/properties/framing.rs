@@ -9,8 +9,10 @@ type Parsed = (String, Vec<u8>);
 /// take them. A disagreement there is how requests are smuggled past a proxy.
 pub fn framing(bytes: &[u8]) {
     let mut config = Config::new("framing", "1");
-    (config.paths, config.allowed_hosts) = (Vec::new(), vec!["*".into()]);
-    (config.limits.head_bytes, config.limits.message_bytes) = (512, 512);
+    config.paths = Vec::new();
+    config.allowed_hosts = vec!["*".into()];
+    config.limits.head_bytes = 512;
+    config.limits.message_bytes = 512;
     let gate = Gate::new(config, [0; 32]);
     let whole = ours(&gate, bytes, usize::MAX);
     assert_eq!(
@@ -23,9 +25,9 @@ pub fn framing(bytes: &[u8]) {
         let Some(theirs) = theirs(&mut rest) else {
             return;
         };
-        request
-            .into_iter()
-            .for_each(|request| assert_eq!(request, theirs));
+        if let Some(request) = request {
+            assert_eq!(request, theirs);
+        }
     }
 }
 

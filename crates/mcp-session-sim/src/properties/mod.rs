@@ -27,7 +27,7 @@ fn steps(script: &[u8]) -> impl Iterator<Item = (u8, &[u8])> {
         .map(|(&command, bytes)| (command, bytes))
 }
 
-/// A size for the pieces of an input, which the input chooses.
+/// Returns the size of the pieces to split an input into. It depends on the input's length.
 fn piece_len(bytes: &[u8]) -> usize {
     [1, 2, 3, 7, 61][bytes.len() % 5]
 }

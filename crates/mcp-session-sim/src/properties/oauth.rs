@@ -8,7 +8,8 @@ use mcp_session_oauth::{Challenge, Error, Fetch, Network, Secret, Time, Url, htt
 use super::steps;
 
 const SERVER: &str = "https://notes.example/mcp";
-/// Three URLs for each of two documents, each with three redirects, and then the longest way to a token.
+/// The most steps that a flow may take. It allows three URLs for each of two documents, three
+/// redirects for each URL, and then the longest way to a token.
 const MAX_STEPS: usize = 40;
 
 /// Whatever the servers and the browser say, each flow ends, opens at most one login, and stays on the
@@ -141,7 +142,7 @@ impl Host {
     /// for a 401 the challenge.
     fn respond(&mut self, fetch: &Fetch, text: &str) -> http::Response<Vec<u8>> {
         let (status, body) = text.trim().split_once(' ').unwrap_or_default();
-        // Only the tokens that are made below can be followed.
+        // The checks can track only the tokens that are made below.
         let mut response =
             http::Response::new(body.replace("refresh_", "").replace('\\', "").into_bytes());
         *response.status_mut() = status.parse().unwrap_or(http::StatusCode::NOT_FOUND);

@@ -37,7 +37,8 @@ fn play_server(bytes: &[u8], piece_len: usize) -> Vec<u8> {
     config
         .capabilities
         .insert("resources".into(), serde_json::json!({ "subscribe": true }));
-    (config.limits.message_bytes, config.limits.calls_per_session) = (1000, 3);
+    config.limits.message_bytes = 1000;
+    config.limits.calls_per_session = 3;
     let (gate, now, mut lines) = (
         Arc::new(Gate::new(config, [1; 32])),
         Time::EPOCH,
@@ -75,7 +76,7 @@ fn play_server(bytes: &[u8], piece_len: usize) -> Vec<u8> {
             None => lines.receive_end(),
         }
         while let Some(incoming) = lines.pop() {
-            // A refusal is on the pipe already.
+            // The error can be ignored, because the endpoint has already queued its refusal on the pipe.
             let _ = endpoint.handle_message(now, &pipe, gate.admit_message(now, &pipe, incoming));
             serve(&mut endpoint);
         }
@@ -140,7 +141,7 @@ fn play_client(bytes: &[u8], piece_len: usize) -> Vec<u8> {
     for piece in bytes.chunks(piece_len) {
         lines.receive(piece);
         while let Some(incoming) = lines.pop() {
-            // The error is for the log: the call that it spoils has failed.
+            // The error is only for logging. The client has already failed any call that it affects.
             let _ = client.handle_message(incoming, now);
             serve(&mut client, now);
         }

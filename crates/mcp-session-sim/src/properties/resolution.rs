@@ -22,9 +22,9 @@ pub fn resolution(bytes: &[u8]) {
     let mut lines = text.split('\n').map(str::trim_ascii);
     let values: [&str; 6] = std::array::from_fn(|_| lines.next().unwrap_or_default());
     for value in values {
-        EventId::parse(value)
-            .into_iter()
-            .for_each(|id| assert_eq!(id.to_string(), value));
+        if let Some(id) = EventId::parse(value) {
+            assert_eq!(id.to_string(), value);
+        }
         let digits = |text: &str| text.replace('-', "").to_ascii_lowercase();
         if let Some(id) = SessionId::parse(value) {
             assert_eq!(

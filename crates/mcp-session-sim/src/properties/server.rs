@@ -29,18 +29,15 @@ impl Bench {
             "resources".into(),
             json!({ "subscribe": true, "listChanged": true }),
         );
-        (config.fallbacks, config.public_path) = (Fallback::ALL.into(), Some(format!("/{text}")));
+        config.fallbacks = Fallback::ALL.into();
+        config.public_path = Some(format!("/{text}"));
         let limits = &mut config.limits;
-        (
-            limits.sessions,
-            limits.calls_per_session,
-            limits.session_state_bytes,
-        ) = (3, 3, 1000);
-        (
-            limits.head_bytes,
-            limits.message_bytes,
-            limits.session_replay_bytes,
-        ) = (4000, 20_000, 400);
+        limits.sessions = 3;
+        limits.calls_per_session = 3;
+        limits.session_state_bytes = 1000;
+        limits.head_bytes = 4000;
+        limits.message_bytes = 20_000;
+        limits.session_replay_bytes = 400;
         let (server, text) = (Server::new(config, [1; 32]), text.into());
         Self {
             server,
@@ -113,7 +110,7 @@ impl Bench {
     }
 
     fn serve(&mut self, call: Call) {
-        // A call may be cancelled at any time, and nothing else is asked of these.
+        // A call may be cancelled at any time, so errors from sending are ignored.
         let _ = self
             .server
             .progress(self.now, &call, Progress::new(1).message(&self.text));
@@ -155,9 +152,9 @@ impl Bench {
 
     /// Lets everything end, checks that it is all freed, and gives what each connection was sent.
     fn close(mut self) -> Vec<Vec<u8>> {
-        self.wires
-            .iter()
-            .for_each(|&(id, _)| self.server.handle_close(self.now, id));
+        for &(id, _) in &self.wires {
+            self.server.handle_close(self.now, id);
+        }
         for _ in 0..3 {
             self.finish_held();
             self.wait(DAY);
@@ -207,7 +204,9 @@ pub fn server(script: &[u8]) {
     );
     // The reader does not know which responses have no body.
     if memchr::memmem::find(script, b"HEAD").is_none() {
-        whole.iter().for_each(|written| _ = messages(written));
+        for written in &whole {
+            messages(written);
+        }
     }
 }
 
@@ -218,18 +217,20 @@ fn play(script: &[u8], piece_len: usize) -> Vec<Vec<u8>> {
         let text = String::from_utf8_lossy(bytes).replace("$S", &session);
         match command {
             b'c' => bench.connect(),
-            b'x' => bench
-                .wires
-                .last()
-                .into_iter()
-                .for_each(|&(id, _)| bench.server.handle_close(bench.now, id)),
+            b'x' => {
+                if let Some(&(id, _)) = bench.wires.last() {
+                    bench.server.handle_close(bench.now, id);
+                }
+            }
             b't' => bench.wait(Duration::from_millis(60 << bytes.len().min(22))),
             b'f' => bench.finish_held(),
-            b'a' => [Change::Resources, Change::Resource(text)]
-                .iter()
-                .for_each(|change| bench.server.endpoint().announce(bench.now, change)),
+            b'a' => {
+                for change in [Change::Resources, Change::Resource(text)] {
+                    bench.server.endpoint().announce(bench.now, &change);
+                }
+            }
             b's' => bench.server.shut_down(bench.now),
-            // A request with the right length, so that its body can change.
+            // The bench computes `Content-Length`, so that a fuzzer can change the body freely.
             b'r' => {
                 let (head, body) = text.split_once("\n\n").unwrap_or((&text, ""));
                 bench.request(head, body, piece_len);
@@ -294,8 +295,8 @@ pub fn text_stays_text(text: &str) {
     assert_eq!((all.len(), places.map(said)), (12, [4, 4, 4, 2, 2]));
 }
 
-/// Stored bytes are refused and leave nothing, or give a session that serves and can be stored again. The
-/// input is also tried under a frame header with the right checksum.
+/// Restoring any bytes either fails and leaves nothing behind, or gives a session that serves requests
+/// and can be stored again. The input is also tried under a frame header with the right checksum.
 pub fn snapshot(bytes: &[u8]) {
     let sums = [bytes.len() as u32, crc32fast::hash(bytes)].map(u32::to_le_bytes);
     for stored in [bytes, &[&[1][..], sums.as_flattened(), bytes].concat()] {

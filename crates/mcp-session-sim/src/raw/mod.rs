@@ -23,7 +23,7 @@ const STATELESS_META: &str = r#""io.modelcontextprotocol/protocolVersion":"2026-
 pub(crate) struct Raw {
     index: usize,
     kind: Kind,
-    /// Its place in the ledger.
+    /// The index of its session in the ledger.
     session: Option<usize>,
     streams: Vec<Stream>,
     exchanges: BTreeMap<LinkId, Exchange>,
@@ -234,12 +234,14 @@ impl Raw {
             .iter()
             .flat_map(|stream| &stream.calls)
             .filter(|other| other.id == id);
-        alike.for_each(|other| ledger.calls[other.index].cancelled_by_client = true);
+        for other in alike {
+            ledger.calls[other.index].cancelled_by_client = true;
+        }
         self.hand(&cancellation(&id), ledger, dialer);
         Some(())
     }
 
-    /// The streams that a GET could take up.
+    /// Returns the streams that a GET could resume.
     pub(crate) fn resumable(&self) -> impl DoubleEndedIterator<Item = usize> + Clone {
         let streams = 0..self.session.map_or(0, |_| self.streams.len());
         streams.filter(|&at| {
@@ -286,13 +288,13 @@ impl Raw {
         Some(())
     }
 
-    /// Takes up every stream that has broken before its end, and makes sure of a listener.
+    /// Resumes every stream that broke before its end, and opens a listen stream if one is needed.
     pub(crate) fn reconnect(&mut self, ledger: &mut Ledger, dialer: &mut Dialer) {
         let listens = |stream: &Stream| stream.role != Role::Call && stream.link.is_some();
         for at in self.resumable().collect::<Vec<_>>() {
             let stream = &mut self.streams[at];
             let has_way_back = stream.cursor().is_some() || stream.role == Role::Shared;
-            // Listeners may close each other, so each is taken up once.
+            // Listeners may close each other, so each is resumed only once.
             let again =
                 stream.role == Role::Listen && std::mem::replace(&mut stream.taken_up, true);
             if stream.link.is_none() && !stream.is_over && has_way_back && !again {
@@ -307,10 +309,11 @@ impl Raw {
             && self.kind != Kind::HttpSse
             && (has_left_one || !self.streams.iter().any(listens))
         {
-            self.streams
-                .iter_mut()
-                .filter(|it| it.is_left_behind())
-                .for_each(|it| it.is_over = true);
+            for stream in &mut self.streams {
+                if stream.is_left_behind() {
+                    stream.is_over = true;
+                }
+            }
             self.listen(None, Pace::Free, ledger, dialer);
         }
     }
@@ -341,9 +344,9 @@ impl Raw {
         let session = self.session.take_if(|_| alone);
         let mut head = self.head("GET", ledger);
         self.session = self.session.or(session);
-        cursor
-            .into_iter()
-            .for_each(|cursor| write!(head, "Last-Event-ID: {cursor}\r\n").unwrap());
+        if let Some(cursor) = cursor {
+            write!(head, "Last-Event-ID: {cursor}\r\n").unwrap();
+        }
         ledger.count_message(1000);
         let link = self.send(
             Purpose::Read {
@@ -399,9 +402,9 @@ impl Raw {
             self.streams[stream].connect(link, None, ledger);
             stream
         };
-        calls
-            .into_iter()
-            .for_each(|(call, id)| self.streams[stream].expect(call, id));
+        for (call, id) in calls {
+            self.streams[stream].expect(call, id);
+        }
     }
 
     fn head(&self, method: &str, ledger: &Ledger) -> String {
@@ -460,7 +463,7 @@ impl Raw {
             .any(|stream| stream.link.is_some() && stream.id_of(call).is_some())
     }
 
-    /// Its session, if that has never ended and it has a listener there.
+    /// Returns the peer's session, if it has never ended and the peer is listening to it.
     pub(crate) fn listening_in(&self, ledger: &Ledger) -> Option<usize> {
         let listens = self
             .streams
@@ -482,9 +485,9 @@ impl Raw {
         let has_ended = self
             .session
             .is_some_and(|session| ledger.sessions[session].has_ended);
-        self.streams
-            .iter()
-            .for_each(|stream| stream.check_finished(has_ended, ledger));
+        for stream in &self.streams {
+            stream.check_finished(has_ended, ledger);
+        }
     }
 }
 

@@ -53,7 +53,7 @@ impl Raw {
         }
     }
 
-    /// Says whether to read on.
+    /// Checks a response's head. Returns whether to read the rest of the response.
     fn handle_head(
         &mut self,
         head: &Head,
@@ -89,7 +89,9 @@ impl Raw {
             }
             (Purpose::Delete, 200) => assert!(has_ended, "DELETE left the session"),
             (Purpose::Hand { calls }, 202) => {
-                calls.iter().for_each(|&call| self.streams[0].accept(call))
+                for &call in calls {
+                    self.streams[0].accept(call);
+                }
             }
             (&Purpose::Read { stream, .. }, 200) => {
                 if named.is_some() && self.session.is_some() && named != self.session {
@@ -97,7 +99,9 @@ impl Raw {
                     self.streams[stream].is_over = true;
                     return false;
                 }
-                if let Some(session) = named.filter(|_| self.session.is_none()) {
+                if let Some(session) = named
+                    && self.session.is_none()
+                {
                     ledger.claim(session, self.index);
                     self.session = Some(session);
                     self.greet(ledger, dialer);
@@ -119,7 +123,7 @@ impl Raw {
                 410,
             ) => self.streams[stream].is_gone(has_ended, ledger),
             (_, 404) if has_ended => self.refused(purpose, true, ledger),
-            // The store would not have the session, and the calls may have run.
+            // The session could not be stored. The calls may have run, so they do not count as refused.
             (_, 500) if ledger.has_drained => {}
             (_, 408) => self.refused(purpose, false, ledger),
             (_, 429 | 503) if is_busy => self.refused(purpose, false, ledger),

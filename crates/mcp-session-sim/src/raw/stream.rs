@@ -13,7 +13,7 @@ use crate::wire::Head;
 pub(super) enum Role {
     Call,
     Listen,
-    /// All of an HTTP+SSE session.
+    /// The one stream that carries every message of an HTTP+SSE session.
     Shared,
 }
 
@@ -39,7 +39,7 @@ struct Entry {
 pub(super) struct Expected {
     pub(super) index: usize,
     pub(super) id: Value,
-    /// The server is known to have taken it.
+    /// The server is known to have accepted the call.
     accepted: bool,
     finished: bool,
 }
@@ -49,12 +49,13 @@ pub(super) struct Stream {
     pub(super) calls: Vec<Expected>,
     pub(super) takes_events: bool,
     pub(super) link: Option<LinkId>,
-    /// There is no point in asking for it again.
+    /// The stream has nothing more to give, so the client does not resume it.
     pub(super) is_over: bool,
     pub(super) taken_up: bool,
     history: Vec<Entry>,
-    /// The server's number for it, and the furthest position seen there.
+    /// The stream's number in the server's event IDs.
     number: Option<u64>,
+    /// The furthest position seen in an event ID with that number.
     furthest: u64,
     /// The client knows that it may have lost a response.
     knows_of_loss: bool,
@@ -66,12 +67,12 @@ pub(super) struct Stream {
 #[derive(Default)]
 struct Connection {
     sent_at: Time,
-    /// It presented a cursor that is not from this stream.
+    /// The request presented a cursor that is not from this stream.
     is_foreign: bool,
     is_json: bool,
     /// The head said that the cursor's stream is no longer kept.
     is_forgotten: bool,
-    /// The head's count, until the notice that repeats it.
+    /// The count of missed messages in the response's head. It is kept until a notice repeats it.
     announced: Option<u64>,
     reported: u64,
     skipped: u64,
@@ -105,9 +106,11 @@ impl Stream {
     }
 
     pub(super) fn accept(&mut self, index: usize) {
-        self.calls
-            .iter_mut()
-            .for_each(|call| call.accepted |= call.index == index);
+        for call in &mut self.calls {
+            if call.index == index {
+                call.accepted = true;
+            }
+        }
     }
 
     pub(super) fn id_of(&self, index: usize) -> Option<&Value> {
@@ -124,7 +127,7 @@ impl Stream {
             .find_map(|entry| entry.cursor.as_deref())
     }
 
-    /// A listen stream that broke before it gave a cursor, so that its client can only open another.
+    /// Whether this is a listen stream that broke before it gave a cursor, and so cannot be resumed.
     pub(super) fn is_left_behind(&self) -> bool {
         self.role == Role::Listen && self.link.is_none() && self.cursor().is_none() && !self.is_over
     }
@@ -144,7 +147,8 @@ impl Stream {
 
     pub(super) fn start_afresh(&mut self) {
         self.history.clear();
-        (self.knows_of_loss, self.is_over) = (true, false);
+        self.knows_of_loss = true;
+        self.is_over = false;
     }
 
     pub(super) fn connect(&mut self, link: LinkId, cursor: Option<&str>, ledger: &Ledger) {
@@ -169,10 +173,13 @@ impl Stream {
             "a client that takes only JSON got events"
         );
         if self.role == Role::Call {
-            self.calls.iter_mut().for_each(|call| call.accepted = true);
+            for call in &mut self.calls {
+                call.accepted = true;
+            }
             self.held_at = self.connection.sent_at;
         }
-        (self.connection.is_json, self.connection.is_forgotten) = (!is_stream, is_forgotten);
+        self.connection.is_json = !is_stream;
+        self.connection.is_forgotten = is_forgotten;
         if missed > 0 {
             self.notice(Some(missed), ledger);
             self.connection.announced = Some(missed);
@@ -227,7 +234,8 @@ impl Stream {
                 session.in_doubt,
                 "a listen stream was replaced, and the application was not told"
             );
-            (self.history, self.furthest) = (Vec::new(), 0);
+            self.history.clear();
+            self.furthest = 0;
         }
         self.held_at = self.connection.sent_at;
         (number, position)
@@ -333,7 +341,8 @@ impl Stream {
                 let in_order =
                     earlier().all(|item| !matches!(item, Item::Note(other) if other >= number));
                 assert!(in_order, "{item:?} is out of order");
-                // Notes are dropped oldest first, so every gap lies before one that is alone in its queue.
+                // Notes are dropped oldest first. In the final checks this note is the only one queued, so
+                // every reported gap must lie before it.
                 assert!(
                     skipped == reported || !ledger.is_last_word,
                     "{reported} reported, {skipped} skipped"
@@ -342,9 +351,11 @@ impl Stream {
             _ => {}
         }
         if let Item::Outcome { call, .. } = item {
-            self.calls
-                .iter_mut()
-                .for_each(|expected| expected.finished |= expected.index == call);
+            for expected in &mut self.calls {
+                if expected.index == call {
+                    expected.finished = true;
+                }
+            }
         }
         self.furthest = self.furthest.max(id.map_or(0, |_| position));
         self.history.push(Entry {
@@ -362,7 +373,7 @@ impl Stream {
         self.calls.iter().find(owed).map(|call| call.index)
     }
 
-    /// The response has ended cleanly.
+    /// Checks a response that has ended cleanly.
     pub(super) fn end(&mut self, ledger: &Ledger) {
         if self.role == Role::Call && self.cursor().is_none() && !ledger.has_released {
             assert_eq!(
@@ -398,10 +409,12 @@ impl Stream {
             explained || self.connection.is_foreign,
             "a stream is gone within the limits"
         );
-        (self.is_over, self.knows_of_loss) = (true, true);
+        self.is_over = true;
+        self.knows_of_loss = true;
     }
 
-    /// Once the faults have stopped, a client that could come back has an outcome, or knows why not.
+    /// Checks, after the faults have stopped, that a client that could resume has each call's outcome
+    /// or knows that it was lost.
     pub(super) fn check_finished(&self, session_ended: bool, ledger: &Ledger) {
         let is_cut_off = self.role == Role::Call && self.cursor().is_none() && self.link.is_none();
         if is_cut_off || session_ended {

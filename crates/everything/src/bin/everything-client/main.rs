@@ -118,7 +118,8 @@ async fn run<R: Runtime + Default>(command: Command) -> Result<(), Error> {
                 .client_info("everything-client", env!("CARGO_PKG_VERSION"))
                 .configure(|config| {
                     config.revision = revision.map(Revision::Exactly).unwrap_or_default();
-                    (config.force_http_sse, config.headers) = (sse, header);
+                    config.force_http_sse = sse;
+                    config.headers = header;
                 });
             let client = match url {
                 Some(url) => Client::<R>::connect_with(&url, options).await?,
