@@ -160,14 +160,13 @@ pub(crate) fn decode<'a>(
             return Err(RestoreError::Corrupt);
         }
         while !payload.is_empty() {
-            let record: Record<'_>;
-            (record, payload) =
+            let (record, rest): (Record<'_>, _) =
                 postcard::take_from_bytes(payload).map_err(|_| RestoreError::Corrupt)?;
-            apply(
-                Some(record)
-                    .filter(Record::is_well_formed)
-                    .ok_or(RestoreError::Corrupt)?,
-            )?;
+            if !record.is_well_formed() {
+                return Err(RestoreError::Corrupt);
+            }
+            apply(record)?;
+            payload = rest;
         }
     }
     Ok(())
