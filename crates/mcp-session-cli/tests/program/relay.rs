@@ -232,6 +232,19 @@ fn a_question_reaches_a_session_that_has_no_listen_stream() {
 }
 
 #[test]
+fn a_question_moves_to_an_older_call_when_its_carrier_is_cancelled() {
+    let bridge = Bridge::with_child("old", &[]);
+    let peer = bridge.old();
+    let mut older = peer.hang("older");
+    let mut newer = peer.hang("newer");
+    peer.send(&rpc::notification("notifications/ask", json!({})));
+    newer.until(|seen| methods(&seen.messages()).contains(&"roots/list"));
+    peer.send(&rpc::cancel("newer"));
+    let moved = older.until(|seen| seen.messages().len() == 2).last();
+    assert_eq!(moved["method"], "roots/list");
+}
+
+#[test]
 fn a_question_from_before_any_call_travels_with_the_next() {
     let bridge = Bridge::with_child("old", &[]);
     let peer = bridge.old();

@@ -168,4 +168,6 @@ pub enum Answer<'a> {
     Error(RpcError),
     /// The route has ended, or cannot carry a request. Another might.
     NoRoute,
+    /// The call that carried it was cancelled.
+    Cancelled,
 }

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use super::link::Link;
 use super::{Action, JsonText, Route, Upstream, rewrite};
+use crate::Json;
 use crate::client::{CallId, RequestId, ServerRequest};
-use crate::{Json, RpcError};
 
 #[derive(Debug, Default)]
 pub(super) struct Questions(BTreeMap<RequestId, Question>);
@@ -46,34 +46,16 @@ impl Questions {
         call: CallId,
         handle: &H,
     ) {
-        for (id, request) in self.take_from(link, None) {
+        let mut waiting = Vec::new();
+        for (&id, question) in &self.0 {
+            if question.carrier.is_none() {
+                waiting.push((id, question.request.clone()));
+            }
+        }
+        for (id, request) in waiting {
+            link.act(Action::Withdraw(id));
             self.ask(link, id, request, Some((call, handle.clone())));
         }
-    }
-
-    /// Answers the questions of a call that the client has cancelled.
-    pub(super) fn cancel_for<H: Clone>(&mut self, link: &mut Link<H, impl Upstream>, call: CallId) {
-        for (id, _) in self.take_from(link, Some(call)) {
-            let error = RpcError::new(RpcError::CANCELLED, "the client cancelled the call");
-            link.upstream().respond(id, Err(error));
-        }
-    }
-
-    fn take_from<H: Clone>(
-        &mut self,
-        link: &mut Link<H, impl Upstream>,
-        carrier: Option<CallId>,
-    ) -> Vec<(RequestId, ServerRequest)> {
-        let mut taken = Vec::new();
-        self.0.retain(|&id, question| {
-            let stays = question.carrier != carrier;
-            if !stays {
-                link.act(Action::Withdraw(id));
-                taken.push((id, question.request.clone()));
-            }
-            stays
-        });
-        taken
     }
 }
 

@@ -116,7 +116,6 @@ impl<H: Clone + PartialEq> Session<H> {
         };
         self.calls.remove(&id);
         link.upstream().cancel(id, reason);
-        self.questions.cancel_for(link, id);
         link.confirm_cancellation(handle.clone(), reason);
     }
 
@@ -152,8 +151,16 @@ impl<H: Clone + PartialEq> Session<H> {
         let answer = match (answer, carrier) {
             (Answer::Result(result), _) => Ok(result),
             (Answer::Error(error), _) => Err(error),
-            (Answer::NoRoute, None) => Err(RpcError::internal("no request can reach the client")),
-            (Answer::NoRoute, Some(carrier)) => {
+            (Answer::NoRoute | Answer::Cancelled, None) => {
+                Err(RpcError::internal("no request can reach the client"))
+            }
+            (Answer::Cancelled, Some(carrier)) if !self.may_be_another_calls(&request, carrier) => {
+                Err(RpcError::new(
+                    RpcError::CANCELLED,
+                    "the client cancelled the call",
+                ))
+            }
+            (Answer::NoRoute | Answer::Cancelled, Some(carrier)) => {
                 if let Some(call) = self.calls.get_mut(&carrier) {
                     call.is_carrier = false;
                 }
@@ -205,6 +212,15 @@ impl<H: Clone + PartialEq> Session<H> {
             None => self.carriers().next(),
         };
         self.questions.ask(link, id, request, carrier);
+    }
+
+    /// Whether a running call other than `carrier` may be waiting for the answer. A question that names no call
+    /// travels with the newest, so it may come from any older one.
+    fn may_be_another_calls(&self, question: &ServerRequest, carrier: CallId) -> bool {
+        match question.call() {
+            Some(own) => own != carrier && self.calls.contains_key(&own),
+            None => self.calls.keys().any(|id| *id < carrier),
+        }
     }
 
     /// The calls that can carry a message, newest first.

@@ -57,6 +57,24 @@ fn a_question_outlives_the_call_that_happened_to_carry_it() {
 }
 
 #[test]
+fn a_question_is_cancelled_only_with_the_last_call_that_may_have_asked_it() {
+    let mut backend = open(&session(1));
+    call(&mut backend, "asker", &json!({}));
+    call(&mut backend, "other", &json!({}));
+    let (_, question) = ask(&mut backend);
+    backend.cancel(&"other", None);
+    backend.handle_answer(question, Answer::Cancelled);
+    assert_eq!(asked(&actions(&mut backend)).0, Route::Call("asker"));
+
+    call(&mut backend, "later", &json!({}));
+    backend.cancel(&"asker", None);
+    backend.handle_answer(question, Answer::Cancelled);
+    let sent = backend.upstream().sent();
+    let answer = sent.iter().find(|message| message["id"] == "q").unwrap();
+    assert_eq!(answer["error"]["code"], -32800);
+}
+
+#[test]
 fn a_question_with_no_route_left_is_answered_with_an_error() {
     let mut backend = open(&session(1));
     call(&mut backend, "json only", &json!({}));

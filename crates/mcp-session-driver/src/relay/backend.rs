@@ -310,6 +310,7 @@ async fn ask<R: Runtime>(
         Ok(result) => Answer::Result((&**result).into()),
         Err(AskError::Refused(error)) => Answer::Error(error.clone()),
         Err(AskError::NoRoute | AskError::Send(SendError::Gone)) => Answer::NoRoute,
+        Err(AskError::Send(SendError::Cancelled(_))) => Answer::Cancelled,
         Err(error @ AskError::MissingCapability(_)) => {
             Answer::Error(RpcError::new(RpcError::METHOD_NOT_FOUND, error.to_string()))
         }
