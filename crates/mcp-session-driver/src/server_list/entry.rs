@@ -10,7 +10,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::variables::{self, Variables};
-use super::{Address, Program, member, read_text};
+use super::{Address, Program, env_file, member, read_text};
 
 type Environment = BTreeMap<OsString, Option<OsString>>;
 
@@ -180,15 +180,15 @@ fn read_environment(server: &Value, variables: &Variables) -> Result<Environment
 fn read_env_file(written: &str, variables: &Variables) -> Result<Environment, String> {
     let path = variables.path_in_workspace(written)?;
     let text = read_text(&path).map_err(|error| format!("{}: {error}", path.display()))?;
+    // The error does not quote the line, which may be a secret.
+    let written = env_file::parse(&text).map_err(|line| {
+        format!(
+            "line {line} of {} is not NAME=VALUE, or leaves a quote open",
+            path.display()
+        )
+    })?;
     let mut environment = Environment::new();
-    for line in dotenvy::from_read_iter(text.as_bytes()) {
-        // The parser's own error quotes the line, which may be a secret.
-        let Ok((name, value)) = line else {
-            return Err(format!(
-                "{} has a line that is not NAME=VALUE; quote a value that has spaces",
-                path.display()
-            ));
-        };
+    for (name, value) in written {
         environment.insert(name.into(), Some(value.into()));
     }
     Ok(environment)

@@ -19,6 +19,7 @@
 
 mod address;
 mod entry;
+mod env_file;
 mod variables;
 
 use std::collections::BTreeMap;
