@@ -95,6 +95,7 @@ impl Child {
                 notify("notifications/subscriptions/acknowledged", agreed);
             }
             (Some("tools/call"), _) => self.call(id, params),
+            (Some("tasks/get"), true) => self.reply(id, json!({"pid": std::process::id()})),
             (Some("vendor/big"), _) => {
                 println!(r#"{{"jsonrpc":"2.0","id":{id},"result":{{"big":{BIG}}}}}"#)
             }
@@ -166,6 +167,10 @@ impl Child {
                     );
                 }
                 self.reply(id, json!({}));
+            }
+            "task" => {
+                let task = json!({"resultType": "task", "taskId": pid.to_string()});
+                println!("{}", rpc::result(id, task));
             }
             "hang" => notify("notifications/progress", progress),
             "spawn" => {

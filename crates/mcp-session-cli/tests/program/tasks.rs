@@ -73,3 +73,19 @@ fn no_tasks_leaves_the_extension_out() {
     let discovered = bridge.anonymous().send(&discover).last();
     assert!(discovered["result"]["capabilities"]["extensions"].is_null());
 }
+
+#[test]
+fn with_no_tasks_a_request_about_a_task_goes_to_the_child_that_made_it() {
+    let bridge = Bridge::with_child("new", &["--no-tasks"]);
+    // Two calls that ask for logs do not share a child.
+    let with_logs = |tool: &str| {
+        let mut call = rpc::call(1, tool, json!({}));
+        call["params"]["_meta"]["io.modelcontextprotocol/logLevel"] = "info".into();
+        call
+    };
+    let mut first = bridge.anonymous().start(&with_logs("hang"));
+    first.until(|seen| !seen.messages().is_empty());
+    let id = bridge.site.create_task(tasks::declaring(with_logs("task")));
+    let response = bridge.site.response_to(tasks::get(&id));
+    assert_eq!(response["result"]["pid"].to_string(), id);
+}

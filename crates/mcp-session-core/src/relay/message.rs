@@ -64,6 +64,11 @@ impl<'a> ClientRequest<'a> {
             .filter(|state| !state.is_null())
     }
 
+    /// The ID of the task that it is about.
+    pub(super) fn task_id(&self) -> Option<Json<'a>> {
+        self.params.get(mirror::task_name_source(self.method)?)
+    }
+
     /// The least severe logs that a 2026-07-28 request asks for.
     pub(super) fn log_level(&self) -> Option<LogLevel> {
         self.meta.get(meta::LOG_LEVEL)?.parse().ok()

@@ -124,7 +124,7 @@ impl<H: Clone + PartialEq, U: Upstream> Pool<H, U> {
     pub fn find(&self, owner: &Owner, request: &ClientRequest<'_>) -> Option<BackendId> {
         let owned = self.owned_by(owner).iter().copied();
         let open = owned.filter_map(|id| Some((id, self.backends[&id].translator.as_ref()?)));
-        if let Some(state) = request.request_state()
+        if let Some(state) = request.request_state().or(request.task_id())
             && let Some((id, _)) = open
                 .clone()
                 .find(|(_, translator)| translator.issued(state))

@@ -19,7 +19,7 @@ use crate::{Json, LogLevel, RpcError, Seed, Time};
 
 /// How long a call that cannot carry a question runs before the server is taken to be waiting for the answer.
 const BLOCKED_AFTER: Duration = Duration::from_secs(5);
-/// How many of a 2026-07-28 server's own `requestState`s are remembered.
+/// How many of a 2026-07-28 server's own `requestState`s and task IDs are remembered.
 const REMEMBERED_STATES: usize = 4096;
 
 #[derive(Debug)]
@@ -33,7 +33,7 @@ pub(super) struct Sessionless<H> {
     listeners: Listeners<H>,
     rounds: Rounds,
     annotations: Annotations,
-    /// Checksums of the states that this server issued. Another process may not be able to read them.
+    /// Checksums of the states and task IDs that this server issued. Another process may not know them.
     issued_states: VecDeque<u32>,
     /// Whether an older server has been told to send logs of every level.
     has_set_log_level: bool,
@@ -112,7 +112,7 @@ impl<H: Clone + PartialEq> Sessionless<H> {
         running.is_none_or(|(_, call)| !call.hears().anything() && !hears.anything())
     }
 
-    /// Whether a request with this `requestState` has to come to this back end.
+    /// Whether a request with this `requestState` or task ID has to come to this back end.
     pub(super) fn issued(&self, state: Json<'_>) -> bool {
         self.calls.parked_under(state).is_some() || self.issued_states.contains(&checksum(state))
     }
@@ -341,7 +341,8 @@ impl<H: Clone + PartialEq> Sessionless<H> {
         };
         if let Ok(result) = outcome
             && link.server_is_stateless()
-            && let Some(state) = result.get("requestState")
+            && matches!(kind, Kind::TakesInput(_))
+            && let Some(state) = result.get("requestState").or_else(|| result.get("taskId"))
         {
             self.issued_states.truncate(REMEMBERED_STATES - 1);
             self.issued_states.push_front(checksum(state));
