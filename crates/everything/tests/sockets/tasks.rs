@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
+use mcp_session_driver::runtime::BoxFuture;
 use mcp_session_driver::{
     Call, Caller, Config, Handler, Input, Progress, Reply, Response, Router, RpcError, TaskPolicy,
     TaskSettings, Tool,
@@ -331,4 +332,26 @@ fn a_handler_that_blocks_becomes_a_task(host: Host) {
         rpc::text_of(&site.await_task(&tasks::get(&id), "completed")),
         "done"
     );
+}
+
+/// A handler that implements the whole protocol, and fails every request with this code.
+struct Failing(i64);
+
+impl Handler for Failing {
+    fn call(self: Arc<Self>, _: Call) -> BoxFuture<Result<Reply, RpcError>> {
+        Box::pin(async move { Err(RpcError::new(self.0, "no")) })
+    }
+
+    fn answers_everything(&self) -> bool {
+        true
+    }
+}
+
+#[test]
+fn a_handler_s_own_failure_is_not_taken_for_an_unknown_task() {
+    for (code, expected) in [(-32603, -32603), (-32601, -32602)] {
+        let site = serve(Host::tokio(), soon(), |_| {}, Failing(code));
+        let reply = site.fetch(tasks::get("its-own"));
+        assert_eq!(reply.last()["error"]["code"], expected);
+    }
 }

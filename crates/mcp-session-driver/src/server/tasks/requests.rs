@@ -55,6 +55,8 @@ pub(super) async fn serve(call: Call, mut request: Request) -> Result<Reply, Rpc
 async fn ask_handler(call: Call) -> Result<Reply, RpcError> {
     match call_handler(call).await {
         Ok(reply) if !reply.is_error() => Ok(reply),
+        // The task may well exist, and its client must not be told to give it up.
+        Err(error) if error.code == RpcError::INTERNAL_ERROR => Err(error),
         _ => Err(Request::not_found()),
     }
 }
