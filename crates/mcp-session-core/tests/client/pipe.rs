@@ -270,6 +270,21 @@ fn our_own_messages_in_a_servers_log_are_not_taken_for_the_servers() {
 }
 
 #[test]
+fn an_acknowledgement_that_comes_after_a_cancellation_is_dropped() {
+    let client = &mut connected(Revision::Newest);
+    let call = client.call(Request::new("subscriptions/listen", ()), NOW);
+    let [listen] = exchange(client, None).try_into().unwrap();
+    client.cancel(call, NOW);
+    exchange(client, None);
+    outputs(client);
+
+    let params = json!({ "_meta": { "io.modelcontextprotocol/subscriptionId": listen["id"] } });
+    let late = rpc::notification("notifications/subscriptions/acknowledged", params);
+    exchange(client, Some(late));
+    assert!(outputs(client).is_empty());
+}
+
+#[test]
 fn the_notifications_of_an_applications_listen_name_its_call_and_a_cancellation_ends_it() {
     let client = &mut connected(Revision::Newest);
     let call = client.call(Request::new("subscriptions/listen", ()), NOW);

@@ -36,7 +36,8 @@ use crate::spans::{self, Failure};
 /// ```
 pub trait Handler: Send + Sync + 'static {
     /// Gives a call its outcome. The future runs to its end even if the call is cancelled, so that no
-    /// side effect is cut in half; [`Call::cancelled`] lets it stop early. A panic fails only this call.
+    /// side effect is cut in half; [`cancelled`](mcp_session_handler::Call::cancelled) lets it stop early.
+    /// A panic fails only this call.
     fn call(self: Arc<Self>, call: Call) -> BoxFuture<Result<Reply, RpcError>>;
 
     /// The capabilities to declare, besides those in the configuration.

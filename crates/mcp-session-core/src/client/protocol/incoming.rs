@@ -54,7 +54,8 @@ impl Protocol {
                 // On a pipe, only this tells which `subscriptions/listen` a notification is for.
                 let named = || number(param("_meta")?.get(meta::SUBSCRIPTION_ID)?);
                 let origin = origin.or_else(named);
-                if method == "notifications/subscriptions/acknowledged"
+                let is_acknowledgement = method == "notifications/subscriptions/acknowledged";
+                if is_acknowledgement
                     && let Some(call) = origin.and_then(|serial| self.calls.by_serial(serial))
                     && call.role() == Role::Subscription
                 {
@@ -65,6 +66,10 @@ impl Protocol {
                         .acknowledge(agreed, self.clock.now(), &mut self.outbox);
                 }
                 let call = origin.and_then(|serial| self.calls.application_call(serial));
+                // A subscription that was cancelled or replaced may be acknowledged afterwards.
+                if is_acknowledgement && call.is_none() {
+                    return;
+                }
                 let notification = Notification::new(call, method, message.shared_params());
                 self.outbox.event(Event::Notification(notification));
             }
