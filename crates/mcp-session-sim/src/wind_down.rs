@@ -36,6 +36,7 @@ impl World {
         for peer in self.peers.iter().filter_map(Peer::raw) {
             peer.check_finished(&self.ledger);
         }
+        self.wait_out_grace();
         self.check_scripted_listeners();
         self.check_real_clients();
         self.check_freed();
@@ -77,6 +78,18 @@ impl World {
                 peer.reconnect(&mut self.ledger, &mut self.dialer);
             }
             self.settle();
+        }
+    }
+
+    /// After a jump of the clock, the server puts off the deadlines that it has missed. One of them may close a
+    /// listener for its age, which must not happen in the middle of the next check.
+    fn wait_out_grace(&mut self) {
+        while let Some(missed) = self.host.server.endpoint().deadline()
+            && missed <= self.ledger.now
+            && let Some(next) = self.deadline()
+        {
+            self.advance(next - self.ledger.now);
+            self.reconnect();
         }
     }
 

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use mcp_session_core::Time;
 use mcp_session_core::server::{
-    Call, Caller, Config, EndReason, Endpoint, Event, ExchangeId, Gate, LimitCounts, Notification,
-    Output, Progress, Refusal, Reply, RequestHead, SendError, Stats, Usage,
+    Call, Caller, CancelReason, Config, EndReason, Endpoint, Event, ExchangeId, Gate, LimitCounts,
+    Notification, Output, Progress, Refusal, Reply, RequestHead, SendError, Stats, Usage,
 };
 use serde_json::{Value, json};
 
@@ -87,6 +87,8 @@ pub(super) struct Server {
     pub(super) home: usize,
     /// The principals that must keep their sessions.
     protected: BTreeSet<String>,
+    /// How many calls were cancelled when the limits were last enforced.
+    displaced: usize,
 }
 
 impl Server {
@@ -110,6 +112,7 @@ impl Server {
             now: Time::EPOCH,
             home: 0,
             protected: BTreeSet::new(),
+            displaced: 0,
         }
     }
 
@@ -204,7 +207,10 @@ impl Server {
     /// Checks that the shards together are within the ceilings.
     pub(super) fn check(&self) {
         let usage = self.usage_besides(None);
-        let ceilings = self.gate.config().limits.ceilings();
+        let limits = &self.gate.config().limits;
+        let mut ceilings = limits.ceilings();
+        // A cancelled call keeps its request until its handler has stopped.
+        ceilings.buffered_bytes += self.displaced * limits.message_bytes;
         assert!(usage.sessions <= ceilings.sessions, "{usage:?}");
         assert!(usage.calls <= ceilings.calls, "{usage:?}");
         assert!(!usage.exceeds_in_bytes(&ceilings), "{usage:?}");
@@ -221,11 +227,13 @@ impl Server {
     fn follow_up(&mut self) -> Vec<Call> {
         let mut shards: Vec<_> = self.shards.iter_mut().collect();
         Endpoint::enforce_limits(self.now, &mut shards);
+        self.displaced = 0;
         let mut calls = Vec::new();
         for index in 0..self.shards.len() {
             while let Some(event) = self.shards[index].poll_event() {
                 match event {
                     Event::Call(call) => calls.push(call),
+                    Event::Cancelled(_, CancelReason::Displaced) => self.displaced += 1,
                     Event::SessionEnded(info, reason) if self.is_protected(info.principal()) => {
                         assert_eq!(reason, EndReason::Deleted);
                     }

@@ -101,6 +101,13 @@ fn use_margin(shards: Shards, asking: usize, need: &Need, heaviest: &Holding) ->
         _ => limits.of(limit),
     };
     let margin = limits.margin(limit, max);
+    // The heavier holder's output can fill the margin to the last byte, and the calls that it loses keep their
+    // requests for a moment. So one message may cross the ceiling, and `enforce_limits` takes that back.
+    let crossing = match limit {
+        SharedLimit::Buffered => limits.message_bytes,
+        _ => 0,
+    };
+    let most = max.saturating_add(margin).saturating_add(crossing);
 
     let payer = payer_for(shards, asking, need, heaviest);
     // If connections hold the most, their host takes that back by the same rule.
@@ -119,7 +126,7 @@ fn use_margin(shards: Shards, asking: usize, need: &Need, heaviest: &Holding) ->
         }
     }
 
-    let fits = total(shards, limit) + need.amount <= max.saturating_add(margin);
+    let fits = total(shards, limit) + need.amount <= most;
     if fits {
         shards[asking].room.allow(limit);
     }

@@ -304,7 +304,10 @@ impl Endpoint {
             // Finding a session's streams is a scan, so each one has to pay for itself.
             (SharedLimit::Buffered, _) => self.take_bytes(owner, wanted.max(held / 8)),
             (SharedLimit::Replay, AccountOwner::Session(key)) => {
-                self.delivery.streams_mut().trim_replay(&mut self.cx, key);
+                // A trim counts the stream anew, and can find that it has grown by more than was dropped.
+                while self.delivery.streams_mut().trim_replay(&mut self.cx, key)
+                    && self.cx.budget.held_in(account, limit) >= held
+                {}
                 held.saturating_sub(self.cx.budget.held_in(account, limit))
             }
             (SharedLimit::SessionState, AccountOwner::Session(key))

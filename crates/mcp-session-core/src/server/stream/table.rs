@@ -477,10 +477,10 @@ impl Streams {
         }
     }
 
-    /// Drops the least missed of what a session keeps for replay.
-    pub(crate) fn trim_replay(&mut self, cx: &mut Context, session: SessionKey) {
+    /// Drops the least missed of what a session keeps for replay. Returns false if it keeps nothing.
+    pub(crate) fn trim_replay(&mut self, cx: &mut Context, session: SessionKey) -> bool {
         let Some((key, rank)) = self.retention.next_to_trim(session) else {
-            return;
+            return false;
         };
         let stream = &self[key];
         let is_spent = stream.is_dormant() && stream.log.unwritten_bytes() == 0;
@@ -491,6 +491,7 @@ impl Streams {
         } else {
             self.trim_oldest(cx, key, rank);
         }
+        true
     }
 
     pub(super) fn trim_oldest(&mut self, cx: &mut Context, key: StreamKey, lane: Lane) {
