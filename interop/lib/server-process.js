@@ -7,6 +7,7 @@ const MS_PER_TICK = 10;
 
 const statusMiB = (field) => RegExp(`${field}:\\s*(\\d+)`).exec(readFileSync(`${proc}/status`, "utf8"))[1] / 1024;
 export const rssMiB = () => statusMiB("VmRSS");
+export const virtualMiB = () => statusMiB("VmSize");
 export const peakRssMiB = () => statusMiB("VmHWM");
 export const descriptors = () => readdirSync(`${proc}/fd`).length;
 

@@ -4,7 +4,7 @@ import assert from "node:assert/strict";
 import { once } from "node:events";
 import { setTimeout as sleep } from "node:timers/promises";
 import { INITIALIZE, dial, pipeline, request, toolCall, url, wire } from "../lib/raw.js";
-import { cpuMs, idle, peakRssMiB, rssMiB } from "../lib/server-process.js";
+import { cpuMs, idle, peakRssMiB, rssMiB, virtualMiB } from "../lib/server-process.js";
 
 const as = (user, headers = {}) => ({ authorization: `Bearer ${user}`, ...headers });
 const HEAVY = as("heavy");
@@ -121,6 +121,24 @@ const LOADS = {
     await idle();
     console.log(`500 idle WebSockets: RSS ${rssMiB().toFixed(0)} MiB`);
     assert.ok(rssMiB() < 64);
+  },
+
+  async frames() {
+    const key = Buffer.alloc(16).toString("base64");
+    const upgrade = { ...HEAVY, connection: "Upgrade", upgrade: "websocket", "sec-websocket-version": "13", "sec-websocket-key": key };
+    // A masked text frame that declares 31 MiB, and its first byte.
+    const start = Buffer.from([0x81, 0xff, 0, 0, 0, 0, 0x01, 0xf0, 0, 0, 0, 0, 0, 0, 0x20]);
+    const before = virtualMiB();
+    for (let opened = 0; opened < 200; opened++) {
+      const socket = dial();
+      socket.write(wire("GET", upgrade));
+      assert.match(String(await once(socket, "data")), /^HTTP\/1.1 101/);
+      socket.write(start);
+    }
+    await idle();
+    const reserved = virtualMiB() - before;
+    console.log(`200 frames that declare 31 MiB each: ${reserved.toFixed(0)} MiB more is reserved`);
+    assert.ok(reserved < 1024);
   },
 
   async principals() {
