@@ -361,6 +361,40 @@ fn a_subscription_hears_of_changes_under_its_own_id() {
 }
 
 #[test]
+fn a_subscription_moves_on_from_a_child_that_a_cancelled_call_has_spent() {
+    let bridge = Bridge::with_child("old", &["--max-children", "1"]);
+    let peer = bridge.anonymous();
+    let start = |mut message: Value| {
+        message["params"]["_meta"][CAPABILITIES] = json!({"sampling": {}});
+        let mut wire = peer.start(&message);
+        wire.until(|seen| !seen.messages().is_empty());
+        wire
+    };
+    let filter = json!({"toolsListChanged": true, "resourceSubscriptions": ["file:///a"]});
+    let params = json!({"notifications": filter});
+    let mut listen = start(rpc::request("mine", "subscriptions/listen", params));
+    let changes = [
+        "notifications/tools/list_changed",
+        "notifications/resources/updated",
+    ];
+
+    // The new child may differ from the old in anything.
+    drop(start(rpc::call(1, "hang", json!({}))));
+    let seen = listen.until(|seen| seen.messages().len() >= 2).messages();
+    assert_eq!(seen[1]["method"], changes[0], "{seen:?}");
+
+    start(rpc::call(2, "change", json!({})));
+    let seen = listen.until(|seen| seen.messages().len() == 5).messages();
+    assert_eq!(methods(&seen[1..]), [changes, changes].concat());
+
+    drop(listen);
+    eventually(|| {
+        let inspected = start(rpc::call(3, "inspect", json!({}))).whole();
+        inspected.body.contains("resources/unsubscribe")
+    });
+}
+
+#[test]
 fn clients_of_http_sse_and_clients_with_no_session_are_served() {
     with_each_child(|bridge, _| {
         let call = Request::post(&rpc::call(5, "inspect", json!({})));

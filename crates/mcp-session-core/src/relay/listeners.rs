@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use serde_json::{Map, Value, json};
 
 use super::link::{self, Caller, Link};
-use super::{ClientRequest, JsonText, Upstream, rewrite};
+use super::{Action, ClientRequest, JsonText, Upstream, rewrite};
 use crate::client::{CallId, Subscription};
 use crate::jsonrpc::meta;
 use crate::{Json, RpcError};
@@ -22,8 +22,10 @@ struct Listener<H> {
     caller: Caller<H>,
     /// What it asked for, less what the server does not offer.
     filter: Subscription,
-    /// The server's answers that it waits for, with the URI of each. It is acknowledged when there are none.
+    /// The server's answers that it waits for, with the URI of each. It is ready when there are none.
     pending: BTreeMap<CallId, String>,
+    /// Whether its client has had the acknowledgement, from this back end or an earlier one.
+    is_acknowledged: bool,
 }
 
 impl<H: Clone + PartialEq> Listeners<H> {
@@ -50,12 +52,13 @@ impl<H: Clone + PartialEq> Listeners<H> {
             let call = link.send("resources/subscribe", about(uri).json());
             pending.insert(call, uri.clone());
         }
-        let listener = Listener {
+        let mut listener = Listener {
             caller: Caller::new(handle, request),
             filter,
             pending,
+            is_acknowledged: request.is_acknowledged,
         };
-        listener.acknowledge_if_ready(link);
+        listener.begin_if_ready(link);
         self.0.push(listener);
     }
 
@@ -89,7 +92,7 @@ impl<H: Clone + PartialEq> Listeners<H> {
                 if !succeeded {
                     listener.filter.uris.retain(|agreed| *agreed != uri);
                 }
-                return listener.acknowledge_if_ready(link);
+                return listener.begin_if_ready(link);
             }
         }
     }
@@ -102,7 +105,7 @@ impl<H: Clone + PartialEq> Listeners<H> {
         params: Json<'_>,
     ) {
         let uri = params.get("uri").and_then(Json::string).unwrap_or_default();
-        for listener in self.acknowledged() {
+        for listener in self.ready() {
             let is_wanted = match method {
                 link::RESOURCE_UPDATED => listener
                     .filter
@@ -119,13 +122,19 @@ impl<H: Clone + PartialEq> Listeners<H> {
 
     /// Follows a break in which the relay may have missed a change.
     pub(super) fn announce_everything(&self, link: &mut Link<H, impl Upstream>) {
-        for listener in self.acknowledged() {
-            for method in link::list_notifications(&listener.filter) {
-                listener.notify(link, method, Json::EMPTY_OBJECT);
-            }
-            for uri in &listener.filter.uris {
-                listener.notify(link, link::RESOURCE_UPDATED, about(uri).json());
-            }
+        for listener in self.ready() {
+            listener.announce_everything(link);
+        }
+    }
+
+    /// Sends the listeners on to the back end that will serve their clients' calls, since that is where
+    /// changes will happen.
+    pub(super) fn move_all(&mut self, link: &mut Link<H, impl Upstream>) {
+        for listener in self.0.drain(..) {
+            link.act(Action::Move {
+                handle: listener.caller.handle,
+                is_acknowledged: listener.is_acknowledged,
+            });
         }
     }
 
@@ -135,16 +144,21 @@ impl<H: Clone + PartialEq> Listeners<H> {
         }
     }
 
-    fn acknowledged(&self) -> impl Iterator<Item = &Listener<H>> {
+    fn ready(&self) -> impl Iterator<Item = &Listener<H>> {
         self.0.iter().filter(|listener| listener.pending.is_empty())
     }
 }
 
 impl<H: Clone> Listener<H> {
-    fn acknowledge_if_ready(&self, link: &mut Link<H, impl Upstream>) {
+    fn begin_if_ready(&mut self, link: &mut Link<H, impl Upstream>) {
         if !self.pending.is_empty() {
             return;
         }
+        // It has moved here, and this back end may differ from the last in anything.
+        if self.is_acknowledged {
+            return self.announce_everything(link);
+        }
+        self.is_acknowledged = true;
         // An acknowledgement leaves out what is not delivered.
         let mut agreed: Map<String, Value> =
             serde_json::from_value(json!(self.filter)).unwrap_or_default();
@@ -155,6 +169,15 @@ impl<H: Clone> Listener<H> {
             "notifications/subscriptions/acknowledged",
             params.json(),
         );
+    }
+
+    fn announce_everything(&self, link: &mut Link<H, impl Upstream>) {
+        for method in link::list_notifications(&self.filter) {
+            self.notify(link, method, Json::EMPTY_OBJECT);
+        }
+        for uri in &self.filter.uris {
+            self.notify(link, link::RESOURCE_UPDATED, about(uri).json());
+        }
     }
 
     fn notify(&self, link: &mut Link<H, impl Upstream>, method: &str, params: Json<'_>) {

@@ -26,6 +26,8 @@ pub struct ClientRequest<'a> {
     pub meta: Json<'a>,
     /// The revision that the client speaks.
     pub version: Version,
+    /// Whether it is a subscription that was acknowledged before an [`Action::Move`].
+    pub is_acknowledged: bool,
 }
 
 impl<'a> ClientRequest<'a> {
@@ -37,6 +39,7 @@ impl<'a> ClientRequest<'a> {
             params: call.params(),
             meta: call.meta().unwrap_or(Json::EMPTY_OBJECT),
             version: call.version(),
+            is_acknowledged: false,
         }
     }
 
@@ -153,8 +156,15 @@ pub enum Route<H> {
 /// Something for the host to send to a client.
 #[derive(Clone, Debug)]
 pub enum Action<H> {
-    /// Respond with this result, or with this error object. Each request gets exactly one.
+    /// Respond with this result, or with this error object. Each request gets exactly one, unless it moves.
     Respond(H, Result<JsonText, JsonText>),
+    /// Place a subscription again, since this back end serves no more. Its client's stream stays open.
+    Move {
+        /// The subscription.
+        handle: H,
+        /// The value for its [`ClientRequest::is_acknowledged`].
+        is_acknowledged: bool,
+    },
     /// Send a notification with this method and these parameters.
     Notify(Route<H>, std::borrow::Cow<'static, str>, JsonText),
     /// Send a request with this method and these parameters, and give its outcome to

@@ -319,7 +319,10 @@ impl<H: Clone + PartialEq> Sessionless<H> {
         self.rounds.refuse(link, Some(id));
         if let Some(call) = self.calls.remove(id) {
             let may_still_ask = !link.server_is_stateless() && !call.hears().questions.is_empty();
-            self.is_retired |= may_still_ask && !self.is_one_client;
+            if may_still_ask && !self.is_one_client {
+                self.is_retired = true;
+                self.listeners.move_all(link);
+            }
         }
     }
 

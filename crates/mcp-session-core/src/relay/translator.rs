@@ -78,7 +78,7 @@ impl<H: Clone + PartialEq, U: Upstream> Translator<H, U> {
         }
     }
 
-    /// Takes a client's request. It gets exactly one [`Action::Respond`].
+    /// Takes a client's request. It gets exactly one [`Action::Respond`] or [`Action::Move`].
     pub fn handle_request(&mut self, now: Time, handle: H, request: &ClientRequest<'_>) {
         if let Some(failure) = &self.failure {
             return self.link.fail(handle, failure);

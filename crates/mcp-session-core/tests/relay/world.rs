@@ -98,6 +98,7 @@ pub(crate) fn with_request<T>(params: &Value, take: impl FnOnce(&ClientRequest<'
         } else {
             Version::LATEST_HANDSHAKE
         },
+        is_acknowledged: false,
     })
 }
 

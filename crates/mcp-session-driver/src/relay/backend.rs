@@ -15,7 +15,7 @@ use mcp_session_core::relay::{
 use mcp_session_core::server::{AskError, Reply, SendError};
 use mcp_session_core::{Json, RpcError};
 
-use super::state::{self, Shared, Translator, Upstream, Waiting};
+use super::state::{self, Ending, Shared, Translator, Upstream, Waiting};
 use crate::alarm::Alarm;
 use crate::client::Client;
 use crate::client::prelude::Options;
@@ -212,13 +212,18 @@ impl<R: Runtime> Backend<R> {
     async fn perform(&mut self, action: Action<Waiting>) {
         match action {
             Action::Respond(waiting, outcome) => {
-                waiting.respond(match outcome {
+                let reply = match outcome {
                     Ok(result) => Reply::raw(result.json()),
                     Err(error) => Reply::raw_error(error.json()),
-                });
+                };
+                waiting.respond(reply.map(Ending::Replied));
                 self.answered.push(waiting);
                 self.shared.changed.notify(usize::MAX);
             }
+            Action::Move {
+                handle,
+                is_acknowledged,
+            } => handle.respond(Ok(Ending::Moved { is_acknowledged })),
             Action::Notify(route, method, params) => {
                 self.notify(route, &method, params.json()).await
             }

@@ -15,7 +15,7 @@ use mcp_session_core::relay::{BackendId, ClientRequest, Owner, Placement, Scope}
 use mcp_session_core::server::{CancelReason, Holder, Message, Reply, SendError};
 use mcp_session_core::{Json, RpcError};
 
-use self::state::{Opening, Shared, Waiting};
+use self::state::{Ending, Opening, Outcome, Shared, Waiting};
 pub use self::target::Target;
 use crate::runtime::{BoxFuture, Runtime};
 use crate::{Call, Handler, Server, SessionEvent, clock};
@@ -77,9 +77,18 @@ impl<R: Runtime> Relay<R> {
     }
 
     async fn relay(self: Arc<Self>, call: Call) -> Result<Reply, RpcError> {
-        let (waiting, mut outcome) = Waiting::new(call);
-        let call = waiting.call();
-        let backend = or(self.submit(&waiting), async {
+        let mut was_acknowledged = false;
+        loop {
+            match self.run_on_backend(&call, was_acknowledged).await? {
+                Ending::Replied(reply) => return Ok(reply),
+                Ending::Moved { is_acknowledged } => was_acknowledged = is_acknowledged,
+            }
+        }
+    }
+
+    async fn run_on_backend(&self, call: &Call, is_acknowledged: bool) -> Outcome {
+        let (waiting, mut outcome) = Waiting::new(call.clone());
+        let backend = or(self.submit(&waiting, is_acknowledged), async {
             Err(call.cancelled().await.into())
         })
         .await?;
@@ -103,9 +112,14 @@ impl<R: Runtime> Relay<R> {
     }
 
     /// Gives a call to a back end, which may first have to open or to become free.
-    async fn submit(&self, waiting: &Waiting) -> Result<BackendId, RpcError> {
+    async fn submit(
+        &self,
+        waiting: &Waiting,
+        is_acknowledged: bool,
+    ) -> Result<BackendId, RpcError> {
         let call = waiting.call();
-        let request = ClientRequest::of(call);
+        let mut request = ClientRequest::of(call);
+        request.is_acknowledged = is_acknowledged;
         let owner = self.owner(call);
         let session = call.session();
         if session.is_none()

@@ -22,7 +22,16 @@ use crate::{Call, Session, clock};
 pub(super) type Translator<R> = core::Translator<Waiting, Upstream<R>>;
 /// The outcome of a back end's opening, which several calls may wait for.
 pub(super) type Opening = Arc<OnceCell<Result<(), RpcError>>>;
-type Outcome = Result<Reply, RpcError>;
+pub(super) type Outcome = Result<Ending, RpcError>;
+
+/// How a back end has finished with a call.
+pub(super) enum Ending {
+    Replied(Reply),
+    /// It is a subscription, which another back end is to serve.
+    Moved {
+        is_acknowledged: bool,
+    },
+}
 
 pub(super) fn closed() -> RpcError {
     RpcError::internal(
