@@ -1,17 +1,19 @@
 //! `mcp-session call`: one call of one tool.
 
+use std::collections::BTreeMap;
 use std::io::{IsTerminal, stderr, stdin, stdout};
 use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressStyle};
-use mcp_session_tokio::client::{Error, Json, Options, Progress, Reply, Value, json};
+use mcp_session_tokio::client::{Error, Json, Options, Progress, Reply, Request, Value, json};
+use serde_json::value::{RawValue, to_raw_value};
 
 use crate::elicitation;
 use crate::signals::Stop;
 use crate::target::{Access, Target};
-use crate::terminal::{print, printable};
+use crate::terminal::{on_one_line, print, printable};
 
 /// The user can see the call and can interrupt it, so it needs no time-out.
 const NO_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
@@ -41,7 +43,7 @@ pub(crate) async fn run(arguments: Arguments) -> Result<ExitCode> {
     let options = arguments.access.options(arguments.target.url.as_deref())?;
     let options = options.configure(|config| config.call_timeout = NO_TIMEOUT);
     if arguments.json {
-        Ok(run_for_program(&arguments, options).await)
+        run_for_program(&arguments, options).await
     } else {
         run_for_person(&arguments, options).await
     }
@@ -50,38 +52,62 @@ pub(crate) async fn run(arguments: Arguments) -> Result<ExitCode> {
 async fn call(
     arguments: &Arguments,
     options: Options,
-    on_progress: impl FnMut(Progress),
+    mut on_progress: impl FnMut(Progress),
 ) -> Result<Reply, Error> {
     let tool_arguments = Json::new(&arguments.arguments)
         .map_err(|fault| Error::Invalid(format!("ARGS_JSON is not JSON: {fault}")))?;
     let client = arguments.target.connect(options).await?;
     let mut stop = Stop::new().map_err(|error| Error::Invalid(error.to_string()))?;
+    let mut request = Request::tool(&arguments.tool, tool_arguments).with_progress();
+    if arguments.json {
+        request = request.with_raw_error();
+    }
+    let calling = async {
+        let mut call = client.start(request);
+        while let Some(step) = call.progress().await {
+            on_progress(step);
+        }
+        call.finish().await
+    };
     let outcome = tokio::select! {
-        outcome = client.call_tool_with_progress(&arguments.tool, tool_arguments, on_progress) => outcome,
+        outcome = calling => outcome,
         () = stop.requested() => Err(Error::Cancelled),
     };
     client.close().await;
     outcome
 }
 
-async fn run_for_program(arguments: &Arguments, options: Options) -> ExitCode {
+async fn run_for_program(arguments: &Arguments, options: Options) -> Result<ExitCode> {
     let on_progress =
         |step: Progress| print(format_args!(r#"{{"progress": {}}}"#, step.progress()));
-    match call(arguments, options, on_progress).await {
-        Ok(reply) => {
-            // In valid JSON a line break can only be white space.
-            let result = reply.json().text().replace(['\r', '\n'], " ");
-            print(format_args!(r#"{{"result": {result}}}"#));
-            ExitCode::SUCCESS
-        }
-        Err(error) => {
-            let mut report = error.rpc().map_or_else(|| json!({}), |error| json!(error));
-            report["message"] = error.to_string().into();
-            report["may_have_run"] = error.may_have_run().into();
-            print(format_args!(r#"{{"error": {report}}}"#));
-            ExitCode::FAILURE
-        }
+    let report = match call(arguments, options, on_progress).await {
+        Ok(reply) => match reply.rpc_error() {
+            None => {
+                let result = on_one_line(reply.json().text());
+                print(format_args!(r#"{{"result": {result}}}"#));
+                return Ok(ExitCode::SUCCESS);
+            }
+            Some(written) => match written.parse() {
+                Ok(error) => report_error(&Error::Rpc(error), written.get("data")),
+                Err(fault) => report_error(&Error::BadReply(format!("`error`: {fault}")), None),
+            },
+        },
+        Err(error) => report_error(&error, None),
+    };
+    print(format_args!(r#"{{"error": {}}}"#, on_one_line(&report?)));
+    Ok(ExitCode::FAILURE)
+}
+
+/// An error as JSON. `written_data` is its `data` as the server wrote it, with no number rounded.
+fn report_error(error: &Error, written_data: Option<Json<'_>>) -> Result<String> {
+    let mut report = error.rpc().map_or_else(|| json!({}), |error| json!(error));
+    report["message"] = error.to_string().into();
+    report["may_have_run"] = error.may_have_run().into();
+    let mut report: BTreeMap<String, Box<RawValue>> = serde_json::from_value(report)?;
+    if let Some(data) = written_data {
+        report.insert("data".into(), to_raw_value(&data)?);
     }
+    Ok(serde_json::to_string(&report)?)
 }
 
 async fn run_for_person(arguments: &Arguments, mut options: Options) -> Result<ExitCode> {

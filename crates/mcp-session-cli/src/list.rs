@@ -1,14 +1,14 @@
 //! `mcp-session list`: what a server offers.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, ensure};
-use mcp_session_tokio::client::{Client, Dialect, Json, RpcError, ServerInfo, Value, json};
+use anyhow::{Context, Result};
+use mcp_session_tokio::client::{Client, Dialect, Json, Reply, RpcError, ServerInfo, Value, json};
 
 use crate::signals::Stop;
 use crate::target::{Access, Target};
-use crate::terminal::{print, printable};
+use crate::terminal::{on_one_line, print, printable};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -80,56 +80,48 @@ pub(crate) async fn run(arguments: Arguments) -> Result<ExitCode> {
 
 async fn show(client: &Client, as_json: bool) -> Result<()> {
     let server = client.server();
-    let mut report = json!({
-        "server": server.implementation(),
-        "revision": server.version().as_str(),
-        "capabilities": server.capabilities(),
-        "instructions": server.result().get("instructions"),
-    });
+    let mut listings = BTreeMap::new();
     for list in &LISTS {
-        let mut items = Vec::new();
-        if server.capabilities().get(list.capability).is_some() {
-            items = fetch(client, list).await.context(list.method)?;
-        }
-        report[list.member] = items.into();
+        let listing = fetch(client, list).await.context(list.method)?;
+        listings.insert(list.member, listing);
     }
+
+    // The parts stay as the server wrote them, since a `Value` would round large numbers.
+    let revision = json!(server.version().as_str()).to_string();
+    let mut report = BTreeMap::from([
+        ("server", server.implementation()),
+        ("revision", Some(Json::new(&revision)?)),
+        ("capabilities", Some(server.capabilities())),
+        ("instructions", server.result().get("instructions")),
+    ]);
+    for (member, listing) in &listings {
+        let items = listing.as_ref().and_then(|all| all.json().get(member));
+        report.insert(member, Some(items.unwrap_or(Json::new("[]")?)));
+    }
+    let report = serde_json::to_string(&report)?;
     if as_json {
-        print(report);
+        print(on_one_line(&report));
     } else {
-        print(printable(&describe(&server, &report)));
+        print(printable(&describe(&server, &Json::new(&report)?.parse()?)));
     }
     Ok(())
 }
 
-/// The items of every page.
-async fn fetch(client: &Client, list: &List) -> Result<Vec<Value>> {
-    let mut items = Vec::new();
-    let mut params = json!({});
-    let mut cursors = BTreeSet::new();
-    loop {
-        let page = match client.request(list.method, &params).await {
-            Ok(page) => page,
-            // Many servers that have resources have no templates.
-            Err(error)
-                if error
-                    .rpc()
-                    .is_some_and(|error| error.code == RpcError::METHOD_NOT_FOUND) =>
-            {
-                return Ok(items);
-            }
-            Err(error) => return Err(error.into()),
-        };
-        if let Some(listed) = page.json().get(list.member) {
-            items.extend(listed.parse::<Vec<Value>>()?);
-        }
-        let Some(cursor) = page.json().get("nextCursor").and_then(Json::string) else {
-            return Ok(items);
-        };
-        ensure!(
-            cursors.insert(cursor.to_string()),
-            "the server gave the same cursor twice"
-        );
-        params["cursor"] = cursor.into();
+/// Every page as one result, if the server has the list.
+async fn fetch(client: &Client, list: &List) -> Result<Option<Reply>> {
+    if client
+        .server()
+        .capabilities()
+        .get(list.capability)
+        .is_none()
+    {
+        return Ok(None);
+    }
+    let is_unknown = |error: &RpcError| error.code == RpcError::METHOD_NOT_FOUND;
+    match client.list(list.method).await {
+        // Many servers that have resources have no templates.
+        Err(error) if error.rpc().is_some_and(is_unknown) => Ok(None),
+        listing => Ok(Some(listing?)),
     }
 }
 

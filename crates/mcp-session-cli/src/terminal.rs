@@ -21,6 +21,11 @@ pub(crate) fn printable(text: &str) -> String {
     shown
 }
 
+/// Valid JSON, in which a line break can only be white space.
+pub(crate) fn on_one_line(json: &str) -> String {
+    json.replace(['\r', '\n'], " ")
+}
+
 #[cfg(test)]
 mod tests {
     #[test]

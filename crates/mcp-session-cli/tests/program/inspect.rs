@@ -2,6 +2,7 @@
 
 use mcp_session_tokio::{Call, Config, Json, Reply, RpcError, Server, Value, json};
 
+use crate::child::BIG;
 use crate::support::{Remote, program, stderr, stdout};
 
 #[test]
@@ -28,6 +29,36 @@ fn list_shows_every_page() {
         stdout(&output),
         "paged 2.0\nRevision 2025-11-25 over Streamable HTTP, in a session\n\nTools (2)\n  first(a, b?)\n  second\n      Last\n"
     );
+}
+
+#[test]
+fn json_output_keeps_large_numbers_and_stays_on_one_line() {
+    let mut config = Config::new("exact", "1.0");
+    config.capabilities.insert("tools".into(), json!({}));
+    let handler = async |call: Call| -> Result<Reply, RpcError> {
+        if call.method() == "tools/list" {
+            let list = format!(r#"{{"tools":[{{"name":"a","inputSchema":{{"maximum":{BIG}}}}}]}}"#);
+            return Reply::raw(Json::new(&list).unwrap());
+        }
+        let error = format!(r#"{{"code":-1,"message":"no","data":{BIG}}}"#);
+        Reply::raw_error(Json::new(&error).unwrap())
+    };
+    let remote = Remote::start(Server::new(config, handler));
+    let listed = stdout(&program(&["list", "--json", &remote.url]).output().unwrap());
+    let called = program(&["call", "--json", "a", "{}", &remote.url]).output();
+    let called = called.unwrap();
+    assert_eq!(called.status.code(), Some(1));
+    let called = stdout(&called);
+    let is_exact = [&listed, &called].map(|text| text.contains(BIG) && text.lines().count() == 1);
+    assert_eq!(is_exact, [true, true], "{listed}{called}");
+
+    let listed: Value = listed.parse().unwrap();
+    assert_eq!(listed["server"]["name"], "exact");
+    assert_eq!(listed["prompts"], json!([]));
+    let error = &called.parse::<Value>().unwrap()["error"];
+    assert_eq!(error["code"], -1);
+    assert_eq!(error["message"], "no (-1)");
+    assert_eq!(error["may_have_run"], true);
 }
 
 #[test]

@@ -160,7 +160,7 @@ impl Reply {
     }
 
     /// The JSON-RPC error that came in place of a result, as the server wrote it. Only the reply to a
-    /// [`Request::relayed`](super::Request::relayed) can have one.
+    /// request that is [relayed](super::Request::relayed), or [asks for it](super::Request::with_raw_error), can have one.
     pub fn rpc_error(&self) -> Option<Json<'_>> {
         self.is_rpc_error.then(|| self.json())
     }

@@ -38,6 +38,7 @@ pub struct Request {
     wants_progress: bool,
     is_notification: bool,
     is_relayed: bool,
+    keeps_raw_error: bool,
     timeout: Option<Duration>,
     /// Reported as the call's outcome, so that the application has one place to look.
     fault: Option<Error>,
@@ -100,11 +101,20 @@ impl Request {
         let mut request = Self {
             method: method.to_owned().into(),
             is_relayed: true,
+            keeps_raw_error: true,
             timeout: Some(Duration::MAX),
             ..Self::default()
         };
         request.take_apart(params);
         request
+    }
+
+    /// Has a JSON-RPC error come back as a [`Reply`](super::Reply) with an `rpc_error`, which keeps its large
+    /// numbers and unknown members.
+    #[must_use]
+    pub fn with_raw_error(mut self) -> Self {
+        self.keeps_raw_error = true;
+        self
     }
 
     /// Makes it a notification.
@@ -207,6 +217,10 @@ impl Request {
 
     pub(super) fn is_relayed(&self) -> bool {
         self.is_relayed
+    }
+
+    pub(super) fn keeps_raw_error(&self) -> bool {
+        self.keeps_raw_error
     }
 
     pub(super) fn has_own_identity(&self) -> bool {

@@ -182,7 +182,7 @@ impl Protocol {
         }
         let request = call.request();
         if reply.rpc_error().is_some() {
-            let outcome = if request.is_relayed() {
+            let outcome = if request.keeps_raw_error() {
                 Ok(reply)
             } else {
                 reply.into_result()

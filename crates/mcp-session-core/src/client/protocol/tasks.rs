@@ -187,13 +187,13 @@ impl Protocol {
                 };
             }
         };
-        let is_relayed = self
+        let keeps_raw_error = self
             .calls
             .get(id)
-            .is_some_and(|call| call.request().is_relayed());
+            .is_some_and(|call| call.request().keeps_raw_error());
         self.end_task(
             id,
-            if is_relayed {
+            if keeps_raw_error {
                 Ok(outcome)
             } else {
                 outcome.into_result()
