@@ -166,6 +166,8 @@ impl Arguments {
         config.fallbacks.clone_from(&self.fallback);
         config.allowed_hosts.clone_from(&self.policy.allow_host);
         config.allowed_origins.clone_from(&self.policy.allow_origin);
+        config.allowed_hosts_label = "--allow-host";
+        config.allowed_origins_label = "--allow-origin";
         config
     }
 

@@ -8,17 +8,21 @@ use crate::child;
 use crate::support::Remote;
 
 #[test]
-fn another_host_or_origin_is_refused() {
+fn another_host_or_origin_is_refused_with_the_flag_that_allows_it() {
     let bridge = Bridge::with_child("old", &["--allow-origin", "https://app.example"]);
-    let status = |name, value| {
-        bridge
-            .site
-            .fetch(Request::post(&rpc::initialize(rpc::LATEST)).header(name, value))
-            .status
+    let initialize = |name, value| {
+        let request = Request::post(&rpc::initialize(rpc::LATEST));
+        bridge.site.fetch(request.header(name, value))
     };
-    assert_eq!(status("host", "rebound.example"), 403);
-    assert_eq!(status("origin", "https://other.example"), 403);
-    assert_eq!(status("origin", "https://app.example"), 200);
+    for (name, value, flag) in [
+        ("host", "rebound.example", "--allow-host"),
+        ("origin", "https://other.example", "--allow-origin"),
+    ] {
+        let refusal = initialize(name, value);
+        assert_eq!(refusal.status, 403);
+        assert!(refusal.body.contains(flag), "{refusal:?}");
+    }
+    assert_eq!(initialize("origin", "https://app.example").status, 200);
 }
 
 #[test]

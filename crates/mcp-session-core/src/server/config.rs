@@ -37,6 +37,10 @@ pub struct Config {
     pub allowed_hosts: Vec<String>,
     /// Web origins that may call besides loopback ones, such as `https://app.example.com`. `*` is any.
     pub allowed_origins: Vec<String>,
+    /// What a refusal calls [`Self::allowed_hosts`], for a program whose users set that by another name.
+    pub allowed_hosts_label: &'static str,
+    /// The same for [`Self::allowed_origins`].
+    pub allowed_origins_label: &'static str,
     /// Whether `initialize` over Streamable HTTP opens a session. On by default.
     pub issue_sessions: bool,
     /// Whether a request before 2026-07-28 that names no session gets 400. By default it is served on its
@@ -76,6 +80,8 @@ impl Config {
             public_path: None,
             allowed_hosts: Vec::new(),
             allowed_origins: Vec::new(),
+            allowed_hosts_label: "allowed_hosts",
+            allowed_origins_label: "allowed_origins",
             issue_sessions: true,
             require_session: false,
             carriers: Carrier::ALL.into(),

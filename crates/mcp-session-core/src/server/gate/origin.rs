@@ -29,7 +29,8 @@ pub(super) fn check_host(config: &Config, head: &RequestHead) -> Result<(), Refu
         return Ok(());
     }
     Err(Reason::Host.because(format!(
-        "Host {shown} is not allowed: add it to `allowed_hosts`"
+        "Host {shown} is not allowed: add it to `{}`",
+        config.allowed_hosts_label
     )))
 }
 
@@ -37,8 +38,9 @@ pub(super) fn check_host(config: &Config, head: &RequestHead) -> Result<(), Refu
 pub(super) fn check_origin(config: &Config, head: &RequestHead) -> Result<(), Refusal> {
     match head.get(Header::Origin) {
         Some(origin) if !is_allowed(config, origin) => Err(Reason::Origin.because(format!(
-            "Origin {} is not allowed: add it to `allowed_origins`",
-            Excerpt(origin)
+            "Origin {} is not allowed: add it to `{}`",
+            Excerpt(origin),
+            config.allowed_origins_label
         ))),
         _ => Ok(()),
     }
