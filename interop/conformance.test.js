@@ -20,9 +20,8 @@ const TASKS = [
   "mrtr-composition",
 ].map((name) => `tasks-${name}`);
 
-// These need a tool to close its own HTTP connection, or to choose when its call becomes a task. Behind
-// `mcp-session serve` it can do neither, because the relay has the connection and makes the tasks.
-const NOT_THROUGH_A_RELAY = process.env.THROUGH_A_RELAY ? ["server-sse-polling", ...TASKS] : [];
+// This needs a tool to close its own HTTP connection. Behind `mcp-session serve` the relay has the connection.
+const NOT_THROUGH_A_RELAY = process.env.THROUGH_A_RELAY ? ["server-sse-polling"] : [];
 const applicable = (names) => names.filter((name) => !NOT_THROUGH_A_RELAY.includes(name));
 
 const REVISIONS = {

@@ -55,7 +55,7 @@ pub(crate) struct Arguments {
     /// Guesses for HTTP+SSE requests that name no session: any of cookie,principal,sole,peer,adopt
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
     fallback: Vec<Fallback>,
-    /// Make no tasks of the long calls of 2026-07-28 clients, so that a broken connection cancels them
+    /// Make no tasks of the long calls of 2026-07-28 clients, so that a broken connection cancels them. A server's own tasks still cross
     #[arg(long)]
     no_tasks: bool,
     #[command(flatten)]

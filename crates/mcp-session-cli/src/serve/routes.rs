@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use mcp_session_tokio::relay::Relay;
-use mcp_session_tokio::{BoxFuture, Call, Handler, Message, Reply, RpcError, Server, SessionEvent};
+use mcp_session_tokio::{
+    BoxFuture, Call, Handler, Message, Reply, RpcError, Server, SessionEvent, Value,
+};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
 /// The characters that cannot stand for themselves in a URL's path.
@@ -100,6 +102,10 @@ impl Handler for Routes {
 
     fn answers_everything(&self) -> bool {
         true
+    }
+
+    fn server_info(&self, request: &Message) -> Option<Value> {
+        self.relay_for(request)?.server_info(request)
     }
 
     fn notified(&self, server: &Server, message: Message) {

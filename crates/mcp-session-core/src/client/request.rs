@@ -39,6 +39,10 @@ pub struct Request {
     is_notification: bool,
     is_relayed: bool,
     keeps_raw_error: bool,
+    /// Whether a task that the server makes of it is its result, and is not followed.
+    #[cfg(any(feature = "relay", feature = "tasks"))]
+    #[cfg_attr(not(feature = "tasks"), allow(dead_code))]
+    pub(crate) returns_task: bool,
     timeout: Option<Duration>,
     /// Reported as the call's outcome, so that the application has one place to look.
     fault: Option<Error>,

@@ -41,6 +41,9 @@ pub(super) enum Kind {
     ListTools,
     /// A 2026-07-28 call of the tool, prompt or resource whose name has this checksum.
     TakesInput(u32),
+    /// A request about the task whose ID has this checksum.
+    GetTask(u32),
+    CancelTask(u32),
     Other,
 }
 
@@ -58,6 +61,8 @@ impl Kind {
             _ if !request.is_stateless() => Self::Older,
             "server/discover" => Self::Discover,
             "tools/list" => Self::ListTools,
+            "tasks/get" => Self::GetTask(request.task_id().map_or(0, checksum)),
+            "tasks/cancel" => Self::CancelTask(request.task_id().map_or(0, checksum)),
             method if request.takes_input() => {
                 let key = if method == "resources/read" {
                     "uri"

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::collections::VecDeque;
 
-use super::{Action, JsonText, Route, Upstream};
+use super::{Action, ClientRequest, JsonText, Route, Upstream};
 use crate::client::{CallId, Progress, Request, ServerInfo, Subscription};
 use crate::{Dialect, Json, RpcError};
 
@@ -102,6 +102,13 @@ impl<H: Clone, U: Upstream> Link<H, U> {
         self.upstream.send(Request::relayed(method, params))
     }
 
+    /// Sends the server a client's request as it is.
+    pub(super) fn forward(&mut self, request: &ClientRequest<'_>) -> CallId {
+        let mut relayed = Request::relayed(request.method, request.params);
+        relayed.returns_task = request.returns_task;
+        self.upstream.send(relayed)
+    }
+
     pub(super) fn act(&mut self, action: Action<H>) {
         self.actions.push_back(action);
     }
@@ -159,7 +166,7 @@ pub(super) struct Caller<H> {
 }
 
 impl<H: Clone> Caller<H> {
-    pub(super) fn new(handle: H, request: &super::ClientRequest<'_>) -> Self {
+    pub(super) fn new(handle: H, request: &ClientRequest<'_>) -> Self {
         Self {
             handle,
             id: request.id.into(),

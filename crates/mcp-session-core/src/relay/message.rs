@@ -1,6 +1,7 @@
 //! What goes into a translator, and what comes out.
 
 use serde::Serialize;
+use serde_json::value::RawValue;
 
 use crate::client::{CallId, Request, RequestId, Subscription};
 use crate::jsonrpc::meta;
@@ -28,6 +29,8 @@ pub struct ClientRequest<'a> {
     pub version: Version,
     /// Whether it is a subscription that was acknowledged before an [`Action::Move`].
     pub is_acknowledged: bool,
+    /// Whether a task that the server makes of it goes to the client. Otherwise the relay follows that task.
+    pub returns_task: bool,
 }
 
 impl<'a> ClientRequest<'a> {
@@ -40,6 +43,7 @@ impl<'a> ClientRequest<'a> {
             meta: call.meta().unwrap_or(Json::EMPTY_OBJECT),
             version: call.version(),
             is_acknowledged: false,
+            returns_task: false,
         }
     }
 
@@ -67,8 +71,13 @@ impl<'a> ClientRequest<'a> {
             .filter(|state| !state.is_null())
     }
 
-    /// The ID of the task that it is about.
+    /// The ID of the task that it is about, or of the first that it subscribes to.
     pub(super) fn task_id(&self) -> Option<Json<'a>> {
+        if self.method == "subscriptions/listen" {
+            let ids = self.params.get("notifications")?.get("taskIds")?;
+            let ids: Vec<&RawValue> = ids.parse().ok()?;
+            return ids.first().map(|id| Json::from(*id));
+        }
         self.params.get(mirror::task_name_source(self.method)?)
     }
 

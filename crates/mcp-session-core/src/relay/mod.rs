@@ -23,6 +23,7 @@
 
 mod annotations;
 mod calls;
+mod issued;
 mod link;
 mod listeners;
 mod message;

@@ -7,6 +7,7 @@ use std::time::Duration;
 use super::translator::Activity;
 use super::{ClientRequest, Translator, Upstream};
 use crate::Time;
+use crate::client::ServerInfo;
 use crate::mirror::ParamHeaders;
 use crate::server::{Holder, SessionId};
 
@@ -137,6 +138,17 @@ impl<H: Clone + PartialEq, U: Upstream> Pool<H, U> {
             .map(|(id, _)| id)
     }
 
+    /// The server as `owner` meets it, if one of its back ends is open.
+    pub fn server(&self, owner: &Owner) -> Option<&ServerInfo> {
+        let mut owned = self.owned_by(owner).iter();
+        owned.find_map(|id| {
+            self.backends[id]
+                .translator
+                .as_ref()
+                .map(Translator::server)
+        })
+    }
+
     /// The `Mcp-Param-*` headers that a call of `tool` must have, as far as `owner` has listed the tools.
     pub fn param_headers(&self, owner: &Owner, tool: &str) -> Option<&ParamHeaders> {
         let mut owned = self.owned_by(owner).iter();
@@ -225,7 +237,8 @@ impl<H: Clone + PartialEq, U: Upstream> Pool<H, U> {
             return;
         }
         match self.backends.get(&id).map(Backend::activity) {
-            Some(Activity::Spent | Activity::Idle) => self.end(id),
+            // Nobody has asked about such a task in all that time.
+            Some(Activity::Spent | Activity::Idle | Activity::HasTask) => self.end(id),
             _ => self.touch(now, id),
         }
     }

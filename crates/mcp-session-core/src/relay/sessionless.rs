@@ -3,11 +3,12 @@
 //! Those may come from different clients, so a message from the server is passed on only if it is certain whose it
 //! is. [`Sessionless::accepts`] keeps it certain, by turning away a request that would make it ambiguous.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::annotations::Annotations;
-use super::calls::{Call, Calls, Hears, Kind, checksum};
+use super::calls::{Call, Calls, Hears, Kind};
+use super::issued::Issued;
 use super::link::{self, Caller, Link};
 use super::listeners::Listeners;
 use super::rounds::{self, Rounds};
@@ -19,8 +20,6 @@ use crate::{Json, LogLevel, RpcError, Seed, Time};
 
 /// How long a call that cannot carry a question runs before the server is taken to be waiting for the answer.
 const BLOCKED_AFTER: Duration = Duration::from_secs(5);
-/// How many of a 2026-07-28 server's own `requestState`s and task IDs are remembered.
-const REMEMBERED_STATES: usize = 4096;
 
 #[derive(Debug)]
 pub(super) struct Sessionless<H> {
@@ -33,8 +32,7 @@ pub(super) struct Sessionless<H> {
     listeners: Listeners<H>,
     rounds: Rounds,
     annotations: Annotations,
-    /// Checksums of the states and task IDs that this server issued. Another process may not know them.
-    issued_states: VecDeque<u32>,
+    issued: Issued,
     /// Whether an older server has been told to send logs of every level.
     has_set_log_level: bool,
     /// A cancelled call may still ask something, and that must not reach the next client.
@@ -50,7 +48,7 @@ impl<H: Clone + PartialEq> Sessionless<H> {
             listeners: Listeners::new(),
             rounds: Rounds::new(seed),
             annotations: Annotations::default(),
-            issued_states: VecDeque::new(),
+            issued: Issued::default(),
             has_set_log_level: false,
             is_retired: false,
         }
@@ -73,6 +71,10 @@ impl<H: Clone + PartialEq> Sessionless<H> {
 
     pub(super) fn has_parked_call(&self) -> bool {
         self.calls.iter().any(|(_, call)| call.caller().is_none())
+    }
+
+    pub(super) fn has_open_task(&self) -> bool {
+        self.issued.has_open_task()
     }
 
     pub(super) fn has_listener(&self) -> bool {
@@ -114,7 +116,7 @@ impl<H: Clone + PartialEq> Sessionless<H> {
 
     /// Whether a request with this `requestState` or task ID has to come to this back end.
     pub(super) fn issued(&self, state: Json<'_>) -> bool {
-        self.calls.parked_under(state).is_some() || self.issued_states.contains(&checksum(state))
+        self.calls.parked_under(state).is_some() || self.issued.contains(state)
     }
 
     pub(super) fn handle_request(
@@ -147,7 +149,7 @@ impl<H: Clone + PartialEq> Sessionless<H> {
                 Some(state) => self.resume(link, now, handle, request, state),
                 None => self.start(link, now, handle, request),
             },
-            // The relay follows such a server's tasks, and makes rounds of their questions.
+            // Where the relay follows such a server's task, it makes rounds of the task's questions.
             (_, true, true) => match request.request_state() {
                 Some(state) if self.calls.parked_under(state).is_some() => {
                     self.resume(link, now, handle, request, state);
@@ -263,7 +265,7 @@ impl<H: Clone + PartialEq> Sessionless<H> {
             let params = rewrite::edit_meta(params.json(), meta::LOG_LEVEL, None);
             link.send(request.method, params.json())
         } else {
-            link.send(request.method, request.params)
+            link.forward(request)
         };
         let call = Call::new(now, Caller::new(handle, request), Kind::of(request), hears);
         let carries_roots = call.can_answer("roots/list");
@@ -342,13 +344,8 @@ impl<H: Clone + PartialEq> Sessionless<H> {
         let Some(kind) = self.calls.get(id).map(Call::kind) else {
             return self.listeners.handle_finished(link, id, outcome.is_ok());
         };
-        if let Ok(result) = outcome
-            && link.server_is_stateless()
-            && matches!(kind, Kind::TakesInput(_))
-            && let Some(state) = result.get("requestState").or_else(|| result.get("taskId"))
-        {
-            self.issued_states.truncate(REMEMBERED_STATES - 1);
-            self.issued_states.push_front(checksum(state));
+        if link.server_is_stateless() {
+            self.issued.learn(kind, &outcome);
         }
         if let (Ok(result), Kind::ListTools) = (&outcome, kind) {
             self.annotations.learn(*result);
@@ -357,9 +354,7 @@ impl<H: Clone + PartialEq> Sessionless<H> {
             Kind::Older if link.server_is_stateless() => rewrite::without_stateless_members(result),
             Kind::Older => result.into(),
             Kind::Discover => rewrite::with_every_version(result),
-            Kind::ListTools | Kind::TakesInput(_) | Kind::Other => {
-                rewrite::with_server_info(result, link.server())
-            }
+            _ => rewrite::with_server_info(result, link.server()),
         });
         if let Some((handle, outcome)) = self.calls.finish(id, outcome) {
             link.respond(handle, outcome);

@@ -36,6 +36,8 @@ pub(super) enum Activity {
     Idle,
     /// A call waits for its client to come back with input.
     Parked,
+    /// The server has a task whose end its client has not seen.
+    HasTask,
     /// A client has a stream open to hear from it.
     Listening,
     Running,
@@ -202,6 +204,10 @@ impl<H: Clone + PartialEq, U: Upstream> Translator<H, U> {
         is_in_the_way
     }
 
+    pub(super) fn server(&self) -> &ServerInfo {
+        self.link.server()
+    }
+
     pub(super) fn server_is_stateless(&self) -> bool {
         self.link.server_is_stateless()
     }
@@ -237,6 +243,7 @@ impl<H: Clone + PartialEq, U: Upstream> Translator<H, U> {
             Clients::Sessionless(requests) if requests.has_running_call() => Activity::Running,
             Clients::Sessionless(requests) if requests.is_retired() => Activity::Spent,
             Clients::Sessionless(requests) if requests.has_listener() => Activity::Listening,
+            Clients::Sessionless(requests) if requests.has_open_task() => Activity::HasTask,
             Clients::Sessionless(requests) if requests.has_parked_call() => Activity::Parked,
             _ => Activity::Idle,
         }

@@ -185,6 +185,15 @@ impl Tasks {
         self.waiting.insert((due, key));
     }
 
+    /// Undoes [`Self::watch`]. Returns `false` if it is too late for that, because the call is a task.
+    pub fn unwatch(&mut self, now: Time, key: CallKey) -> bool {
+        if let Some(Watched::Creating(..) | Watched::Created(_)) = self.calls.get(&key) {
+            return false;
+        }
+        self.release(now, key);
+        true
+    }
+
     /// Like [`Self::watch`], with no delay.
     pub fn create(&mut self, now: Time, key: CallKey, call: &Call) -> TaskId {
         self.release(now, key);

@@ -15,7 +15,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::TaskId;
-use super::wire::{self, Meta, News, Raw, Snapshot, Status};
+use super::wire::{self, News, Raw, Snapshot, Status};
 use crate::json::JsonWriter;
 use crate::{Json, RpcError, Time};
 
@@ -191,8 +191,8 @@ impl Task {
         }
         if let Some(seen) = seen {
             let room = message_bytes.saturating_sub(self.state_bytes() + WRAPPING_BYTES);
-            let news = Some(self.backlog.since(seen, self.revision, room));
-            snapshot.meta = Some(Meta { news });
+            let news = self.backlog.since(seen, self.revision, room);
+            snapshot.meta.get_or_insert_default().news = Some(news);
         }
         snapshot
     }

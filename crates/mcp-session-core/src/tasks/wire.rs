@@ -143,10 +143,16 @@ pub struct Snapshot {
     pub(crate) meta: Option<Meta>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Meta {
-    #[serde(rename = "mcp-session/news")]
+    #[serde(rename = "mcp-session/news", skip_serializing_if = "Option::is_none")]
     pub(crate) news: Option<News>,
+    #[serde(
+        rename = "io.modelcontextprotocol/serverInfo",
+        skip_deserializing,
+        skip_serializing_if = "Option::is_none"
+    )]
+    server_info: Option<Value>,
 }
 
 /// What this library adds to the extension, which has no place for a call's progress and logs.
@@ -183,6 +189,13 @@ impl Snapshot {
     /// Sets or removes the task's ID. That is a credential, so it is left out between nodes.
     pub fn set_id(&mut self, id: Option<TaskId>) {
         self.task_id = id.map(|id| id.to_string()).unwrap_or_default();
+    }
+
+    /// Names the task's server, if that is not the one in the configuration.
+    pub fn name_server(&mut self, server_info: Option<Value>) {
+        if server_info.is_some() {
+            self.meta.get_or_insert_default().server_info = server_info;
+        }
     }
 
     /// The answer to `tasks/get`, or to the call that has just become this task.
@@ -344,6 +357,16 @@ impl Request {
     pub fn forbid_waiting(&mut self) {
         if let Action::Get { waits, .. } = &mut self.action {
             *waits = false;
+        }
+    }
+
+    /// The answer to `tasks/update` or `tasks/cancel`. `server_info` is as for [`Snapshot::name_server`].
+    pub fn done(server_info: Option<Value>) -> Result<Reply, RpcError> {
+        match server_info {
+            Some(server_info) => {
+                Reply::json(&json!({ "_meta": { meta::SERVER_INFO: server_info } }))
+            }
+            None => Ok(Reply::empty()),
         }
     }
 

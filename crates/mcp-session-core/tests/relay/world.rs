@@ -99,6 +99,7 @@ pub(crate) fn with_request<T>(params: &Value, take: impl FnOnce(&ClientRequest<'
             Version::LATEST_HANDSHAKE
         },
         is_acknowledged: false,
+        returns_task: false,
     })
 }
 

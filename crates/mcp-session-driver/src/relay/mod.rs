@@ -134,6 +134,10 @@ impl<R: Runtime> Relay<R> {
             self.0.lock().detach(&owner);
         }
         loop {
+            #[cfg(feature = "tasks")]
+            if call.method() == "tools/call" && call.accepts_tasks() {
+                request.returns_task = self.leave_task_to_server(call, &owner).await;
+            }
             let has_listener = session
                 .as_ref()
                 .is_some_and(|session| session.has_listener());
@@ -160,6 +164,21 @@ impl<R: Runtime> Relay<R> {
                 }
             }
         }
+    }
+
+    /// Lets the server behind decide whether a call becomes a task, if it has the extension. Returns `false` if
+    /// the server in front decides, or has made a task of the call while that waited for a back end.
+    #[cfg(feature = "tasks")]
+    async fn leave_task_to_server(&self, call: &Call, owner: &Owner) -> bool {
+        let front = call.server();
+        if !front.has_tasks() {
+            return true;
+        }
+        let has_own_tasks = self.0.lock().pool().server(owner).is_some_and(|server| {
+            !server.version().has_handshake()
+                && mcp_session_core::tasks::is_declared(server.capabilities())
+        });
+        has_own_tasks && front.leave_task_to_handler(call).await
     }
 
     /// Asks the pool where a call is to go, and starts a back end if it says so.
@@ -240,6 +259,13 @@ impl<R: Runtime> Handler for Relay<R> {
 
     fn answers_everything(&self) -> bool {
         true
+    }
+
+    #[cfg(feature = "tasks")]
+    fn server_info(&self, request: &Message) -> Option<serde_json::Value> {
+        let owner = self.owner(request);
+        let mut state = self.0.lock();
+        state.pool().server(&owner)?.implementation()?.parse().ok()
     }
 
     fn notified(&self, _: &Server, message: Message) {

@@ -112,7 +112,7 @@ impl Target {
         let client_info = described("clientInfo", call.client_info());
         let capabilities = described("capabilities", Some(call.client_capabilities()));
         #[cfg(feature = "tasks")]
-        let capabilities = capabilities.map(|declared| for_back_end(call, declared));
+        let capabilities = capabilities.map(without_tasks);
 
         let mut options = self.options.clone().unrouted().configure(|config| {
             if let Some(client_info) = client_info {
@@ -151,13 +151,10 @@ impl Target {
     }
 }
 
-/// A client's capabilities, as those of the relay's own client. That follows the server's tasks unless they have the
-/// extension. So they keep it only if the client can follow a task, and the server in front makes none of its own.
+/// A client's capabilities, as those of the relay's own client. That could follow no task if they had the extension.
 #[cfg(feature = "tasks")]
-fn for_back_end(call: &Call, mut capabilities: Value) -> Value {
-    if let Value::Object(capabilities) = &mut capabilities
-        && (!call.accepts_tasks() || call.server().has_tasks())
-    {
+fn without_tasks(mut capabilities: Value) -> Value {
+    if let Value::Object(capabilities) = &mut capabilities {
         mcp_session_core::tasks::undeclare(capabilities);
     }
     capabilities

@@ -58,6 +58,14 @@ pub trait Handler: Send + Sync + 'static {
         crate::TaskPolicy::default()
     }
 
+    /// The `Implementation` object for the replies about a task, if this handler stands for another server than
+    /// the one in the configuration. Such a handler also gets the subscriptions that name only unknown tasks.
+    /// It should return quickly.
+    #[cfg(feature = "tasks")]
+    fn server_info(&self, _request: &Message) -> Option<Value> {
+        None
+    }
+
     /// Hears a client's notification, such as `notifications/initialized`. It should return quickly.
     fn notified(&self, _server: &Server, _message: Message) {}
 

@@ -201,7 +201,9 @@ impl Protocol {
             Some("input_required") if !request.has_own_identity() => self.begin_round(id, &reply),
             #[cfg(feature = "tasks")]
             Some(crate::tasks::wire::CREATED)
-                if request.is_tool_call() && self.config.follows_tasks() =>
+                if request.is_tool_call()
+                    && self.config.follows_tasks()
+                    && !request.returns_task =>
             {
                 self.follow_task(id, &reply);
             }

@@ -77,8 +77,13 @@ impl Protocol {
     }
 
     pub(super) fn receive_progress(&mut self, progress: Progress) {
-        if let Some(id) = progress.call()
-            && let Some(call) = self.calls.get(id)
+        if let Some(id) = progress.call() {
+            self.report_progress(id, progress);
+        }
+    }
+
+    pub(super) fn report_progress(&mut self, id: CallId, progress: Progress) {
+        if let Some(call) = self.calls.get(id)
             && call.request().wants_progress()
         {
             call.note_progress(self.clock.now(), progress.progress());

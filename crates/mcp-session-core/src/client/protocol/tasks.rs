@@ -220,7 +220,8 @@ impl Protocol {
             };
             let params = Part::copy_of(notification.get("params").unwrap_or(Json::EMPTY_OBJECT));
             if method == "notifications/progress" {
-                self.receive_progress(Progress::new(params));
+                // Its token may be that of a relay on the way.
+                self.report_progress(id, Progress::new(params));
             } else {
                 let notification = Notification::new(Some(id), &method, params);
                 self.outbox.event(Event::Notification(notification));

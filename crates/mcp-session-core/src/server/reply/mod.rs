@@ -149,6 +149,14 @@ impl Reply {
         }
     }
 
+    /// The code of a [raw error](Self::raw_error).
+    pub fn error_code(&self) -> Option<i64> {
+        match self.0 {
+            Body::RawError { code, .. } => Some(code),
+            _ => None,
+        }
+    }
+
     /// Whether this is no result yet, because the call needs [`Input`] first.
     pub fn asks_for_input(&self) -> bool {
         match &self.0 {

@@ -18,6 +18,7 @@ use mcp_session_core::tasks::{
     self, CallKey, Event, Listen, Place, Request, Snapshot, TaskId, TaskSettings, Tasks,
 };
 use mcp_session_core::{Json, RpcError, Time};
+use serde_json::Value;
 
 pub(super) use self::requests::answer_other_node;
 pub(super) use self::run::{becomes_task_when_slow, run_and_watch};
@@ -70,10 +71,21 @@ impl SharedTasks {
     }
 }
 
+#[cfg(feature = "relay")]
 impl Server {
-    #[cfg(feature = "relay")]
     pub(crate) fn has_tasks(&self) -> bool {
         self.0.tasks.is_some()
+    }
+
+    /// Makes no task of `call`, so that its handler can. Returns `false` if the call is one already.
+    pub(crate) async fn leave_task_to_handler(&self, call: &Call) -> bool {
+        // A call is watched only after its handler's first poll.
+        futures_lite::future::yield_now().await;
+        let key = CallKey {
+            shard: call.shard(),
+            call: call.id(),
+        };
+        change(self, |table, now| table.unwatch(now, key))
     }
 }
 
@@ -148,7 +160,7 @@ fn change_state<T>(server: &Server, work: impl FnOnce(&mut State) -> T) -> T {
 
 fn act_on(server: &Server, event: Event) {
     match event {
-        Event::Created(key, created) => detach(server, key, &created.0, &created.1),
+        Event::Created(key, created) => detach(server, key, &created.0, created.1),
         Event::Unwanted(key) => server.with_shard(key.shard, |shard| {
             let endpoint = &mut shard.endpoint;
             endpoint.cancel(clock::now(), key.call, CancelReason::TaskEnded);
@@ -163,7 +175,8 @@ fn act_on(server: &Server, event: Event) {
     }
 }
 
-fn detach(server: &Server, key: CallKey, call: &core::Call, task: &Snapshot) {
+fn detach(server: &Server, key: CallKey, call: &core::Call, mut task: Snapshot) {
+    task.name_server(server_info(server, call));
     let now = clock::now();
     let detached = buffers::with_scratch(|buffer| {
         let response = server.0.gate.encode(now, call, Ok(task.to_reply()), buffer);
@@ -180,6 +193,10 @@ fn detach(server: &Server, key: CallKey, call: &core::Call, task: &Snapshot) {
             table.handle_earlier_progress(now, key, progress)
         });
     }
+}
+
+fn server_info(server: &Server, request: &core::Message) -> Option<Value> {
+    server.run_application(|| server.0.handler.server_info(request))?
 }
 
 /// Takes a notification that a detached call has sent.

@@ -9,7 +9,7 @@ use mcp_session_core::server::Reply;
 use mcp_session_core::tasks::{Listen, Place, Request, Served, Snapshot, TaskId};
 use serde::{Deserialize, Serialize};
 
-use super::{SharedTasks, Waiter, call_handler, change, unless_cancelled};
+use super::{SharedTasks, Waiter, call_handler, change, server_info, unless_cancelled};
 use crate::clock;
 use crate::server::lifecycle::Phase;
 use crate::server::stored::tasks::{ask_other_node, patience};
@@ -44,8 +44,11 @@ pub(super) async fn serve(call: Call, mut request: Request) -> Result<Reply, Rpc
         request.forbid_waiting();
     }
     match unless_cancelled(&call, answer(server, &request)).await?? {
-        Answer::Task(task) => Ok(task.to_reply()),
-        Answer::Done => Ok(Reply::empty()),
+        Answer::Task(mut task) => {
+            task.name_server(server_info(server, &call));
+            Ok(task.to_reply())
+        }
+        Answer::Done => Request::done(server_info(server, &call)),
         Answer::Absent if server.config().host_answers_everything => ask_handler(call).await,
         Answer::Refused | Answer::Absent => Err(Request::not_found()),
     }
@@ -57,6 +60,7 @@ async fn ask_handler(call: Call) -> Result<Reply, RpcError> {
         Ok(reply) if !reply.is_error() => Ok(reply),
         // The task may well exist, and its client must not be told to give it up.
         Err(error) if error.code == RpcError::INTERNAL_ERROR => Err(error),
+        Ok(reply) if reply.error_code() == Some(RpcError::INTERNAL_ERROR) => Ok(reply),
         _ => Err(Request::not_found()),
     }
 }
@@ -77,6 +81,10 @@ pub(super) async fn listen(call: Call, listen: Listen) -> Result<Reply, RpcError
         if let Answer::Task(task) = answer? {
             found.push((request.clone(), *task));
         }
+    }
+    // The tasks may be those of a server that the handler stands for.
+    if found.is_empty() && server_info(server, &call).is_some() {
+        return call_handler(call).await;
     }
     let tasks: Vec<_> = found.iter().map(|(_, task)| task).collect();
     let (method, params) = listen.acknowledgement(&tasks);
