@@ -11,7 +11,7 @@ use crate::{Json, LogLevel, Time};
 pub(super) type Outcome = Result<JsonText, JsonText>;
 
 #[derive(Debug)]
-pub(super) struct Calls<H>(BTreeMap<CallId, Call<H>>);
+pub(super) struct SessionlessCalls<H>(BTreeMap<CallId, Call<H>>);
 
 #[derive(Debug)]
 pub(super) struct Call<H> {
@@ -148,7 +148,7 @@ impl<H: Clone> Call<H> {
     }
 }
 
-impl<H: Clone> Calls<H> {
+impl<H: Clone> SessionlessCalls<H> {
     pub(super) fn new() -> Self {
         Self(BTreeMap::new())
     }

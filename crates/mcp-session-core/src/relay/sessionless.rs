@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::annotations::Annotations;
-use super::calls::{Call, Calls, Hears, Kind};
+use super::calls::{Call, Hears, Kind, SessionlessCalls};
 use super::issued::Issued;
 use super::link::{self, Caller, Link};
 use super::listeners::Listeners;
@@ -25,7 +25,7 @@ const BLOCKED_AFTER: Duration = Duration::from_secs(5);
 pub(super) struct Sessionless<H> {
     /// Whether all requests come from one client, as on a pipe.
     is_one_client: bool,
-    calls: Calls<H>,
+    calls: SessionlessCalls<H>,
     /// Subscriptions that a 2026-07-28 server serves itself.
     subscriptions: BTreeMap<CallId, Caller<H>>,
     /// Subscriptions that the relay serves from an older server.
@@ -43,7 +43,7 @@ impl<H: Clone + PartialEq> Sessionless<H> {
     pub(super) fn new(is_one_client: bool, seed: Seed) -> Self {
         Self {
             is_one_client,
-            calls: Calls::new(),
+            calls: SessionlessCalls::new(),
             subscriptions: BTreeMap::new(),
             listeners: Listeners::new(),
             rounds: Rounds::new(seed),
@@ -243,7 +243,7 @@ impl<H: Clone + PartialEq> Sessionless<H> {
         for caller in self.callers() {
             link.fail(caller.handle.clone(), error);
         }
-        self.calls = Calls::new();
+        self.calls = SessionlessCalls::new();
         self.subscriptions.clear();
     }
 
