@@ -40,6 +40,9 @@ impl ResourceMetadata {
     }
 }
 
+/// RFC 9728, section 3.3, asks for an identical URL, but a path above the server has to pass too. MCP lets the
+/// metadata be at the root, where its resource is the origin, and the conformance suite serves it so. Servers with
+/// several endpoints name the path that those share, which the TypeScript SDK accepts.
 fn includes(resource: &Url, server: &Url) -> bool {
     let below = server.path().strip_prefix(bare_path(resource));
     // A query can name a tenant. The server's URL may have more parameters, such as a key.
