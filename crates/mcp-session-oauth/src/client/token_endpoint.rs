@@ -6,6 +6,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use http::HeaderValue;
 use http::header::AUTHORIZATION;
+use mcp_session_core::Excerpt;
 use serde_json::{Value, json};
 use url::{Url, form_urlencoded};
 
@@ -17,6 +18,8 @@ use crate::{Error, ErrorResponse, Fetch, Network, Secret, Seed, Time};
 
 const ASSERTION_TYPE: &str = "urn:ietf:params:oauth:client-assertion-type:jwt-bearer";
 const ASSERTION_SECONDS: u64 = 300;
+/// Slack calls its bearer tokens `bot` and `user`.
+const BEARER_TYPES: [&str; 3] = ["bearer", "bot", "user"];
 const RESPONSE: &str = "token response";
 
 /// What the client shows in exchange for tokens.
@@ -160,8 +163,16 @@ impl TokenEndpoint<'_> {
         let access_token = text("access_token")
             .filter(|token| token.bytes().all(|byte| byte.is_ascii_graphic()))
             .ok_or_else(|| Error::malformed(RESPONSE, "it has no valid `access_token`"))?;
-        if text("token_type").is_some_and(|kind| kind.eq_ignore_ascii_case("dpop")) {
-            let fault = "it has a DPoP token, and only bearer tokens are supported";
+        // RFC 6749, section 7.1: a token of an unknown type must not be used. Some issuers name no type.
+        if let Some(kind) = text("token_type")
+            && !BEARER_TYPES
+                .iter()
+                .any(|name| kind.eq_ignore_ascii_case(name))
+        {
+            let fault = format!(
+                "its `token_type` is {}, and only bearer tokens are supported",
+                Excerpt(kind)
+            );
             return Err(Error::malformed(RESPONSE, fault));
         }
         // Some issuers send the number as text, and some send zero for "never".

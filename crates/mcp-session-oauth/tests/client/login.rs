@@ -273,6 +273,29 @@ fn the_saved_format_is_stable() {
 }
 
 #[test]
+fn only_a_bearer_token_is_used() {
+    for (token_type, is_used) in [
+        (json!("bEaReR"), true),
+        (Value::Null, true),
+        (json!("user"), true),
+        (json!("DPoP"), false),
+        (json!("mac"), false),
+        (json!("N_A"), false),
+    ] {
+        let mut world = World::new();
+        let tokens = json!({"access_token": "access", "token_type": token_type});
+        world.serve(TOKEN, 200, tokens);
+        match world.first_request() {
+            Ok(_) => assert!(is_used, "{token_type}"),
+            Err(error) => {
+                let is_named = error.to_string().contains(token_type.as_str().unwrap());
+                assert!(!is_used && is_named, "{error}");
+            }
+        }
+    }
+}
+
+#[test]
 fn a_damaged_entry_leads_to_a_login_and_a_newer_one_to_an_error() {
     let mut world = World::new();
     world.store = br#"{"version": 1, "gra"#.to_vec();
