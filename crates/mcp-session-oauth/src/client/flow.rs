@@ -328,7 +328,7 @@ impl Flow {
             return Ok(State::Authorizing(Box::new(login)));
         }
         if let Some(client) = plan.client()
-            && client.allows(&uri, plan.scopes())
+            && client.allows(&uri, plan.scopes(), self.login_deadline())
         {
             return self.open_login(&plan, client.clone(), uri);
         }
@@ -350,17 +350,20 @@ impl Flow {
         }
     }
 
+    fn login_deadline(&self) -> Time {
+        self.now + self.config.login_timeout
+    }
+
     fn open_login(&mut self, plan: &Plan, client: Client, redirect_uri: String) -> Next {
         let terms = plan.terms(client, Some(redirect_uri))?;
         // The user should not log in only to find that the code cannot be redeemed.
         self.goal.network.check_url(&terms.token_endpoint)?;
-        let deadline = self.now + self.config.login_timeout;
         let login = PendingLogin::new(
             terms,
             plan.issuer(),
             self.goal.network,
             &self.seed.0,
-            deadline,
+            self.login_deadline(),
         )?;
         self.saved.pending_login = Some(login.clone());
         self.save();

@@ -1,5 +1,7 @@
 //! The client's identity at one authorization server, and the three ways to get one.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use url::Url;
@@ -7,7 +9,7 @@ use url::Url;
 use super::{Config, Credentials};
 use crate::discovery::{IssuerMetadata, endpoint};
 use crate::fetch::is_temporary;
-use crate::{Error, ErrorResponse, Fetch, Network, Scopes, Secret};
+use crate::{Error, ErrorResponse, Fetch, Network, Scopes, Secret, Time};
 
 /// The client, as one authorization server knows it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -37,6 +39,8 @@ pub(super) enum Registration {
         redirect_uri: String,
         /// The scopes that the client is limited to, if it named any.
         scopes: Option<Scopes>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        secret_expires_at: Option<Time>,
     },
 }
 
@@ -81,14 +85,19 @@ impl Client {
         }
     }
 
-    /// Whether this client may ask for `scopes` and be sent back to `uri`.
-    pub(super) fn allows(&self, uri: &str, wanted: &Scopes) -> bool {
+    /// Whether this client may ask for `wanted`, be sent back to `uri`, and redeem the code as late as `deadline`.
+    pub(super) fn allows(&self, uri: &str, wanted: &Scopes, deadline: Time) -> bool {
         match &self.registration {
             Registration::ByHand | Registration::MetadataDocument => true,
             Registration::Dynamic {
                 redirect_uri,
                 scopes,
-            } => redirect_uri == uri && scopes.as_ref().is_none_or(|scopes| scopes.covers(wanted)),
+                secret_expires_at,
+            } => {
+                redirect_uri == uri
+                    && scopes.as_ref().is_none_or(|scopes| scopes.covers(wanted))
+                    && secret_expires_at.is_none_or(|expiry| deadline < expiry)
+            }
         }
     }
 }
@@ -196,6 +205,11 @@ impl DynamicRegistration {
             return Err(Error::RegistrationRefused(ErrorResponse::of(status, &body)));
         };
         let secret = text("client_secret").map(Secret::new);
+        // RFC 7591, section 3.2.1: seconds since 1970, or zero for "never".
+        let secret_expires_at = body["client_secret_expires_at"]
+            .as_u64()
+            .filter(|seconds| *seconds != 0 && secret.is_some())
+            .map(|seconds| Time::EPOCH + Duration::from_secs(seconds));
         let assigned = text("token_endpoint_auth_method");
         Ok(Client {
             id: id.to_owned(),
@@ -203,6 +217,7 @@ impl DynamicRegistration {
             registration: Registration::Dynamic {
                 redirect_uri: self.redirect_uri.clone(),
                 scopes: self.scopes.clone(),
+                secret_expires_at,
             },
         })
     }

@@ -165,3 +165,29 @@ fn an_error_does_not_repeat_the_secret_that_the_issuer_quotes() {
         !format!("{error} {error:?} {:?} {:?}", world.config, world.requests).contains("hidden")
     );
 }
+
+#[test]
+fn a_client_whose_secret_would_not_outlast_the_login_registers_again() {
+    const START: u64 = 1_800_000_000;
+    for (expires_at, registrations) in [
+        (0, 1),
+        (START + 3600, 1),
+        (START + 1060, 2),
+        (START + 500, 2),
+    ] {
+        let mut world = World::new();
+        let client = json!({
+            "client_id": "confidential",
+            "client_secret": "hidden",
+            "client_secret_expires_at": expires_at,
+        });
+        world.serve(REGISTER, 201, client);
+        let token = world.log_in();
+        world.wait(1000);
+        world.refresh_token.clear();
+        world.run(refused(Some(&token), "Bearer", false)).unwrap();
+        assert_eq!(world.logins.len(), 2);
+        let registered = world.requests_to(REGISTER).len();
+        assert_eq!(registered, registrations, "{expires_at}");
+    }
+}
