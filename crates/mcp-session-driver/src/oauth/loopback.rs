@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Read, Write};
-use std::net::{IpAddr, Ipv4Addr, TcpListener, TcpStream};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener, TcpStream};
 
 use mcp_session_oauth::client::Authorization;
 use mcp_session_oauth::{Network, Url};
@@ -34,14 +34,17 @@ impl Loopback {
             return Err(io::Error::other("it is not an http URL on loopback"));
         };
         let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
-        let address = host.parse().unwrap_or(IpAddr::from(Ipv4Addr::LOCALHOST));
-        let listener = TcpListener::bind((address, url.port().unwrap_or(80)))?;
+        let bind = |address: IpAddr| TcpListener::bind((address, url.port().unwrap_or(80)));
+        let listener = match host.parse() {
+            Ok(address) => bind(address)?,
+            Err(_) => on_either_loopback(bind)?,
+        };
         Self::new(listener, redirect_uri.to_owned())
     }
 
     /// Listens on any free port.
     pub(super) fn bind_any() -> io::Result<Self> {
-        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
+        let listener = on_either_loopback(|address| TcpListener::bind((address, 0)))?;
         let redirect_uri = format!("http://{}/callback", listener.local_addr()?);
         Self::new(listener, redirect_uri)
     }
@@ -91,6 +94,17 @@ impl Loopback {
     }
 }
 
+/// Binds to the loopback address of IPv4, or to that of IPv6 on a machine that has no other.
+fn on_either_loopback<T>(bind: impl Fn(IpAddr) -> io::Result<T>) -> io::Result<T> {
+    match bind(Ipv4Addr::LOCALHOST.into()) {
+        // If another program has the port, a browser that is sent to `localhost` may give that one the code.
+        Err(error) if error.kind() != ErrorKind::AddrInUse => {
+            bind(Ipv6Addr::LOCALHOST.into()).or(Err(error))
+        }
+        bound => bound,
+    }
+}
+
 /// The request's target, or `None` while its head is incomplete.
 fn read_target(stream: &mut TcpStream, head: &mut Vec<u8>) -> io::Result<Option<String>> {
     let room = MAX_HEAD_BYTES - head.len();
@@ -114,4 +128,26 @@ fn respond(stream: &mut TcpStream, status: &str, text: &str) {
         text.len()
     );
     let _ = stream.write_all(response.as_bytes());
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ipv6_stands_in_for_a_missing_address_and_not_for_a_port_in_use() {
+        let where_ipv4_fails = |kind: ErrorKind| {
+            let bind = |address| match address {
+                IpAddr::V4(_) => Err(kind.into()),
+                IpAddr::V6(address) => Ok(address),
+            };
+            on_either_loopback(bind).ok()
+        };
+        assert_eq!(
+            where_ipv4_fails(ErrorKind::AddrNotAvailable),
+            Some(Ipv6Addr::LOCALHOST)
+        );
+        assert_eq!(where_ipv4_fails(ErrorKind::AddrInUse), None);
+        assert_eq!(on_either_loopback(Ok).unwrap(), Ipv4Addr::LOCALHOST);
+    }
 }
