@@ -386,6 +386,18 @@ fn challenge_of(response: Response) -> (u16, Challenge) {
 }
 
 #[test]
+fn a_request_with_no_token_gets_no_error_code() {
+    let resource = Resource::new(Config::new(RESOURCE, ISSUER)).unwrap();
+    let code = |rejection| {
+        let (_, body) = resource.refuse(&rejection).into_parts();
+        let body: Value = serde_json::from_slice(&body).unwrap();
+        body.get("error").cloned()
+    };
+    assert_eq!(code(Rejection::NoToken), None);
+    assert_eq!(code(Rejection::Expired), Some(json!("invalid_token")));
+}
+
+#[test]
 fn challenges_lead_to_the_metadata_and_name_the_scopes() {
     let mut config = Config::new(RESOURCE, ISSUER);
     config.scopes = Scopes::parse("read");

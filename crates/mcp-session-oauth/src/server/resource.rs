@@ -72,7 +72,10 @@ impl Resource {
     /// The response that turns a request down for its token.
     pub fn refuse(&self, rejection: &Rejection) -> Response {
         let (status, error) = status_and_code(rejection);
-        let body = json!({"error": error, "error_description": rejection.to_string()});
+        let mut body = json!({"error_description": rejection.to_string()});
+        if let Some(error) = error {
+            body["error"] = error.into();
+        }
         let response = Response::new(status).body("application/json", body.to_string());
         match rejection {
             Rejection::Unavailable => response.header("retry-after", "5"),
@@ -93,9 +96,7 @@ impl Resource {
         if !scopes.is_empty() {
             challenge += &format!(", scope=\"{scopes}\"");
         }
-        // A client that has sent no token has made no error.
-        if *rejection != Rejection::NoToken {
-            let (_, error) = status_and_code(rejection);
+        if let (_, Some(error)) = status_and_code(rejection) {
             challenge += &format!(", error=\"{error}\", error_description=\"{rejection}\"");
         }
         challenge
@@ -151,11 +152,13 @@ impl Resource {
     }
 }
 
-fn status_and_code(rejection: &Rejection) -> (u16, &'static str) {
+fn status_and_code(rejection: &Rejection) -> (u16, Option<&'static str>) {
     match rejection {
-        Rejection::Unavailable => (503, "temporarily_unavailable"),
-        Rejection::InsufficientScope(_) => (403, "insufficient_scope"),
-        _ => (401, "invalid_token"),
+        // RFC 6750, section 3.1: a client that has sent no token has made no error.
+        Rejection::NoToken => (401, None),
+        Rejection::Unavailable => (503, Some("temporarily_unavailable")),
+        Rejection::InsufficientScope(_) => (403, Some("insufficient_scope")),
+        _ => (401, Some("invalid_token")),
     }
 }
 
