@@ -112,6 +112,11 @@ impl Handler for Router {
         self.0.capabilities()
     }
 
+    #[cfg(feature = "tasks")]
+    fn task_policy(&self, call: &driver::Call) -> TaskPolicy {
+        self.0.task_policy(call)
+    }
+
     fn notified(&self, server: &Server, message: Message) {
         self.0.notified(server, message);
     }

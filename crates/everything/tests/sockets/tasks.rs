@@ -32,7 +32,10 @@ on_hosts!([tokio, smol, std]:
     the_tasks_of_the_heaviest_client_make_room_for_another_s_call,
 );
 
-on_hosts!([std]: a_handler_that_blocks_becomes_a_task);
+on_hosts!([std]:
+    a_handler_that_blocks_becomes_a_task,
+    a_blocking_router_follows_its_tool_s_policy,
+);
 
 fn soon() -> TaskSettings {
     let mut settings = TaskSettings::default();
@@ -313,6 +316,14 @@ fn the_tasks_of_the_heaviest_client_make_room_for_another_s_call(host: Host) {
             |id: &String| site.response_to(tasks::get(id).by("hog"))["result"]["status"].clone();
         hogged.iter().any(|id| status(id) == "failed")
     });
+}
+
+fn a_blocking_router_follows_its_tool_s_policy(host: Host) {
+    let tool = Tool::new("run", "Runs", json!({})).task_policy(TaskPolicy::Required);
+    let router = mcp_session_std::Router::new().tool(tool, |_, (): ()| Ok(Reply::text("ran")));
+    let site = serve(host, soon(), |_| {}, router);
+    let refused = site.response_to(Request::stateless(&rpc::call(1, "run", json!({}))));
+    assert_eq!(refused["error"]["code"], RpcError::MISSING_CAPABILITY);
 }
 
 fn a_handler_that_blocks_becomes_a_task(host: Host) {
