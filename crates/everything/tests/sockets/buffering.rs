@@ -1,4 +1,4 @@
-//! A host's own socket that holds back what is written until it is flushed, as TLS does.
+//! An application's own socket that holds back what is written until it is flushed, as TLS does.
 
 use std::io;
 use std::net::SocketAddr;
@@ -6,6 +6,8 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use mcp_session_driver::Server;
+use mcp_session_driver::client::Client;
+use mcp_session_driver::client::prelude::{Connector, Options};
 use mcp_session_driver::runtime::{Listener, Socket};
 use mcp_session_tokio::Tokio;
 use serde_json::json;
@@ -14,6 +16,7 @@ use testkit::{Request, Site};
 use tokio::io::{AsyncRead, AsyncWrite, BufWriter, ReadBuf};
 use tokio::net::{TcpListener, TcpStream};
 
+use crate::host::Host;
 use crate::wire::count;
 
 struct Buffered(BufWriter<TcpStream>);
@@ -68,4 +71,46 @@ async fn replies_events_and_refusals_are_flushed() {
 
     let refusal = site.fetch(Request::post_bytes(*b"{"));
     assert_eq!(refusal.status, 400);
+}
+
+fn dial_buffered(address: SocketAddr) -> Connector {
+    Connector::new().dial(async move |_| {
+        let stream = TcpStream::connect(address).await?;
+        Ok(Buffered(BufWriter::new(stream)))
+    })
+}
+
+#[tokio::test]
+async fn a_clients_requests_are_flushed() {
+    let site = Host::tokio().start();
+    let options = Options::new().connector(dial_buffered(site.0));
+    let client = Client::<Tokio>::connect_with("http://localhost/mcp", options);
+    let client = client.await.unwrap();
+    let reply = client.call_tool("echo", json!({ "text": "hello" })).await;
+    assert_eq!(reply.unwrap().text(), "hello");
+}
+
+#[cfg(feature = "tls")]
+#[tokio::test]
+async fn a_clients_tls_records_are_flushed() {
+    use mcp_session_driver::client::prelude::{Origin, rustls};
+    use tokio::io::AsyncReadExt;
+
+    /// The first byte of a TLS record that holds a handshake message.
+    const HANDSHAKE: u8 = 22;
+
+    #[allow(deprecated, reason = "it is the provider that the client has")]
+    let provider = rustls::crypto::ring::default_provider();
+    let config = rustls::ClientConfig::builder_with_provider(provider.into())
+        .with_safe_default_protocol_versions()
+        .unwrap()
+        .with_root_certificates(rustls::RootCertStore::empty())
+        .with_no_client_auth();
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let connector = dial_buffered(listener.local_addr().unwrap()).tls(config.into());
+    let origin = Origin::of("https://localhost").unwrap();
+    tokio::spawn(async move { connector.connect(&Tokio::current(), &origin).await });
+
+    let (mut stream, _) = listener.accept().await.unwrap();
+    assert_eq!(stream.read_u8().await.unwrap(), HANDSHAKE);
 }

@@ -152,7 +152,7 @@ impl<S: Socket> Socket for Tls<S> {
                 return Poll::Ready(Err(ErrorKind::WriteZero.into()));
             }
         }
-        Poll::Ready(Ok(()))
+        self.socket.poll_flush(cx)
     }
 
     fn close_write(&mut self) {
