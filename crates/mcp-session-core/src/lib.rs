@@ -41,6 +41,7 @@ mod excerpt;
 mod grace;
 pub mod handshake;
 mod header;
+mod id_key;
 mod json;
 pub mod jsonrpc;
 mod log_level;

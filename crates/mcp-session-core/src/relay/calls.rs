@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use super::link::Caller;
 use super::{ClientRequest, JsonText};
 use crate::client::CallId;
+use crate::id_key::IdKey;
 use crate::{Json, LogLevel, Time};
 
 /// A result, or an error object.
@@ -184,8 +185,9 @@ impl<H: Clone> SessionlessCalls<H> {
     }
 
     pub(super) fn parked_under(&self, state: Json<'_>) -> Option<CallId> {
+        let wanted = IdKey::of(state);
         self.newest(|call| match &call.state {
-            State::Parked { request_state, .. } => request_state.json().same_id(state),
+            State::Parked { request_state, .. } => IdKey::of(request_state.json()) == wanted,
             State::Attached(_) => false,
         })
     }

@@ -7,6 +7,7 @@ use super::session::Session;
 use super::sessionless::Sessionless;
 use super::{Action, Answer, ClientRequest, Scope, Upstream, error_for_client};
 use crate::client::{Error, Output, Request, RequestId, ServerInfo};
+use crate::id_key::IdKey;
 use crate::mirror::ParamHeaders;
 use crate::{Json, RpcError, Seed, Time};
 
@@ -115,9 +116,10 @@ impl<H: Clone + PartialEq, U: Upstream> Translator<H, U> {
             Clients::Session(session) => session.callers().collect(),
             Clients::Sessionless(requests) => requests.callers().collect(),
         };
+        let wanted = IdKey::of(request_id);
         let matching = callers
             .into_iter()
-            .filter(|caller| caller.id.json().same_id(request_id));
+            .filter(|caller| IdKey::of(caller.id.json()) == wanted);
         matching.map(|caller| caller.handle.clone()).collect()
     }
 

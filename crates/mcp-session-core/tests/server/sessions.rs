@@ -406,16 +406,14 @@ fn a_handshake_that_the_host_refuses_names_no_session() {
 
 /// Decoding the huge ID once for each call would take minutes.
 #[test]
-fn a_cancellation_with_a_huge_id_is_not_compared_with_each_call() {
-    let mut world = World::new();
+fn a_call_is_cancelled_by_any_id_that_the_limit_allows_however_it_is_escaped() {
+    let mut world = World::with(|config| config.limits.id_bytes = 20_000);
     let session = world.open();
-    for id in 0..256 {
-        let call = rpc::call(format!("\n{id}"), "slow", json!({}));
-        world.begin(Request::post(&call).session(&session));
-    }
-    let huge = rpc::cancel("\n".repeat(4 << 20));
-    assert_eq!(world.post(&session, &huge).status, 202);
-    assert_eq!(world.cancellations(), []);
-    world.post(&session, &rpc::cancel("\n7"));
+    let call = rpc::call("x".repeat(10_000), "slow", json!({}));
+    world.begin(Request::post(&call).session(&session));
+    let escaped = rpc::cancel(call["id"].clone())
+        .to_string()
+        .replace('x', r"\u0078");
+    world.fetch(Request::post_bytes(escaped).session(&session));
     assert_eq!(world.cancellations(), [CancelReason::Client]);
 }

@@ -29,6 +29,7 @@ use super::notification::Topic;
 use super::session::Sessions;
 use super::watchers::Watchers;
 use super::{AccountId, Call, CallId, CancelReason, Change, Charge, SendError, SharedLimit};
+use crate::id_key::IdKey;
 use crate::jsonrpc::SharedId;
 use crate::{Json, LogLevel, Time};
 
@@ -160,6 +161,8 @@ pub(crate) enum Scope {
 pub(crate) struct OpenCall {
     state: State,
     request_id: SharedId,
+    /// It is made when a cancellation first needs it.
+    id_key: Option<IdKey>,
     method: MethodLabel,
     started: Time,
     scope: Scope,
@@ -195,6 +198,7 @@ impl OpenCall {
         Self {
             state: State::Running(Purpose::Plain),
             request_id: new.request_id,
+            id_key: None,
             method: new.method,
             started: now,
             scope: new.scope,
@@ -211,6 +215,11 @@ impl OpenCall {
 
     pub(crate) fn request_id(&self) -> Json<'_> {
         self.request_id.json()
+    }
+
+    fn has_request_id(&mut self, wanted: &IdKey) -> bool {
+        let id = self.request_id.json();
+        self.id_key.get_or_insert_with(|| IdKey::of(id)) == wanted
     }
 
     /// Its stream, unless it has been cancelled or detached.

@@ -1,6 +1,7 @@
 //! A call's way from its request to its one outcome.
 
 use super::{Calls, OpenCall, Purpose, Scope};
+use crate::id_key::IdKey;
 use crate::jsonrpc::SharedId;
 use crate::replay::Lane;
 use crate::server::call_stats::{CallOutcome, MethodLabel};
@@ -11,9 +12,6 @@ use crate::server::reply::Encoded;
 use crate::server::session::DEFAULT_LOG_LEVEL;
 use crate::server::{CallId, CancelReason, Event, Notification, Outcome, Reply, SendError, Sender};
 use crate::{Json, LogLevel, RpcError};
-
-/// No request's ID is written longer than this, even with every character escaped.
-const LONGEST_REQUEST_ID: usize = 8 * 1024;
 
 /// A request that is about to become a call.
 pub(crate) struct NewCall {
@@ -270,16 +268,13 @@ impl Calls<'_> {
         params: Json<'_>,
         later: &[CallId],
     ) {
-        let Some(wanted) = params.get("requestId") else {
+        let Some(wanted) = params.get("requestId").map(IdKey::of) else {
             return;
         };
-        // Each comparison may decode it, so a huge one must not get that far.
-        if wanted.text().len() > LONGEST_REQUEST_ID {
-            return;
-        }
-        let mut matching = self.sessions[session].calls().iter().filter(|&id| {
-            self.table.calls[*id].request_id().same_id(wanted) && !later.contains(id)
-        });
+        let mut matching = self.sessions[session]
+            .calls()
+            .iter()
+            .filter(|&id| self.table.calls[*id].has_request_id(&wanted) && !later.contains(id));
         // Some clients give every call the same ID, so a cancellation that matches several is ignored.
         if let (Some(&id), None) = (matching.next(), matching.next()) {
             self.cancel(id, CancelReason::Client);
