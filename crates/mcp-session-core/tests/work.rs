@@ -99,3 +99,35 @@ fn a_relay_decodes_a_cancellations_id_once() {
     let huge = json!(long_id(0).repeat(100)).to_string();
     assert_linear(&huge, |id| assert_eq!(find(id), 0));
 }
+
+#[cfg(feature = "client")]
+#[test]
+fn a_client_limits_a_servers_ids_and_decodes_each_once() {
+    use mcp_session_core::client::{Config, Output, PipeClient, Revision};
+    use mcp_session_core::{RpcError, Version};
+
+    let mut config = Config::default();
+    config.revision = Revision::Prefer(Version::LATEST_HANDSHAKE);
+    let mut client = PipeClient::new(config, [1; 32], NOW);
+    client.poll_send(&mut Vec::new(), NOW);
+    let mut receive = |text: &str| {
+        let message = Incoming::Message(text.as_bytes());
+        client.handle_message(message, NOW).unwrap();
+        let mut sent = Vec::new();
+        client.poll_send(&mut sent, NOW);
+        sent
+    };
+    let agreed = json!({ "protocolVersion": "2025-03-26", "capabilities": {} });
+    receive(&rpc::result(&json!(1), agreed).to_string());
+    let question = |id: String| rpc::request(id, "roots/list", json!({})).to_string();
+    for number in 0..OPEN_REQUESTS {
+        receive(&question(long_id(number)));
+    }
+    assert_linear(&cancellations(), |batch| drop(receive(batch)));
+
+    let refusal: Value = serde_json::from_slice(&receive(&question("x".repeat(1023)))).unwrap();
+    assert_eq!(refusal["error"]["code"], RpcError::INVALID_REQUEST);
+    let outputs = std::iter::from_fn(|| client.poll_output());
+    let withdrawn = outputs.filter(|output| matches!(output, Output::RequestWithdrawn(_)));
+    assert_eq!(withdrawn.count(), 1);
+}

@@ -14,6 +14,9 @@ use crate::json::JsonWriter;
 use crate::jsonrpc::{Kind, meta, write};
 use crate::{Excerpt, Json, RpcError};
 
+/// The ID of each open request of the server's is compared with each of its cancellations.
+const MAX_ID_BYTES: usize = 1024;
+
 impl Protocol {
     /// `origin` is the request in whose response the message came.
     pub(super) fn receive(&mut self, message: &Message, origin: Option<Serial>, is_stale: bool) {
@@ -115,13 +118,17 @@ impl Protocol {
         if message.method() == "ping" {
             return self.send_answer(id, Ok(Json::EMPTY_OBJECT));
         }
+        if id.text().len() > MAX_ID_BYTES {
+            let cause = format!("`id` is longer than {MAX_ID_BYTES} bytes");
+            return self.send_answer(id, Err(RpcError::new(RpcError::INVALID_REQUEST, cause)));
+        }
         if self.questions.len() >= limit {
             let refusal = RpcError::internal("the client has too many requests open");
             return self.send_answer(id, Err(refusal));
         }
         let call = origin.and_then(|serial| self.calls.application_call(serial));
         let request = ServerRequest::new(call, message.method(), message.shared_params());
-        let answer_to = AnswerTo::Request(Part::copy_of(id));
+        let answer_to = AnswerTo::request(Part::copy_of(id));
         self.questions.ask(request, answer_to, &mut self.outbox);
     }
 
@@ -167,7 +174,7 @@ impl Protocol {
             }
         }
         match (answer_to, answer) {
-            (AnswerTo::Request(id), answer) => self.send_answer(id.json(), answer),
+            (AnswerTo::Request(id, _), answer) => self.send_answer(id.json(), answer),
             // `inputResponses` has no room for an error.
             (AnswerTo::Round(id, _), Err(error)) => self.abort(id, Error::Input(error), None),
             #[cfg(feature = "tasks")]

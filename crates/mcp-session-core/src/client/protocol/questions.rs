@@ -7,6 +7,7 @@ use super::outbox::Outbox;
 use crate::Json;
 use crate::client::message::Part;
 use crate::client::{CallId, Output, RequestId, ServerRequest};
+use crate::id_key::IdKey;
 
 #[derive(Debug, Default)]
 pub(super) struct Questions(BTreeMap<RequestId, (ServerRequest, AnswerTo)>);
@@ -14,12 +15,17 @@ pub(super) struct Questions(BTreeMap<RequestId, (ServerRequest, AnswerTo)>);
 #[derive(Debug)]
 pub(super) enum AnswerTo {
     /// The server's request with this ID.
-    Request(Part),
+    Request(Part, IdKey),
     /// This key of the call's `inputResponses`.
     Round(CallId, String),
 }
 
 impl AnswerTo {
+    pub(super) fn request(id: Part) -> Self {
+        let key = IdKey::of(id.json());
+        Self::Request(id, key)
+    }
+
     fn is_round_of(&self, id: CallId) -> bool {
         matches!(self, Self::Round(call, _) if *call == id)
     }
@@ -49,7 +55,7 @@ impl Questions {
             .0
             .values()
             .filter_map(|(request, answer_to)| match answer_to {
-                AnswerTo::Request(id) => Some((id.clone(), request.clone())),
+                AnswerTo::Request(id, _) => Some((id.clone(), request.clone())),
                 AnswerTo::Round(..) => None,
             });
         requests.collect()
@@ -66,14 +72,15 @@ impl Questions {
     }
 
     pub(super) fn withdraw_request(&mut self, cancelled: Json<'_>, outbox: &mut Outbox) {
-        let is_cancelled = |answer_to: &AnswerTo| matches!(answer_to, AnswerTo::Request(id) if id.json().same_id(cancelled));
+        let cancelled = IdKey::of(cancelled);
+        let is_cancelled = |answer_to: &AnswerTo| matches!(answer_to, AnswerTo::Request(_, key) if *key == cancelled);
         self.withdraw(is_cancelled, outbox);
     }
 
     /// A request can be answered only in the session that it came from.
     pub(super) fn withdraw_all_requests(&mut self, outbox: &mut Outbox) {
         self.withdraw(
-            |answer_to| matches!(answer_to, AnswerTo::Request(_)),
+            |answer_to| matches!(answer_to, AnswerTo::Request(..)),
             outbox,
         );
     }
@@ -92,7 +99,7 @@ impl Questions {
     ) {
         let is_gone = |answer_to: &AnswerTo| match answer_to {
             AnswerTo::Round(call, key) => *call == id && !is_open(key),
-            AnswerTo::Request(_) => false,
+            AnswerTo::Request(..) => false,
         };
         self.withdraw(is_gone, outbox);
     }

@@ -99,7 +99,7 @@ impl Protocol {
         };
         for (id, request) in saved.questions {
             self.questions
-                .ask(request, AnswerTo::Request(id), &mut self.outbox);
+                .ask(request, AnswerTo::request(id), &mut self.outbox);
         }
         self.subscribe_anew();
         self.make_progress();
