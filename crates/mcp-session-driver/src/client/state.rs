@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::task::{Context, Poll, Waker};
 
-use mcp_session_core::Time;
 use mcp_session_core::client::{
     AnyClient, Client, ConnectionId, Io, Output, PipeClient, RequestId, Trace, Unread,
 };
+use mcp_session_core::{Grace, Time};
 use smallvec::SmallVec;
 use tracing::Span;
 
@@ -30,8 +30,9 @@ pub(super) struct State {
     /// The tasks that work on answers to the server.
     answering: BTreeMap<RequestId, WakerSlot>,
     timer_task: WakerSlot,
-    /// When the timer task will next look.
+    /// The deadline that the timer task waits for, or for the end of whose grace.
     timer_deadline: Option<Time>,
+    grace: Grace,
     /// Why the client has stopped.
     ending: Option<Error>,
     /// Tasks that wait for the handshake, an event or the end.
@@ -68,6 +69,7 @@ impl State {
             answering: BTreeMap::new(),
             timer_task: WakerSlot::default(),
             timer_deadline: None,
+            grace: Grace::default(),
             ending: None,
             watchers: Vec::new(),
             spans: BTreeMap::new(),
@@ -145,12 +147,14 @@ impl State {
 
     /// Acts on what is due, and returns the next deadline. The task is woken if an earlier one comes up.
     pub(super) fn keep_time(&mut self, cx: &Context<'_>, now: Time) -> Option<Time> {
-        if self.core.deadline().is_some_and(|deadline| deadline <= now) {
+        if let Some(deadline) = self.core.deadline()
+            && self.grace.has_passed(now, deadline)
+        {
             self.core.handle_timeout(now);
         }
         self.timer_deadline = self.core.deadline();
         self.timer_task.register(cx);
-        self.timer_deadline
+        self.timer_deadline.map(|due| self.grace.extend(due))
     }
 
     pub(super) fn open_inbox(&mut self, id: CallId) {
@@ -401,5 +405,49 @@ fn log(output: &Output, core: &AnyClient) {
         }
         Output::Event(notice) => tracing::warn!(?notice, "MCP client"),
         _ => {}
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use mcp_session_core::pipe::Incoming;
+
+    use super::*;
+
+    #[test]
+    fn a_reply_that_waited_through_a_stop_is_read_before_deadlines_fire() {
+        let second = |count| Time::EPOCH + Duration::from_secs(count);
+        let cx = Context::from_waker(Waker::noop());
+        let answer = |state: &mut State, id: u32, now| {
+            let result = r#"{"supportedVersions":["2026-07-28"]}"#;
+            let line = format!(r#"{{"jsonrpc":"2.0","id":{id},"result":{result}}}"#);
+            let core = state.pipe().unwrap();
+            core.poll_send(&mut Vec::new(), now);
+            let read = core.handle_message(Incoming::Message(line.as_bytes()), now);
+            read.unwrap();
+        };
+        let options = Options::new();
+        let core = PipeClient::new(options.core_config(), [1; 32], second(0));
+        let mut state = State::new(Core::Pipe(Box::new(core)), &options, &[]);
+        answer(&mut state, 1, second(0));
+        let calls = [(); 2].map(|()| state.call(Request::tool("work", ()), None, second(0)));
+        state.pipe().unwrap().poll_send(&mut Vec::new(), second(0));
+
+        // The process wakes, and its timer runs before its reader.
+        assert_eq!(state.keep_time(&cx, second(65)), Some(second(67)));
+        answer(&mut state, 2, second(65));
+        state.keep_time(&cx, second(67));
+
+        let outputs = std::iter::from_fn(|| state.core().poll_output());
+        let outcomes = outputs.filter_map(|output| match output {
+            Output::Finished(id, outcome) => Some((id, outcome.is_ok())),
+            _ => None,
+        });
+        assert_eq!(
+            Vec::from_iter(outcomes),
+            [(calls[0], true), (calls[1], false)]
+        );
     }
 }
