@@ -89,7 +89,11 @@ fn the_end_of_a_session_is_never_reported_before_its_opening(host: Host) {
     });
     let site = host.serve(server.build());
 
-    let _wire = site.start(Request::post(&rpc::initialize(rpc::LATEST)));
+    let mut wire = site.start(Request::post(&rpc::initialize(rpc::LATEST)));
+    if host == Host::std() {
+        // There the connection gives up waiting for the hook, which carries on.
+        wire.whole();
+    }
     // Another thread ends the session while the hook is still being told of its opening.
     let session = opening.recv().unwrap();
     site.server.session(session).unwrap().close();

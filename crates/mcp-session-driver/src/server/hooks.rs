@@ -36,17 +36,29 @@ pub(super) async fn run<T: Send + 'static>(
 /// Tells a hook some news. Where it may block, it may do so on a request to the client, whose answer
 /// only the calling task can read. So there the caller waits for it only a short time.
 pub(super) fn tell(server: &Server, listener: impl FnOnce(&Server) + Send + 'static) {
+    tell_then(server, listener, |_| {});
+}
+
+/// Like [`tell`], and runs `afterwards` once the hook has returned or panicked, however late that is.
+pub(super) fn tell_then(
+    server: &Server,
+    listener: impl FnOnce(&Server) + Send + 'static,
+    afterwards: impl FnOnce(&Server) + Send + 'static,
+) {
+    let run = |server: &Server| {
+        server.run_application(|| listener(server));
+        afterwards(server);
+    };
     let mut thread = None;
     if server.executor().handlers_block() {
         thread = HookThread::reserve(server);
     }
     let Some(thread) = thread else {
-        server.run_application(|| listener(server));
-        return;
+        return run(server);
     };
     let (running, finished) = mpsc::channel::<()>();
     server.executor().spawn(Box::pin(async move {
-        thread.server.run_application(|| listener(&thread.server));
+        run(&thread.server);
         drop((running, thread));
     }));
     server.executor().before_blocking();

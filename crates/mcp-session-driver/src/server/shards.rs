@@ -228,12 +228,9 @@ impl Server {
             Event::SessionOpened(info) => {
                 tracing::debug!(session = ?info.id(), dialect = ?info.dialect(), version = %info.version(), "a session opened");
                 let id = info.id();
-                self.report(SessionEvent::Opened(info));
-                let end = lock(&self.0.shards[shard].0).finish_opening(id);
-                if let Some(end) = end {
-                    self.deliver(shard, run_here, end);
-                }
-                return;
+                return self.report(SessionEvent::Opened(info), move |server| {
+                    server.deliver_held_end(shard, id);
+                });
             }
             Event::SessionEnded(info, reason) => {
                 tracing::debug!(session = ?info.id(), ?reason, "a session ended");
@@ -253,18 +250,29 @@ impl Server {
             Event::LimitReached(limit, holder) => return warn_of_limit(limit, &holder),
             _ => return,
         };
-        self.report(event);
+        self.report(event, |_| {});
     }
 
-    fn report(&self, event: SessionEvent) {
-        self.run_application(|| self.0.handler.session_event(&event));
-        if self.0.hooks.on_session.is_some() {
-            hooks::tell(self, |server| {
-                if let Some(hook) = &server.0.hooks.on_session {
-                    hook(event);
-                }
-            });
+    /// Delivers the end of a session whose opening has been reported, if that end was held back.
+    fn deliver_held_end(&self, shard: usize, session: SessionId) {
+        let end = lock(&self.0.shards[shard].0).finish_opening(session);
+        if let Some(end) = end {
+            self.deliver(shard, false, end);
         }
+    }
+
+    /// Tells the application of `event`, and runs `afterwards` once it has heard.
+    fn report(&self, event: SessionEvent, afterwards: impl FnOnce(&Server) + Send + 'static) {
+        self.run_application(|| self.0.handler.session_event(&event));
+        if self.0.hooks.on_session.is_none() {
+            return afterwards(self);
+        }
+        let listener = |server: &Server| {
+            if let Some(hook) = &server.0.hooks.on_session {
+                hook(event);
+            }
+        };
+        hooks::tell_then(self, listener, afterwards);
     }
 
     /// The task that sleeps until a shard's next deadline. It does not keep the server alive.
