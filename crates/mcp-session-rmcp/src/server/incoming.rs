@@ -27,6 +27,9 @@ pub(super) fn request(
         (call.method() == "tools/call").then(|| call.params().parse::<CallToolRequestParams>());
     let request = if let Some(Ok(mut params)) = tool_call {
         context.meta = params.meta.take().unwrap_or_default();
+        if let Some(arguments) = &mut params.arguments {
+            arguments.values_mut().for_each(make_whole_numbers_integers);
+        }
         ClientRequest::CallToolRequest(CallToolRequest::new(params))
     } else {
         let mut request: ClientRequest =
@@ -37,6 +40,26 @@ pub(super) fn request(
     add_parts(&mut context.extensions, call);
     context.extensions.insert(call.clone());
     Ok((request, context))
+}
+
+/// Some clients write every number as a float. JSON Schema calls `3.0` an integer, but rmcp decodes
+/// arguments with serde_json, which does not.
+fn make_whole_numbers_integers(value: &mut Value) {
+    /// From here on, a float cannot tell neighbouring integers apart.
+    const INEXACT: f64 = (1_u64 << f64::MANTISSA_DIGITS) as f64;
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(make_whole_numbers_integers),
+        Value::Object(members) => members.values_mut().for_each(make_whole_numbers_integers),
+        Value::Number(number) if number.is_f64() => {
+            if let Some(float) = number.as_f64()
+                && float.fract() == 0.0
+                && float.abs() < INEXACT
+            {
+                *value = Value::from(float as i64);
+            }
+        }
+        _ => {}
+    }
 }
 
 pub(super) fn notification(message: &Message) -> serde_json::Result<ClientNotification> {

@@ -372,6 +372,18 @@ async fn half_a_surrogate_pair_reaches_the_handler_as_a_replacement_character() 
 }
 
 #[tokio::test]
+async fn a_whole_number_reaches_the_handler_as_an_integer() {
+    let (mut client, _) = Client::ours();
+    let arguments = json!({ "n": 3.0, "more": [{ "n": -2.0 }, 0.5, 1e300] });
+    let params = json!({ "name": "describe", "arguments": arguments });
+    let mut stream = in_time(client.call(params)).await;
+    assert_eq!(
+        stream.next().await["result"]["structuredContent"]["seen"]["arguments"],
+        json!({ "n": 3, "more": [{ "n": -2 }, 0.5, 1e300] })
+    );
+}
+
+#[tokio::test]
 async fn a_stateless_client_gets_no_log_that_it_did_not_ask_for() {
     let warnings = json!({ "io.modelcontextprotocol/logLevel": "warning" });
     for meta in [json!({}), warnings] {
