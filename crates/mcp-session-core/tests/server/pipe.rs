@@ -182,6 +182,25 @@ fn each_request_chooses_its_era() {
 }
 
 #[test]
+fn a_sessions_log_goes_only_to_a_client_whose_revision_has_sessions() {
+    for (first, expected) in [
+        (modern(&rpc::echo(1, "")), 0),
+        (rpc::cancel(1), 0),
+        (rpc::initialize(rpc::LATEST), 1),
+        (rpc::echo(1, ""), 1),
+    ] {
+        let mut line = Line::new();
+        line.send(&first);
+        line.read();
+        let mut buffer = Vec::new();
+        let log = Notification::log(&mut buffer, LogLevel::Error, None, "text").unwrap();
+        let session = Sender::Session(line.pipe.session());
+        line.endpoint.send(line.now, session, &log).unwrap();
+        assert_eq!(line.read().len(), expected, "after {first}");
+    }
+}
+
+#[test]
 fn a_stateless_request_is_checked_as_over_http() {
     let mut line = Line::new();
     let mut future = modern(&rpc::echo(1, ""));

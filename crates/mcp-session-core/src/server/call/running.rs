@@ -114,6 +114,8 @@ impl Calls<'_> {
         let host_answers = self.cx.config().host_answers_everything;
         let wanted = match (scope, session) {
             (Scope::Request { log_level }, _) => log_level,
+            // In 2026-07-28 only a request can ask for logs.
+            (Scope::Session, Some(session)) if self.sessions[session].may_be_stateless() => None,
             // The host got `logging/setLevel`, so only the host knows the level.
             (Scope::Session, _) if host_answers => return true,
             (Scope::Session, Some(session)) => Some(self.sessions[session].log_level()),

@@ -257,8 +257,17 @@ impl Endpoint {
     }
 
     /// Notes a message on a pipe, which after `initialize` completes the handshake as any request does.
-    pub(super) fn confirm_handshake(&mut self, key: SessionKey) {
-        if self.sessions[key].handshake().state() == ServerState::Unconfirmed {
+    /// Before that, a request of a revision that has a handshake shows that its client has skipped it.
+    pub(super) fn confirm_handshake(&mut self, key: SessionKey, request: &Admitted, post: &Post) {
+        let needs_handshake = |method: &str| !matches!(method, "initialize" | "ping");
+        let confirms = match self.sessions[key].handshake().state() {
+            ServerState::Unconfirmed => true,
+            ServerState::AwaitingInitialize if !request.is_stateless() => {
+                post.requests().any(|call| needs_handshake(call.method()))
+            }
+            _ => false,
+        };
+        if confirms {
             self.sessions.handle_request(&mut self.cx, key);
         }
     }

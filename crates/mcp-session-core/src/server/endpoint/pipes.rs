@@ -232,7 +232,7 @@ impl Endpoint {
         post: &Post,
     ) -> Result<(), Refusal> {
         self.room.start_request();
-        self.confirm_handshake(live.session);
+        self.confirm_handshake(live.session, request, post);
         let mut setting = self.setting_in(live.session, None);
         if let Some(version) = request.version {
             setting = Setting { version, ..setting };

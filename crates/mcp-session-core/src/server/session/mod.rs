@@ -134,7 +134,18 @@ impl Session {
 
     /// Whether it is told when a list changes. Until its client has spoken, that has listed nothing.
     pub(crate) fn hears_of_list_changes(&self) -> bool {
-        self.handshake.state() != ServerState::AwaitingInitialize
+        match self.handshake.state() {
+            ServerState::AwaitingInitialize => false,
+            // A pipe is never replaced behind its client's back, so this one has had no handshake at all.
+            ServerState::Skipped => self.info.dialect() != Dialect::Pipe,
+            ServerState::Unconfirmed | ServerState::Established => true,
+        }
+    }
+
+    /// Whether it is a pipe whose client has shown no sign of a revision that has sessions.
+    pub(crate) fn may_be_stateless(&self) -> bool {
+        self.info.dialect() == Dialect::Pipe
+            && self.handshake.state() == ServerState::AwaitingInitialize
     }
 
     /// The state that it is in whenever it is not busy.
