@@ -37,7 +37,15 @@ impl Script {
     }
 
     fn accept(&self) -> Upgrade {
-        let (socket, _) = self.listener.accept().unwrap();
+        self.listener.set_nonblocking(true).unwrap();
+        let mut accepted = None;
+        testkit::eventually(|| {
+            assert!(!self.connecting.is_finished(), "the client has given up");
+            accepted = self.listener.accept().ok();
+            accepted.is_some()
+        });
+        let (socket, _) = accepted.unwrap();
+        socket.set_nonblocking(false).unwrap();
         let patience = Some(Duration::from_secs(120));
         socket.set_read_timeout(patience).unwrap();
         let lines = BufReader::new(&socket).lines().map(Result::unwrap);
@@ -120,8 +128,10 @@ fn a_server_that_says_when_it_will_be_back_is_waited_for() {
     let script = Script::start("ws://ADDRESS/mcp", Options::new());
     let mut first = script.accept();
     first.write("HTTP/1.1 503 \r\nRetry-After: 0\r\nContent-Length: 0\r\n\r\n");
-    let second = script.accept();
-    script.connect(second);
+    // While it restarts, a connection gets no response.
+    drop(script.accept());
+    let third = script.accept();
+    script.connect(third);
 }
 
 #[test]

@@ -34,27 +34,34 @@ pub(super) async fn open<R: Runtime>(
         .map_err(Error::Token)?;
     let mut refusals = 0;
     let give_up_at = clock::now() + options.config.outage_timeout;
+    // How long the server has asked us to stay away. After that it may be out of reach while it restarts.
+    let mut wait = None;
     loop {
-        let refusal = match upgrade(runtime, url, token.as_ref(), options).await {
-            Err(Error::Http(refusal)) => refusal,
-            outcome => return outcome,
+        let error = match upgrade(runtime, url, token.as_ref(), options).await {
+            Ok(link) => return Ok(link),
+            Err(error) => error,
         };
-        if options.token_provider.is_some()
-            && refusal.wants_new_token()
-            && refusals < options.config.token_retries
-        {
-            refusals += 1;
-            let request = TokenRequest::after_refusal(refusal.challenge, refusals);
-            let renewed = provide_token(options, request).await;
-            token = renewed.map_err(Error::Token)?.or(token);
-            continue;
+        match &error {
+            Error::Http(refusal)
+                if options.token_provider.is_some()
+                    && refusal.wants_new_token()
+                    && refusals < options.config.token_retries =>
+            {
+                refusals += 1;
+                let request = TokenRequest::after_refusal(refusal.challenge.clone(), refusals);
+                let renewed = provide_token(options, request).await;
+                token = renewed.map_err(Error::Token)?.or(token);
+                continue;
+            }
+            Error::Http(refusal) => wait = refusal.unavailable_for(),
+            Error::Unreachable(_) => {}
+            _ => return Err(error),
         }
-        let wait = refusal.unavailable_for();
         match wait.map(|wait| clock::now() + wait.max(SHORTEST_WAIT)) {
             Some(retry_at) if retry_at < give_up_at => {
                 runtime.sleep_until(clock::instant(retry_at)).await;
             }
-            _ => return Err(Error::Http(refusal)),
+            _ => return Err(error),
         }
     }
 }
