@@ -16,14 +16,16 @@ use crate::on_hosts;
 
 on_hosts!([tokio, smol, std, #[cfg(feature = "axum")] axum]:
     an_upgrade_passes_the_gate_and_handlers_see_it,
-    each_message_has_a_frame_of_its_own,
-    a_close_or_a_cut_cancels_calls_and_frees_everything,
     a_bad_message_gets_an_error_and_an_oversize_one_a_close,
     a_silence_is_broken_by_a_ping,
     a_burst_of_pings_is_answered_in_full,
-    a_shutdown_lets_calls_finish_and_closes,
     a_frame_counts_for_what_has_arrived_and_not_for_what_it_declares,
     a_stalled_frame_gives_way_when_the_buffers_run_out,
+);
+on_hosts!([tokio, smol, std, #[cfg(feature = "axum")] axum, #[cfg(feature = "rmcp")] rmcp]:
+    each_message_has_a_frame_of_its_own,
+    a_close_or_a_cut_cancels_calls_and_frees_everything,
+    a_shutdown_lets_calls_finish_and_closes,
 );
 
 struct Peer(WebSocket<TcpStream>);
@@ -99,7 +101,9 @@ fn each_message_has_a_frame_of_its_own(host: Host) {
     let site = host.start();
     let (mut peer, text) = (Peer::connect(*site), "é\n".repeat(500_000));
     peer.send(&rpc::call(1, "count", json!({ "n": 3000, "pad": 500 })));
-    (1..=3000).for_each(|step| assert_eq!(peer.read().unwrap()["params"]["progress"], step));
+    for step in 1..=3000 {
+        assert_eq!(peer.read().unwrap()["params"]["progress"], f64::from(step));
+    }
     assert_eq!(text_of(&peer.read().unwrap()), "counted 3000");
     peer.send(&rpc::echo(2, &text));
     assert!(text_of(&peer.read().unwrap()) == text);

@@ -372,6 +372,26 @@ async fn half_a_surrogate_pair_reaches_the_handler_as_a_replacement_character() 
 }
 
 #[tokio::test]
+async fn a_parameter_header_must_be_true_in_a_session_too() {
+    let (mut client, _) = Client::ours();
+    in_time(client.start()).await;
+    let params = json!({ "name": "describe", "arguments": { "region": "eu" } });
+    let call = json!({ "jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params });
+    for (region, code) in [("eu", Value::Null), ("us", json!(-32020))] {
+        let headers = [("mcp-param-region", region)];
+        let (_, mut stream) = in_time(client.http("POST", &headers, call.to_string())).await;
+        assert_eq!(stream.next().await["error"]["code"], code);
+    }
+}
+
+#[test]
+fn the_guide_says_how_long_an_idle_handler_lives() {
+    let idle = mcp_session_tower::Limits::default().idle_session_timeout;
+    let claim = format!("lives for {} hours", idle.as_secs() / 3600);
+    assert!(include_str!("../../guide.md").contains(&claim), "{claim}");
+}
+
+#[tokio::test]
 async fn a_whole_number_reaches_the_handler_as_an_integer() {
     let (mut client, _) = Client::ours();
     let arguments = json!({ "n": 3.0, "more": [{ "n": -2.0 }, 0.5, 1e300] });
