@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 
-use mcp_session_driver::{Builder, Reason, SessionEvent};
+use mcp_session_driver::{Builder, Caller, Reason, Response, SessionEvent};
 use testkit::{Request, eventually, rpc};
 
 use crate::host::{Host, builder};
@@ -14,8 +14,10 @@ use crate::on_hosts;
 on_hosts!([tokio, smol, std, #[cfg(feature = "axum")] axum]:
     a_hook_that_never_returns_gets_its_client_a_refusal,
     a_disconnect_ends_the_wait_for_a_hook,
+    a_hooks_429_counts_as_a_rate_limit,
     the_end_of_a_session_is_never_reported_before_its_opening,
 );
+on_hosts!([std]: a_hook_that_blocks_its_thread_gets_its_client_a_refusal);
 
 /// Counts the hooks that are waiting.
 #[derive(Clone, Default)]
@@ -61,6 +63,32 @@ fn a_hook_that_never_returns_gets_its_client_a_refusal(host: Host) {
     }
     assert_eq!(site.server.stats().refusals[&Reason::HookTimeout], 2);
     eventually(|| waiting.count() == 0);
+}
+
+fn a_hook_that_blocks_its_thread_gets_its_client_a_refusal(host: Host) {
+    let door = Arc::new(Mutex::new(()));
+    let _closed = door.lock().unwrap();
+    let same_door = door.clone();
+    let server = builder(
+        |config| config.limits.hook_timeout = Duration::from_millis(50),
+        everything::router(),
+    )
+    .authenticate(async move |_| {
+        drop(same_door.lock());
+        Ok(Caller::default())
+    });
+    let site = host.serve(server.build());
+    let refusal = site.fetch(Request::post(&rpc::ping(1)));
+    refusal.assert_refused(503, "hook_timeout");
+}
+
+fn a_hooks_429_counts_as_a_rate_limit(host: Host) {
+    let server =
+        builder(|_| {}, everything::router()).authenticate(async |_| Err(Response::new(429)));
+    let site = host.serve(server.build());
+    assert_eq!(site.fetch(Request::post(&rpc::ping(1))).status, 429);
+    let refusals = site.server.stats().refusals;
+    assert_eq!(refusals, [(Reason::RateLimited, 1)].into());
 }
 
 fn a_disconnect_ends_the_wait_for_a_hook(host: Host) {

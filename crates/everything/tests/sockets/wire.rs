@@ -1,6 +1,6 @@
 //! Requests in every dialect and spelling, and the gate in front of them.
 
-use mcp_session_driver::{Caller, Response as Answer};
+use mcp_session_driver::{Call, Caller, Reply, Response as Answer};
 use serde_json::{Value, json};
 use testkit::Request;
 use testkit::rpc::{self, LATEST, text_of};
@@ -21,6 +21,7 @@ on_hosts!([tokio, smol, std, #[cfg(feature = "axum")] axum]:
     hooks_authenticate_and_answer_other_paths,
     a_route_reaches_the_server_and_comes_before_other_paths,
     each_user_has_a_limit_of_its_own_on_tool_calls,
+    a_request_whose_answer_is_refused_fails_at_once,
 );
 
 pub(crate) fn count(n: u64, more: Value) -> Value {
@@ -156,6 +157,20 @@ fn bad_requests_are_refused_with_their_cause(host: Host) {
         ),
         (10, 10_u64, 0, 0)
     );
+}
+
+fn a_request_whose_answer_is_refused_fails_at_once(host: Host) {
+    let ask = async |call: Call| {
+        let error = call.request("roots/list", ()).await.unwrap_err();
+        Ok(Reply::text(error.to_string()))
+    };
+    let site = host.serve(builder(|config| config.limits.message_bytes = 1000, ask).build());
+    let session = site.open();
+    let mut stream = site.start(Request::post(&rpc::echo(1, "")).session(&session));
+    let question = stream.until(|seen| !seen.messages().is_empty()).last();
+    let answer = rpc::result(&question["id"], json!({ "text": "x".repeat(2000) }));
+    assert_eq!(site.post(&session, &answer).status, 413);
+    assert!(text_of(&stream.whole().last()).contains("message_bytes"));
 }
 
 fn a_route_reaches_the_server_and_comes_before_other_paths(host: Host) {
