@@ -4,10 +4,14 @@
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
+use mcp_session_driver::runtime::Runtime;
 use mcp_session_std::client::{Client, Error, Options};
 
-const HANDSHAKE: &str =
-    r#"read line; echo '{"jsonrpc":"2.0","id":1,"result":{"supportedVersions":["2026-07-28"]}}'"#;
+crate::on_each_runtime!(an_exit_is_noticed_while_a_helper_holds_the_output);
+
+/// The result of the probe, quoted for the shell.
+const DISCOVERED: &str =
+    r#"'{"jsonrpc":"2.0","id":1,"result":{"supportedVersions":["2026-07-28"]}}'"#;
 
 fn shell(script: &str) -> Command {
     let mut command = Command::new("sh");
@@ -15,16 +19,18 @@ fn shell(script: &str) -> Command {
     command
 }
 
+/// A loaded machine must not make the client fall back.
+fn patient() -> Options {
+    Options::new().configure(|config| config.probe_timeout = config.handshake_timeout)
+}
+
 fn start(command: Command) -> Result<Client, Error> {
-    // A loaded machine must not make the client fall back.
-    let options =
-        Options::new().configure(|config| config.probe_timeout = config.handshake_timeout);
-    Client::spawn(command, options)
+    Client::spawn(command, patient())
 }
 
 /// A server behind a wrapper. It ignores SIGTERM and the end of its input.
 fn stubborn_server() -> String {
-    format!("trap '' TERM; ({HANDSHAKE}; echo running >&2; sleep 600; true); true")
+    format!("trap '' TERM; (read line; echo {DISCOVERED}; echo running >&2; sleep 600; true); true")
 }
 
 /// Every process of a tree inherits standard error, so that ends only when they all have.
@@ -61,12 +67,17 @@ fn the_tree_ends_even_if_the_client_is_killed() {
     assert_ends(stderr);
 }
 
-#[test]
-fn an_exit_is_noticed_while_a_helper_holds_the_output() {
-    // The second helper leaves the process group, where the system has the program for that.
-    for helper in ["sleep 600", "setsid sh -c 'while sleep 1; do echo; done'"] {
-        let client = start(shell(&format!("{HANDSHAKE}; {helper} & read line; exit 7")));
-        let error = client.unwrap().call_tool("echo", ()).unwrap_err();
+async fn an_exit_is_noticed_while_a_helper_holds_the_output<R: Runtime + Default>() {
+    // The helper answers the probe, so it is known to be running.
+    let helper = format!(r#"sh -c 'echo "$0"; while sleep 1; do echo; done' {DISCOVERED}"#);
+    // The second one leaves the process group, where the system has the program for that.
+    for launcher in ["", "$(command -v setsid)"] {
+        let server = shell(&format!(
+            "read line; {launcher} {helper} & read line; exit 7"
+        ));
+        let client = mcp_session_driver::client::Client::<R>::spawn(server, patient());
+        let client = client.await.unwrap();
+        let error = client.call_tool("echo", ()).await.unwrap_err();
         assert!(
             matches!(&error, Error::OutcomeUnknown(cause) if cause.contains("status: 7")),
             "{error}"
