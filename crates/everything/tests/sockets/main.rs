@@ -8,6 +8,7 @@ mod host;
 mod resources_and_prompts;
 mod resume;
 mod router;
+mod stopped;
 mod stress;
 #[cfg(feature = "tasks")]
 mod tasks;
