@@ -93,6 +93,23 @@ describe("Workers", { concurrency: true }, () => {
       assert.equal((await client.readResource({ uri: "echo://a%20b" })).contents[0].text, "a b");
     });
 
+    test("merges the router's capabilities with the configuration's", async (t) => {
+      const client = await connect(t, url, LATEST);
+      assert.deepEqual(client.getServerCapabilities().resources, { subscribe: true, listChanged: true });
+    });
+
+    test("fails a request at once if its answer is refused", { timeout: 120_000 }, async (t) => {
+      const session = await open(url);
+      const read = reader(t, await post(url, session, toolCall("ping")));
+      const { id } = JSON.parse((await read(/(\{.*"ping".*)\n/))[1]);
+      const headers = { ...session, "content-type": "application/json", "content-length": 5 << 20 };
+      const answer = http.request(url, { method: "POST", headers });
+      answer.write(`{"jsonrpc":"2.0","id":${id},"result":{"text":"`);
+      assert.equal((await once(answer, "response"))[0].statusCode, 413);
+      answer.on("error", () => {}).destroy();
+      await read(/message_bytes/);
+    });
+
     test("guards a subscription with one route in both eras", async (t) => {
       const socket = new WebSocket(url.replace("http", "ws"));
       t.after(() => socket.close());
@@ -323,6 +340,13 @@ describe("Workers", { concurrency: true }, () => {
     const params = { protocolVersion: LATEST, capabilities: {}, clientInfo: { name: "raw", version: "1" } };
     const heard = await Promise.all([heartbeats({ method: "initialize", params }), heartbeats(toolCall("echo", {}, STATELESS))]);
     assert.deepEqual(heard, [["ping", "ping"], ["notifications/heartbeat", "notifications/heartbeat"]]);
+  });
+
+  test("a hook that never returns gets its client a refusal", { timeout: 120_000 }, async (t) => {
+    const { url } = await start(t, { HOOK_TIMEOUT_MS: 50 });
+    const refused = await post(url, { authorization: "Bearer endless" }, toolCall("echo"));
+    assert.equal(refused.status, 503);
+    assert.match(await refused.text(), /hook_timeout/);
   });
 
   test("small calls add nothing to the journal, and a burst of events shares its writes", async (t) => {

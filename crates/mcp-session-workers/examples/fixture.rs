@@ -179,6 +179,9 @@ fn server(env: &Env) -> worker::Result<Server> {
     if let Some(timeout) = millis("IDLE_TIMEOUT_MS") {
         config.limits.idle_session_timeout = timeout;
     }
+    if let Some(timeout) = millis("HOOK_TIMEOUT_MS") {
+        config.limits.hook_timeout = timeout;
+    }
     if by_principal {
         config.fallbacks.push(Fallback::Principal);
     }
@@ -191,6 +194,7 @@ fn server(env: &Env) -> worker::Result<Server> {
         Ok(issuer) => server.oauth(resource_server(&issuer.to_string())?),
         Err(_) => server.authenticate(async |head| match head.bearer_token() {
             None => Ok(Identity::default()),
+            Some("endless") => std::future::pending().await,
             Some(token) => match token.strip_prefix("token-of-") {
                 Some(name) => Ok(Identity::new(name).with_claims(json!({ "motto": "ça va" }))),
                 None => Err(Response::new(401).header("www-authenticate", "Bearer")),
