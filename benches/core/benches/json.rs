@@ -3,6 +3,7 @@
 
 #![allow(missing_docs, reason = "criterion's macros make public items")]
 
+use std::collections::BTreeMap;
 use std::hint::black_box;
 
 use criterion::{Criterion, criterion_group, criterion_main};
@@ -71,17 +72,29 @@ fn parts(criterion: &mut Criterion) {
             },
         );
 
-        // A logger's name goes through our string writer, and a log's data through serde_json.
+        // A logger's name goes through our string writer, and a log's data through our encoder.
         let write = |logger: &str, data: &str| {
             let mut buffer = Vec::with_capacity(2 * bytes + 128);
             Notification::log(&mut buffer, LogLevel::Info, Some(logger), data).unwrap();
+            buffer
+        };
+        let write_by_serde_json = || {
+            let mut buffer = Vec::with_capacity(2 * bytes + 128);
+            let params = BTreeMap::from([("level", "info"), ("data", &text), ("logger", "")]);
+            serde_json::to_writer(&mut buffer, &params).unwrap();
             buffer
         };
         compare(
             criterion,
             &format!("write {bytes}"),
             || write(&text, ""),
+            write_by_serde_json,
+        );
+        compare(
+            criterion,
+            &format!("encode {bytes}"),
             || write("", &text),
+            write_by_serde_json,
         );
     }
 }

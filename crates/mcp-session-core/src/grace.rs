@@ -35,7 +35,11 @@ pub struct Grace {
 
 impl Grace {
     /// Whether to act on `deadline` now. If not, ask again at [`Self::extend`].
+    #[inline]
     pub fn has_passed(&mut self, now: Time, deadline: Time) -> bool {
+        if now < deadline {
+            return false;
+        }
         let overdue = now - deadline;
         let has_had_grace = deadline < self.until;
         if overdue > NOTICEABLE_DELAY && !has_had_grace {

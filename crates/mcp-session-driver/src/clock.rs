@@ -1,5 +1,6 @@
 //! The time and entropy that the core takes as arguments.
 
+use std::cell::Cell;
 use std::sync::LazyLock;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -49,7 +50,7 @@ impl Clock {
             self.next_check
                 .store(nanos(elapsed + CHECK_INTERVAL), Relaxed);
         }
-        Time::EPOCH + self.start_time() + elapsed
+        Time::EPOCH + Duration::from_nanos(self.start_time.load(Relaxed) + nanos(elapsed))
     }
 
     fn start_time(&self) -> Duration {
@@ -70,6 +71,20 @@ pub(crate) fn now() -> Time {
     clock.at(clock.start.elapsed(), || {
         (wall_clock(), clock.start.elapsed())
     })
+}
+
+/// The time, which may be behind by one tick of the system's scheduler: 1 to 10 ms. Reading the exact
+/// time would add a quarter to the cost of each event in a burst.
+#[inline]
+pub(crate) fn recent() -> Time {
+    thread_local!(static LAST: Cell<(u64, Time)> = const { Cell::new((0, Time::EPOCH)) });
+    let tick = coarsetime::Instant::now_without_cache_update().as_ticks();
+    let (last_tick, mut time) = LAST.get();
+    if tick != last_tick {
+        time = now();
+        LAST.set((tick, time));
+    }
+    time
 }
 
 /// When to wake for `deadline`. A distant one is brought closer, since an `Instant` can overflow.

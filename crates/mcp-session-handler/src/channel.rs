@@ -45,7 +45,7 @@ impl<H: Host> Channel<H> {
         &self,
         encode: impl FnOnce(&mut Vec<u8>) -> Result<Option<Notification<'_>>, SendError>,
     ) -> Result<(), SendError> {
-        let now = self.host.now();
+        let now = self.host.recent_time();
         let blocked = self.host.with_buffer(|buffer| {
             let Some(notification) = encode(buffer)? else {
                 return self.check_call().map(|()| None);

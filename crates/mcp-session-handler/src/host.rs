@@ -24,6 +24,11 @@ pub trait Host: Clone {
     /// The time.
     fn now(&self) -> Time;
 
+    /// The time for a message that a handler sends. It may be a few milliseconds behind, if that is quicker.
+    fn recent_time(&self) -> Time {
+        self.now()
+    }
+
     /// Waits for `span`.
     fn sleep(&self, span: Duration) -> Self::Sleep;
 

@@ -192,7 +192,7 @@ impl fmt::Display for Reply {
 /// An array's items. Anything else has none.
 pub(super) fn items(array: Json<'_>) -> Vec<Json<'_>> {
     let mut items = Vec::new();
-    let _ = Scanner::new(array.text(), usize::MAX)
+    let _ = Scanner::over(array)
         .container(b'[', |scanner| scanner.value().map(|item| items.push(item)));
     items
 }
@@ -202,16 +202,16 @@ pub(super) fn items(array: Json<'_>) -> Vec<Json<'_>> {
 fn text_contents<'a>(result: Json<'a>) -> SmallVec<[Cow<'a, str>; 2]> {
     let mut texts = SmallVec::new();
     // Valid JSON fails the scan only by not being an object, and then it has no contents.
-    let _ = Scanner::new(result.text(), usize::MAX).object(|scanner, key| {
+    let _ = Scanner::over(result).object(|scanner, key| {
         if key == "content" {
             texts.clear();
         }
         if key != "content" || scanner.peek() != Some(b'[') {
-            return scanner.value().map(drop);
+            return scanner.skip_value();
         }
         let read_item = |scanner: &mut Scanner<'a>| {
             if scanner.peek() != Some(b'{') {
-                return scanner.value().map(drop);
+                return scanner.skip_value();
             }
             let mut text = None;
             scanner.object(|scanner, key| {
@@ -223,12 +223,12 @@ fn text_contents<'a>(result: Json<'a>) -> SmallVec<[Cow<'a, str>; 2]> {
                     }
                     *scanner = start;
                 }
-                scanner.value().map(drop)
+                scanner.skip_value()
             })?;
             texts.extend(text);
             Ok(())
         };
-        scanner.container(b'[', read_item).map(drop)
+        scanner.container(b'[', read_item)
     });
     texts
 }

@@ -1,43 +1,79 @@
 //! Encodes a value as serde_json does, but with our own escaper for long strings.
 //!
-//! serde_json escapes a byte at a time, and lets nobody replace that step. It does let a formatter
-//! write byte arrays, so a long string is handed to it as the bytes of its finished JSON.
+//! serde_json escapes a byte at a time, and lets nobody replace that step. So a long string is put aside,
+//! and serde_json is given an empty one. When it asks its formatter to write that, the formatter writes the
+//! long one in its place. The benchmark `json` shows what this saves.
 
+use std::cell::Cell;
 use std::io::{self, Write};
 
 use serde::ser::{self, Serialize, Serializer};
+use serde_json::ser::Formatter;
 
-use super::JsonWriter;
+use super::escape::escape;
 
-/// A shorter string does not repay the allocation.
+/// A shorter string does not repay the copy.
 const LONG_BYTES: usize = 512;
+/// A long string is escaped in pieces of this length, which stay in the processor's cache.
+const PIECE_BYTES: usize = 16 << 10;
+
+/// The string that the formatter is to write next; empty if there is none.
+type Aside = Cell<String>;
 
 pub(super) fn encode(
     out: &mut Vec<u8>,
     value: &(impl Serialize + ?Sized),
 ) -> serde_json::Result<()> {
-    Quick(value).serialize(&mut serde_json::Serializer::with_formatter(
-        out,
-        BytesAreJson,
-    ))
+    let aside = &Aside::default();
+    let mut serializer = serde_json::Serializer::with_formatter(out, WriteAside(aside));
+    Quick(value, aside).serialize(&mut serializer)
 }
 
-struct BytesAreJson;
+/// It has each method by which serde_json writes the text that it has been given.
+struct WriteAside<'a>(&'a Aside);
 
-impl serde_json::ser::Formatter for BytesAreJson {
-    fn write_byte_array<W: Write + ?Sized>(&mut self, out: &mut W, json: &[u8]) -> io::Result<()> {
-        out.write_all(json)
+impl Formatter for WriteAside<'_> {
+    #[inline]
+    fn end_string<W: Write + ?Sized>(&mut self, out: &mut W) -> io::Result<()> {
+        let text = self.0.take();
+        if !text.is_empty() {
+            write_escaped(out, &text)?;
+        }
+        out.write_all(b"\"")
+    }
+
+    fn write_raw_fragment<W: Write + ?Sized>(&mut self, out: &mut W, raw: &str) -> io::Result<()> {
+        out.write_all(raw.as_bytes())?;
+        out.write_all(self.0.take().as_bytes())
+    }
+
+    fn write_number_str<W: Write + ?Sized>(&mut self, out: &mut W, number: &str) -> io::Result<()> {
+        self.write_raw_fragment(out, number)
     }
 }
 
-/// Wraps a value, a serializer or a container, so that every string and every real byte array within
-/// it passes through here.
-struct Quick<T>(T);
+fn write_escaped(out: &mut (impl Write + ?Sized), mut text: &str) -> io::Result<()> {
+    let mut escaped = Vec::new();
+    while !text.is_empty() {
+        let mut end = text.len().min(PIECE_BYTES);
+        while !text.is_char_boundary(end) {
+            end -= 1;
+        }
+        escaped.clear();
+        escape(&text[..end], &mut escaped);
+        out.write_all(&escaped)?;
+        text = &text[end..];
+    }
+    Ok(())
+}
 
-impl<T: Serialize> Serialize for Quick<T> {
+/// Wraps a value, a serializer or a container, so that every string within it passes through here.
+struct Quick<'a, T>(T, &'a Aside);
+
+impl<T: Serialize> Serialize for Quick<'_, T> {
     #[inline]
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        self.0.serialize(Quick(serializer))
+        self.0.serialize(Quick(serializer, self.1))
     }
 }
 
@@ -57,42 +93,31 @@ macro_rules! wrappers {
         where
             T: Serialize + ?Sized,
         {
-            self.0.$method($($argument,)* &Quick(value))
+            self.0.$method($($argument,)* &Quick(value, self.1))
         }
     )*};
 }
 
 macro_rules! containers {
     ($($method:ident($($argument:ident: $kind:ty),*) -> $container:ident)*) => {$(
-        type $container = Quick<S::$container>;
+        type $container = Quick<'a, S::$container>;
 
         fn $method(self, $($argument: $kind),*) -> Result<Self::$container, S::Error> {
-            self.0.$method($($argument),*).map(Quick)
+            Ok(Quick(self.0.$method($($argument),*)?, self.1))
         }
     )*};
 }
 
-impl<S: Serializer> Serializer for Quick<S> {
+impl<'a, S: Serializer> Serializer for Quick<'a, S> {
     type Ok = S::Ok;
     type Error = S::Error;
-    type SerializeStruct = Fields<S::SerializeStruct>;
 
     fn serialize_str(self, text: &str) -> Result<S::Ok, S::Error> {
         if text.len() < LONG_BYTES {
             return self.0.serialize_str(text);
         }
-        self.0.serialize_bytes(Vec::new().string(text))
-    }
-
-    fn serialize_bytes(self, bytes: &[u8]) -> Result<S::Ok, S::Error> {
-        self.0.collect_seq(bytes)
-    }
-
-    fn serialize_struct(self, name: Name, len: usize) -> Result<Self::SerializeStruct, S::Error> {
-        Ok(Fields {
-            inner: self.0.serialize_struct(name, len)?,
-            is_raw: name.starts_with("$serde_json::"),
-        })
+        self.1.set(text.to_owned());
+        self.0.serialize_str("")
     }
 
     scalars! {
@@ -100,7 +125,7 @@ impl<S: Serializer> Serializer for Quick<S> {
         serialize_u8(n: u8) serialize_u16(n: u16) serialize_u32(n: u32) serialize_u64(n: u64)
         serialize_i128(n: i128) serialize_u128(n: u128) serialize_f32(n: f32) serialize_f64(n: f64)
         serialize_bool(value: bool) serialize_char(value: char) serialize_none() serialize_unit()
-        serialize_unit_struct(name: Name)
+        serialize_bytes(bytes: &[u8]) serialize_unit_struct(name: Name)
         serialize_unit_variant(name: Name, index: u32, variant: Name)
     }
 
@@ -113,6 +138,7 @@ impl<S: Serializer> Serializer for Quick<S> {
     containers! {
         serialize_seq(len: Option<usize>) -> SerializeSeq
         serialize_map(len: Option<usize>) -> SerializeMap
+        serialize_struct(name: Name, len: usize) -> SerializeStruct
         serialize_tuple(len: usize) -> SerializeTuple
         serialize_tuple_struct(name: Name, len: usize) -> SerializeTupleStruct
         serialize_tuple_variant(name: Name, index: u32, variant: Name, len: usize)
@@ -124,7 +150,7 @@ impl<S: Serializer> Serializer for Quick<S> {
 
 macro_rules! items {
     ($($container:ident::$method:ident($($key:ident)?) { $($more:item)? })*) => {$(
-        impl<C: ser::$container> ser::$container for Quick<C> {
+        impl<C: ser::$container> ser::$container for Quick<'_, C> {
             type Ok = C::Ok;
             type Error = C::Error;
 
@@ -134,7 +160,7 @@ macro_rules! items {
             where
                 T: Serialize + ?Sized,
             {
-                self.0.$method($($key,)? &Quick(value))
+                self.0.$method($($key,)? &Quick(value, self.1))
             }
 
             fn end(self) -> Result<C::Ok, C::Error> {
@@ -149,36 +175,12 @@ items! {
     SerializeTuple::serialize_element() {}
     SerializeTupleStruct::serialize_field() {}
     SerializeTupleVariant::serialize_field() {}
+    SerializeStruct::serialize_field(key) {}
     SerializeStructVariant::serialize_field(key) {}
     SerializeMap::serialize_value() {
         fn serialize_key<T: Serialize + ?Sized>(&mut self, key: &T) -> Result<(), C::Error> {
             self.0.serialize_key(key)
         }
-    }
-}
-
-struct Fields<C> {
-    inner: C,
-    /// serde_json passes raw JSON to itself as a struct with one string, which must arrive as it is.
-    is_raw: bool,
-}
-
-impl<C: ser::SerializeStruct> ser::SerializeStruct for Fields<C> {
-    type Ok = C::Ok;
-    type Error = C::Error;
-
-    fn serialize_field<T>(&mut self, key: Name, value: &T) -> Result<(), C::Error>
-    where
-        T: Serialize + ?Sized,
-    {
-        if self.is_raw {
-            return self.inner.serialize_field(key, value);
-        }
-        self.inner.serialize_field(key, &Quick(value))
-    }
-
-    fn end(self) -> Result<C::Ok, C::Error> {
-        self.inner.end()
     }
 }
 
@@ -222,7 +224,7 @@ mod tests {
 
     #[test]
     fn the_text_is_that_of_serde_json() {
-        let long = "a \"quote\"\n\0é".repeat(LONG_BYTES);
+        let long = "a \"quote\"\n\0é".repeat(PIECE_BYTES / 5);
         check_in_every_shape(&long);
         check_in_every_shape(&BTreeMap::from([(&long, "a long key")]));
         check_in_every_shape(&to_raw_value(&long).unwrap());

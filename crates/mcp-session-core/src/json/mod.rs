@@ -1,10 +1,13 @@
 //! JSON that stays text until someone asks for a part of it.
 
+mod block;
 mod decode;
 mod encode;
+mod escape;
 mod normalise;
 mod scan;
 mod strings;
+mod unescape;
 mod write;
 
 use std::borrow::Cow;
@@ -191,9 +194,13 @@ impl Span {
     /// `part` must be a slice of `whole`.
     pub(crate) fn within(whole: &[u8], part: &[u8]) -> Self {
         let start = part.as_ptr().addr() - whole.as_ptr().addr();
+        Self::between(start, start + part.len())
+    }
+
+    pub(crate) fn between(start: usize, end: usize) -> Self {
         Self {
             start: start as u32,
-            end: (start + part.len()) as u32,
+            end: end as u32,
         }
     }
 

@@ -34,6 +34,10 @@ impl<'a> Scanner<'a> {
         }
     }
 
+    pub(crate) fn starting_at(self, at: usize) -> Self {
+        Self { at, ..self }
+    }
+
     /// A scanner that finds the parts of a value.
     pub(crate) fn over(json: Json<'a>) -> Self {
         Self {
@@ -45,13 +49,24 @@ impl<'a> Scanner<'a> {
     /// The first byte of the next token.
     #[inline]
     pub(crate) fn peek(&mut self) -> Option<u8> {
+        match *self.text.as_bytes().get(self.at)? {
+            byte if byte > b' ' => Some(byte),
+            _ => self.peek_past_white_space(),
+        }
+    }
+
+    fn peek_past_white_space(&mut self) -> Option<u8> {
         loop {
             match *self.text.as_bytes().get(self.at)? {
-                byte if byte > b' ' => return Some(byte),
                 b' ' | b'\t' | b'\n' | b'\r' => self.at += 1,
                 byte => return Some(byte),
             }
         }
+    }
+
+    /// How far into the text it has come.
+    pub(crate) fn position(&self) -> usize {
+        self.at
     }
 
     /// Checks that nothing but white space is left.
@@ -64,7 +79,7 @@ impl<'a> Scanner<'a> {
     pub(crate) fn object(
         &mut self,
         mut member: impl FnMut(&mut Self, &str) -> Result<(), Fault>,
-    ) -> Result<Json<'a>, Fault> {
+    ) -> Result<(), Fault> {
         self.container(b'{', |scanner| {
             let key = scanner.key()?;
             member(scanner, &key)
@@ -77,77 +92,84 @@ impl<'a> Scanner<'a> {
         &mut self,
         opener: u8,
         mut item: impl FnMut(&mut Self) -> Result<(), Fault>,
-    ) -> Result<Json<'a>, Fault> {
-        let start = self.enter(opener)?;
+    ) -> Result<(), Fault> {
+        self.enter(opener)?;
         let mut first = true;
         while self.has_item(opener, &mut first)? {
             item(self)?;
         }
+        Ok(())
+    }
+
+    /// Passes over any value, and gives it.
+    #[inline]
+    pub(crate) fn value(&mut self) -> Result<Json<'a>, Fault> {
+        self.peek();
+        let start = self.at;
+        self.skip_value()?;
         Ok(Json::trusted(&self.text[start..self.at]))
     }
 
     /// Passes over any value.
-    #[inline]
-    pub(crate) fn value(&mut self) -> Result<Json<'a>, Fault> {
-        let first = self.peek().ok_or(Fault::Syntax)?;
-        let start = self.at;
-        if matches!(first, b'{' | b'[') {
-            self.nested()?;
-        } else {
-            self.scalar(first)?;
+    #[inline(always)]
+    pub(crate) fn skip_value(&mut self) -> Result<(), Fault> {
+        match self.peek().ok_or(Fault::Syntax)? {
+            opener @ (b'{' | b'[') => self.nested(opener),
+            first => self.scalar(first),
         }
-        Ok(Json::trusted(&self.text[start..self.at]))
     }
 
     /// Passes over an array or object. It does not recurse, so that no setting for the depth can overflow the stack.
-    fn nested(&mut self) -> Result<(), Fault> {
-        let mut open = SmallVec::<[u8; 128]>::new();
+    fn nested(&mut self, mut opener: u8) -> Result<(), Fault> {
+        let mut outer_openers = SmallVec::<[u8; 16]>::new();
+        let mut first = true;
+        self.enter(opener)?;
         loop {
-            let mut first = false;
+            if !self.has_item(opener, &mut first)? {
+                match outer_openers.pop() {
+                    Some(outer) => opener = outer,
+                    None => return Ok(()),
+                }
+                continue;
+            }
+            if opener == b'{' {
+                self.string()?;
+                self.expect(b':')?;
+            }
             match self.peek().ok_or(Fault::Syntax)? {
-                opener @ (b'{' | b'[') => {
-                    self.enter(opener)?;
-                    open.push(opener);
+                inner @ (b'{' | b'[') => {
+                    self.enter(inner)?;
+                    outer_openers.push(opener);
+                    opener = inner;
                     first = true;
                 }
                 other => self.scalar(other)?,
             }
-            loop {
-                let Some(&opener) = open.last() else {
-                    return Ok(());
-                };
-                if !self.has_item(opener, &mut first)? {
-                    open.pop();
-                    continue;
-                }
-                if opener == b'{' {
-                    self.string()?;
-                    self.expect(b':')?;
-                }
-                break;
-            }
         }
     }
 
-    /// Passes over `opener`, and returns its position.
+    /// Passes over `opener`.
     #[inline]
-    pub(super) fn enter(&mut self, opener: u8) -> Result<usize, Fault> {
+    pub(super) fn enter(&mut self, opener: u8) -> Result<(), Fault> {
         self.expect(opener)?;
         self.depth_left = self.depth_left.checked_sub(1).ok_or(Fault::TooDeep)?;
-        Ok(self.at - 1)
+        Ok(())
     }
 
     /// Moves to the container's next item, or else past its end.
-    #[inline]
+    #[inline(always)]
     pub(super) fn has_item(&mut self, opener: u8, first: &mut bool) -> Result<bool, Fault> {
         let first = std::mem::take(first);
         let closer = if opener == b'{' { b'}' } else { b']' };
-        if self.expect(closer).is_ok() {
-            self.depth_left += 1;
-            return Ok(false);
-        }
-        if !first {
-            self.expect(b',')?;
+        match self.peek() {
+            Some(b',') if !first => self.at += 1,
+            Some(next) if next == closer => {
+                self.at += 1;
+                self.depth_left += 1;
+                return Ok(false);
+            }
+            _ if first => {}
+            _ => return Err(Fault::Syntax),
         }
         Ok(true)
     }
@@ -210,7 +232,8 @@ impl<'a> Scanner<'a> {
 
     #[inline(always)]
     fn expect(&mut self, token: u8) -> Result<(), Fault> {
-        if self.peek() != Some(token) {
+        let is_next = self.text.as_bytes().get(self.at) == Some(&token);
+        if !is_next && self.peek_past_white_space() != Some(token) {
             return Err(Fault::Syntax);
         }
         self.at += 1;
@@ -218,6 +241,7 @@ impl<'a> Scanner<'a> {
     }
 }
 
+#[inline]
 fn after_number(text: &[u8]) -> Option<&[u8]> {
     fn after_digits(text: &[u8]) -> Option<&[u8]> {
         let count = text.iter().take_while(|byte| byte.is_ascii_digit()).count();

@@ -1,16 +1,11 @@
 //! Appends JSON to a buffer, always on one line, since a line break would end an SSE field or a stdio
 //! message.
-//!
-//! JSON allows U+0085, U+2028 and U+2029 in a string, but some deployed peers split lines at them. So they
-//! are written as escapes too.
 
 use serde::Serialize;
 
 use super::Json;
 use super::encode::encode;
-
-/// The escaper reserves six times its input, so a longer string goes through it in pieces.
-const PIECE_BYTES: usize = 4096;
+use super::escape::{escape, has_line_break};
 
 /// Each character that some reader takes for the end of a line, and what is written in its place. In valid
 /// JSON the first two can only be white space, and the others can only be in a string.
@@ -45,11 +40,9 @@ impl JsonWriter for Vec<u8> {
 
     #[inline]
     fn string(&mut self, contents: &str) -> &mut Self {
-        if contents.len() <= PIECE_BYTES {
-            short_string(self, contents);
-        } else {
-            long_string(self, contents);
-        }
+        self.push(b'"');
+        escape(contents, self);
+        self.push(b'"');
         self
     }
 
@@ -83,59 +76,12 @@ pub(crate) fn one_line(value: &serde_json::Value) -> String {
     String::from_utf8(out).expect("only text was written")
 }
 
-#[inline]
-fn short_string(out: &mut Vec<u8>, contents: &str) {
-    let start = out.len();
-    escape_simd::json::escape_into(contents, out);
-    if may_have_unicode_line_break(contents.as_bytes()) {
-        replace_line_breaks(out, start);
-    }
-}
-
-fn long_string(out: &mut Vec<u8>, mut contents: &str) {
-    let start = out.len();
-    let needs_replacing = may_have_unicode_line_break(contents.as_bytes());
-    out.reserve(contents.len() + contents.len() / 8);
-    out.push(b'"');
-    let mut quoted = Vec::new();
-    while !contents.is_empty() {
-        let mut end = contents.len().min(PIECE_BYTES);
-        while !contents.is_char_boundary(end) {
-            end -= 1;
-        }
-        quoted.clear();
-        escape_simd::json::escape_into(&contents[..end], &mut quoted);
-        out.extend_from_slice(&quoted[1..quoted.len() - 1]);
-        contents = &contents[end..];
-    }
-    out.push(b'"');
-    if needs_replacing {
-        replace_line_breaks(out, start);
-    }
-}
-
 /// Replaces each of [`LINE_BREAKS`] in the JSON that `out` holds from `start` on.
 #[inline]
 fn keep_on_one_line(out: &mut Vec<u8>, start: usize) {
-    let json = &out[start..];
-    if memchr::memchr2(b'\n', b'\r', json).is_some() || may_have_unicode_line_break(json) {
+    if has_line_break(&out[start..]) {
         replace_line_breaks(out, start);
     }
-}
-
-/// Looks for the last two bytes of each, which a few other characters share. The loop has no branch,
-/// so it is compiled to compare many bytes at a time.
-#[inline]
-fn may_have_unicode_line_break(text: &[u8]) -> bool {
-    if text.is_ascii() {
-        return false;
-    }
-    let mut is_found = false;
-    for (&first, &second) in text.iter().zip(&text[1..]) {
-        is_found |= (first == 0xc2) & (second == 0x85);
-        is_found |= (first == 0x80) & matches!(second, 0xa8 | 0xa9);
-    }
-    is_found
 }
 
 #[cold]
@@ -156,11 +102,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_string_means_the_same_and_holds_no_line_break_wherever_its_pieces_end() {
-        for padding in [0, 1, 2]
-            .into_iter()
-            .chain(PIECE_BYTES - 24..PIECE_BYTES + 2)
-        {
+    fn a_string_means_the_same_and_holds_no_line_break_wherever_its_blocks_end() {
+        for padding in 0..200 {
             let text = "x".repeat(padding) + "\u{2028}\"\\\n\u{85}é〨🚀\u{2029}";
             let expected = serde_json::to_string(&text)
                 .unwrap()

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use super::{RpcError, meta};
+use super::{RpcError, Text, meta};
 use crate::json::{Fault, Json, Scanner, Span};
 
 /// What a message is.
@@ -142,7 +142,7 @@ impl<T: Deref<Target = str> + Clone> Payload<T> {
         }
         // RFC 8259 lets a parser skip the byte order mark that Windows tools write.
         let json = text.strip_prefix('\u{feff}').unwrap_or(&text);
-        let mut scanner = Scanner::new(json, max_depth);
+        let mut scanner = Scanner::new(&text, max_depth).starting_at(text.len() - json.len());
         let scanned = match scanner.peek() {
             Some(b'[') => Self::scan_batch(&text, &mut scanner, max_batch),
             _ => Envelope::scan(&text, &mut scanner).map(|message| message.map(Self::One)),
@@ -208,7 +208,6 @@ impl<T: Deref<Target = str> + Clone> Envelope<T> {
             return scanner.value().map(|_| Err(Malformed::NotAnObject.into()));
         }
         let mut found = Found {
-            text,
             spans: Default::default(),
             duplicate: None,
         };
@@ -347,23 +346,14 @@ impl<T: Deref<Target = str>> Envelope<T> {
     }
 }
 
-impl Envelope<Arc<str>> {
-    /// The text that holds this message.
-    #[cfg(feature = "client")]
-    pub(crate) fn source(&self) -> &Arc<str> {
+impl<T> Envelope<T> {
+    /// The text that holds this message, with the rest of its batch.
+    pub(crate) fn source(&self) -> &T {
         &self.text
     }
+}
 
-    /// The length of the text that this message keeps alive.
-    pub(crate) fn text_len(&self) -> usize {
-        self.text.len()
-    }
-
-    /// The text that it came in, with the rest of its batch.
-    pub(crate) fn whole_text(&self) -> &str {
-        &self.text
-    }
-
+impl Envelope<Text> {
     pub(crate) fn shared_id(&self) -> SharedId {
         SharedId {
             text: self.text.clone(),
@@ -375,7 +365,7 @@ impl Envelope<Arc<str>> {
 /// A request's ID, kept by sharing its message's text in place of a copy.
 #[derive(Clone)]
 pub(crate) struct SharedId {
-    text: Arc<str>,
+    text: Text,
     span: Span,
 }
 
@@ -383,7 +373,7 @@ impl SharedId {
     /// `id` is valid JSON.
     pub(crate) fn new(id: &str) -> Self {
         Self {
-            text: id.into(),
+            text: id.to_owned().into(),
             span: Span::within(id.as_bytes(), id.as_bytes()),
         }
     }
@@ -409,53 +399,63 @@ enum Scope {
     Meta,
 }
 
-struct Found<'a> {
-    text: &'a str,
+/// The fields that a scan has found so far.
+struct Found {
     spans: [Span; Field::LogLevel as usize + 1],
     duplicate: Option<String>,
 }
 
-impl Found<'_> {
-    fn scan<'a>(&mut self, scope: Scope, scanner: &mut Scanner<'a>) -> Result<Json<'a>, Fault> {
+impl Found {
+    fn scan(&mut self, scope: Scope, scanner: &mut Scanner<'_>) -> Result<(), Fault> {
         scanner.object(|scanner, key| {
-            let value = match (scope, key, scanner.peek()) {
-                (Scope::Message, "params", Some(b'{')) => self.scan(Scope::Params, scanner)?,
-                (Scope::Params, "_meta", Some(b'{')) => self.scan(Scope::Meta, scanner)?,
-                _ => scanner.value()?,
-            };
-            self.note(scope, key, value);
+            let field = Field::named(scope, key);
+            let is_object = scanner.peek() == Some(b'{');
+            let start = scanner.position();
+            match field {
+                Some(Field::Params) if is_object => self.scan(Scope::Params, scanner)?,
+                Some(Field::Meta) if is_object => self.scan(Scope::Meta, scanner)?,
+                _ => scanner.skip_value()?,
+            }
+            if let Some(field) = field {
+                self.note(field, key, Span::between(start, scanner.position()));
+            }
             Ok(())
         })
     }
 
     #[inline]
-    fn note(&mut self, scope: Scope, key: &str, value: Json<'_>) {
-        let field = match (scope, key) {
-            (Scope::Message, "jsonrpc") => Field::Jsonrpc,
-            (Scope::Message, "id") => Field::Id,
-            (Scope::Message, "method") => Field::Method,
-            (Scope::Message, "params") => Field::Params,
-            (Scope::Message, "result") => Field::Result,
-            (Scope::Message, "error") => Field::Error,
-            (Scope::Message, "connection_id") => Field::ConnectionId,
-            (Scope::Params, "name") => Field::Name,
-            (Scope::Params, "uri") => Field::Uri,
-            (Scope::Params, "arguments") => Field::Arguments,
-            (Scope::Params, "connection_id") => Field::ParamsConnectionId,
-            (Scope::Params, "inputResponses") => Field::InputResponses,
-            (Scope::Params, "requestState") => Field::RequestState,
-            (Scope::Params, "_meta") => Field::Meta,
-            (Scope::Meta, "progressToken") => Field::ProgressToken,
-            (Scope::Meta, meta::PROTOCOL_VERSION) => Field::ProtocolVersion,
-            (Scope::Meta, meta::CLIENT_CAPABILITIES) => Field::ClientCapabilities,
-            (Scope::Meta, meta::CLIENT_INFO) => Field::ClientInfo,
-            (Scope::Meta, meta::LOG_LEVEL) => Field::LogLevel,
-            _ => return,
-        };
-        let span = Span::within(self.text.as_bytes(), value.text().as_bytes());
+    fn note(&mut self, field: Field, key: &str, span: Span) {
         // A proxy in front of us might read the other copy.
         if !std::mem::replace(&mut self.spans[field as usize], span).is_empty() {
             self.duplicate.get_or_insert_with(|| key.to_owned());
         }
+    }
+}
+
+impl Field {
+    #[inline]
+    fn named(scope: Scope, key: &str) -> Option<Self> {
+        Some(match (scope, key) {
+            (Scope::Message, "jsonrpc") => Self::Jsonrpc,
+            (Scope::Message, "id") => Self::Id,
+            (Scope::Message, "method") => Self::Method,
+            (Scope::Message, "params") => Self::Params,
+            (Scope::Message, "result") => Self::Result,
+            (Scope::Message, "error") => Self::Error,
+            (Scope::Message, "connection_id") => Self::ConnectionId,
+            (Scope::Params, "name") => Self::Name,
+            (Scope::Params, "uri") => Self::Uri,
+            (Scope::Params, "arguments") => Self::Arguments,
+            (Scope::Params, "connection_id") => Self::ParamsConnectionId,
+            (Scope::Params, "inputResponses") => Self::InputResponses,
+            (Scope::Params, "requestState") => Self::RequestState,
+            (Scope::Params, "_meta") => Self::Meta,
+            (Scope::Meta, "progressToken") => Self::ProgressToken,
+            (Scope::Meta, meta::PROTOCOL_VERSION) => Self::ProtocolVersion,
+            (Scope::Meta, meta::CLIENT_CAPABILITIES) => Self::ClientCapabilities,
+            (Scope::Meta, meta::CLIENT_INFO) => Self::ClientInfo,
+            (Scope::Meta, meta::LOG_LEVEL) => Self::LogLevel,
+            _ => return None,
+        })
     }
 }

@@ -2,11 +2,13 @@
 
 mod envelope;
 mod error;
+mod text;
 pub(crate) mod write;
 
 pub use envelope::{Envelope, Kind, Malformed, Payload, Rejected};
 pub(crate) use envelope::{Field, SharedId};
 pub use error::RpcError;
+pub use text::{Text, TextMemory};
 
 /// The keys that 2026-07-28 reserves in `_meta`.
 pub(crate) mod meta {

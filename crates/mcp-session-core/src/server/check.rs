@@ -3,13 +3,12 @@
 use std::any::Any;
 use std::borrow::Cow;
 use std::net::SocketAddr;
-use std::sync::Arc;
 use std::time::Duration;
 
 use super::message::find_extension;
 use super::{Admitted, Caller, Reason, Refusal, RequestHead};
 use crate::Json;
-use crate::jsonrpc::Envelope;
+use crate::jsonrpc::{Envelope, Text};
 
 /// The requests by which a client cancels a task, or answers its questions.
 const UNCHECKED_METHODS: [&str; 2] = ["tasks/cancel", "tasks/update"];
@@ -17,7 +16,7 @@ const UNCHECKED_METHODS: [&str; 2] = ["tasks/cancel", "tasks/update"];
 /// A JSON-RPC request that has been parsed, and has not yet had any effect.
 #[derive(Clone, Copy)]
 pub struct ParsedRequest<'a> {
-    envelope: &'a Envelope<Arc<str>>,
+    envelope: &'a Envelope<Text>,
     head: &'a RequestHead,
     caller: &'a Caller,
 }

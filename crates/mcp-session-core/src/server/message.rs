@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use super::reply::WatchCheck;
 use super::{Admitted, CallId, RequestHead, SessionId, SessionInfo};
-use crate::jsonrpc::{Envelope, Field, RpcError};
+use crate::jsonrpc::{Envelope, Field, RpcError, Text};
 use crate::mirror::{self, ParamHeaders};
 use crate::{Dialect, Json, Version};
 
@@ -86,42 +86,55 @@ impl fmt::Debug for Caller {
 
 /// A request or notification from a client, with the HTTP request that carried it. Cloning it is cheap.
 #[derive(Clone, Debug)]
-pub struct Message {
-    pub(super) envelope: Envelope<Arc<str>>,
-    pub(super) head: RequestHead,
-    pub(super) caller: Caller,
-    pub(super) session: Option<Arc<SessionInfo>>,
-    pub(super) dialect: Dialect,
-    pub(super) version: Version,
+pub struct Message(Arc<Parts>);
+
+#[derive(Clone, Debug)]
+struct Parts {
+    envelope: Envelope<Text>,
+    head: RequestHead,
+    caller: Caller,
+    session: Option<Arc<SessionInfo>>,
+    dialect: Dialect,
+    version: Version,
     /// Set while a subscription is put to the host under another method than the client's.
-    pub(super) watch_check: Option<Arc<WatchCheck>>,
+    watch_check: Option<Arc<WatchCheck>>,
 }
 
 impl Message {
+    #[inline]
     pub(super) fn new(
-        envelope: Envelope<Arc<str>>,
+        envelope: &Envelope<Text>,
         request: &Admitted,
         session: Option<Arc<SessionInfo>>,
         dialect: Dialect,
         version: Version,
     ) -> Self {
-        Self {
-            envelope,
+        Self(Arc::new(Parts {
+            envelope: envelope.clone(),
             head: request.head.clone(),
             caller: request.caller.clone(),
             session,
             dialect,
             version,
             watch_check: None,
-        }
+        }))
     }
 
-    /// Where the method and its parameters are. The ID and `_meta` are always in `envelope`.
+    /// The message as the client sent it.
+    pub(super) fn envelope(&self) -> &Envelope<Text> {
+        &self.0.envelope
+    }
+
+    pub(super) fn watch_check(&self) -> Option<&WatchCheck> {
+        self.0.watch_check.as_deref()
+    }
+
+    /// Where the method and its parameters are. The ID and `_meta` are always in [`Self::envelope`].
     #[inline]
-    fn request(&self) -> &Envelope<Arc<str>> {
-        match &self.watch_check {
+    fn request(&self) -> &Envelope<Text> {
+        match self.watch_check() {
             Some(check) => &check.request,
-            None => &self.envelope,
+            None => self.envelope(),
         }
     }
 
@@ -142,7 +155,7 @@ impl Message {
 
     /// `params._meta`.
     pub fn meta(&self) -> Option<Json<'_>> {
-        self.envelope.present(Field::Meta)
+        self.0.envelope.present(Field::Meta)
     }
 
     /// The tool's or prompt's name, or the resource's URI.
@@ -171,12 +184,12 @@ impl Message {
 
     /// The method, target and headers of the HTTP request that carried this message.
     pub fn head(&self) -> &RequestHead {
-        &self.head
+        &self.0.head
     }
 
     /// That request's first header called `name`, in any case.
     pub fn header(&self, name: &str) -> Option<&str> {
-        self.head.header(name)
+        self.0.head.header(name)
     }
 
     /// The session, in the dialects that have one.
@@ -186,35 +199,35 @@ impl Message {
 
     /// The pipe that carried it, in any revision. Its end is reported as that of a session with this ID.
     pub fn pipe_id(&self) -> Option<SessionId> {
-        if self.dialect != Dialect::Pipe {
+        if self.0.dialect != Dialect::Pipe {
             return None;
         }
-        self.session.as_ref().map(|session| session.id())
+        self.0.session.as_ref().map(|session| session.id())
     }
 
     /// Who the host's authentication says that this is.
     pub fn principal(&self) -> Option<&str> {
-        self.caller.principal.as_deref()
+        self.0.caller.principal.as_deref()
     }
 
     /// The other end of the connection, which may be a proxy.
     pub fn peer(&self) -> Option<SocketAddr> {
-        self.caller.peer
+        self.0.caller.peer
     }
 
     /// The value that the host attached with [`Caller::with`], if it is a `T`.
     pub fn extension<T: Any>(&self) -> Option<&T> {
-        find_extension(self.caller.extension.as_ref()?)
+        find_extension(self.0.caller.extension.as_ref()?)
     }
 
     /// How the message travelled.
     pub fn dialect(&self) -> Dialect {
-        self.dialect
+        self.0.dialect
     }
 
     /// The revision that the client speaks.
     pub fn version(&self) -> Version {
-        self.version
+        self.0.version
     }
 
     /// What the client declared, in its handshake or in this request; `{}` if nothing is known.
@@ -235,18 +248,18 @@ impl Message {
 
     /// A 2026-07-28 request stands alone, even on a pipe.
     fn governing_session(&self) -> Option<&SessionInfo> {
-        if !self.version.has_handshake() {
+        if !self.0.version.has_handshake() {
             return None;
         }
-        self.session.as_deref()
+        self.0.session.as_deref()
     }
 
     /// A field that only 2026-07-28 gives a meaning.
     pub(super) fn stateless(&self, field: Field) -> Option<Json<'_>> {
-        if self.version.has_handshake() {
+        if self.0.version.has_handshake() {
             return None;
         }
-        self.envelope.present(field)
+        self.0.envelope.present(field)
     }
 }
 
@@ -254,7 +267,7 @@ impl Message {
 #[derive(Clone, Debug)]
 pub struct Call {
     pub(super) id: CallId,
-    pub(super) message: Message,
+    message: Message,
     pub(super) round: Option<Arc<Round>>,
 }
 
@@ -293,10 +306,16 @@ impl Call {
         }
     }
 
+    /// The same call, restated as `check` says.
+    pub(super) fn with_watch_check(mut self, check: WatchCheck) -> Self {
+        Arc::make_mut(&mut self.message.0).watch_check = Some(Arc::new(check));
+        self
+    }
+
     /// Whether its client declares the Tasks extension, and so can be given a task in place of the result.
     pub fn accepts_tasks(&self) -> bool {
         #[cfg(feature = "tasks")]
-        if !self.version.has_handshake() {
+        if !self.version().has_handshake() {
             return crate::tasks::is_declared(self.client_capabilities());
         }
         false
@@ -309,14 +328,14 @@ impl Call {
 
     /// The JSON-RPC ID that the client chose. It need not be unique.
     pub fn request_id(&self) -> Json<'_> {
-        self.envelope
+        self.envelope()
             .field(Field::Id)
             .unwrap_or(Json::trusted("null"))
     }
 
     /// The token for progress notifications, if the client wants any.
     pub fn progress_token(&self) -> Option<Json<'_>> {
-        self.envelope
+        self.envelope()
             .field(Field::ProgressToken)
             .filter(|token| token.is_string() || token.is_number())
     }
@@ -347,12 +366,12 @@ impl Call {
     /// those that are present must be true in every revision.
     pub fn check_param_headers(&self, params: &ParamHeaders) -> Result<(), RpcError> {
         // A pipe's headers are those of its upgrade, and say nothing of one message.
-        if self.dialect == Dialect::Pipe {
+        if self.dialect() == Dialect::Pipe {
             return Ok(());
         }
-        let is_required = self.dialect.rules(self.version).mirrors_headers;
+        let is_required = self.dialect().rules(self.version()).mirrors_headers;
         for (name, value) in params.arguments(self.arguments()) {
-            mirror::check(name, self.head.all_named(name), value, is_required)?;
+            mirror::check(name, self.head().all_named(name), value, is_required)?;
         }
         Ok(())
     }
@@ -370,7 +389,7 @@ impl Deref for Call {
 #[cfg(feature = "tasks")]
 impl Call {
     pub(crate) fn holder(&self, gate: &super::Gate) -> super::Holder {
-        gate.holder_of(&self.head, &self.caller)
+        gate.holder_of(self.head(), &self.message.0.caller)
     }
 
     /// The same call, as if its client had sent it again with `params`, and with `state` sealed in them.
@@ -382,9 +401,9 @@ impl Call {
         let text = format!(r#"{{"jsonrpc":"2.0","id":{id},"method":{method},"params":{params}}}"#);
         // Each part has been held to the limit on depth already.
         let payload =
-            Payload::parse(Arc::from(text), usize::MAX, 1).map_err(RpcError::invalid_params)?;
+            Payload::parse(Text::from(text), usize::MAX, 1).map_err(RpcError::invalid_params)?;
         let mut again = self.clone();
-        again.message.envelope = payload.messages()[0].clone();
+        Arc::make_mut(&mut again.message.0).envelope = payload.messages()[0].clone();
         let responses = None;
         Ok(again.in_round(Round { responses, state }))
     }

@@ -337,7 +337,7 @@ impl Server {
             Step::Admitted(request) => {
                 // The body has left the connection, and must not count twice.
                 self.recount(now, id);
-                self.open_exchange(now, id, request);
+                self.open_exchange(now, id, *request);
             }
             Step::Refused(_, refusal) => {
                 if let Some(stand_in) = refusal.stand_in()

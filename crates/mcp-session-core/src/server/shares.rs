@@ -139,6 +139,8 @@ struct Account<Owner> {
     charges: u32,
     /// For each limit, whether the account is in [`Ranking::changed`].
     is_changed: [bool; LIMIT_COUNT],
+    /// Whether any ranking has counted it. Most accounts close before that.
+    is_ranked: bool,
 }
 
 /// The accounts of all who hold something. `Owner` names what an account stands for, such as a session.
@@ -168,6 +170,7 @@ impl<Owner> Shares<Owner> {
             amounts: [0; LIMIT_COUNT],
             charges: 1,
             is_changed: [false; LIMIT_COUNT],
+            is_ranked: false,
         });
         Charge {
             account,
@@ -214,12 +217,15 @@ impl<Owner> Shares<Owner> {
             return;
         };
         account.charges -= 1;
-        if account.charges == 0 {
+        if account.charges > 0 {
+            return;
+        }
+        if account.is_ranked {
             for ranking in &mut self.rankings {
                 ranking.set(charge.account, &account.holder, 0);
             }
-            self.accounts.remove(charge.account);
         }
+        self.accounts.remove(charge.account);
     }
 
     /// How much of `limit` all accounts hold together.
@@ -295,6 +301,7 @@ impl<Owner> Shares<Owner> {
         while let Some(id) = ranking.changed.pop() {
             if let Some(account) = self.accounts.get_mut(id) {
                 account.is_changed[limit] = false;
+                account.is_ranked = true;
                 ranking.set(id, &account.holder, account.amounts[limit]);
             }
         }

@@ -2,6 +2,8 @@
 
 use std::cell::{Cell, RefCell};
 
+use mcp_session_core::jsonrpc::TextMemory;
+
 const READ_BYTES: usize = 256 * 1024;
 const MAX_SPARES: usize = 8;
 const MAX_SPARE_BYTES: usize = 8 << 20;
@@ -9,6 +11,7 @@ const MAX_SPARE_BYTES: usize = 8 << 20;
 thread_local! {
     static READ: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
     static SCRATCH: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
+    static TEXT: Cell<String> = const { Cell::new(String::new()) };
     static SPARES: RefCell<Vec<Vec<u8>>> = const { RefCell::new(Vec::new()) };
 }
 
@@ -33,6 +36,29 @@ pub(super) fn with_scratch<T>(encode: impl FnOnce(&mut Vec<u8>) -> T) -> T {
         let _ = SCRATCH.try_with(|scratch| scratch.set(buffer));
     }
     outcome
+}
+
+/// Lends the memory of the thread's last long message to its next.
+pub(super) const TEXT_MEMORY: TextMemory = TextMemory {
+    lend: lend_text,
+    take_back: keep_text,
+};
+
+fn lend_text(len: usize) -> String {
+    let spare = TEXT.try_with(Cell::take).unwrap_or_default();
+    // The limits count a message by its length, so it must not hold on to much more.
+    if (len..=len + len / 2).contains(&spare.capacity()) {
+        return spare;
+    }
+    drop(spare);
+    String::with_capacity(len + len / 8)
+}
+
+fn keep_text(mut text: String) {
+    if text.capacity() <= MAX_SPARE_BYTES / 2 {
+        text.clear();
+        let _ = TEXT.try_with(|spare| spare.set(text));
+    }
 }
 
 /// An empty buffer, with some memory if the thread has any to spare.
@@ -73,5 +99,27 @@ pub(crate) fn take_back(buffer: &mut Vec<u8>) {
 pub(crate) fn release(buffer: &mut Vec<u8>) {
     if let Some(memory) = mcp_session_core::pipe::take_unused_memory(buffer) {
         keep(memory);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_text_gets_the_last_ones_memory_only_if_that_fits() {
+        let mut first = lend_text(1 << 20);
+        first.push_str("a secret");
+        let capacity = first.capacity();
+        keep_text(first);
+
+        let slightly_longer = lend_text((1 << 20) + 1000);
+        assert_eq!(
+            (slightly_longer.len(), slightly_longer.capacity()),
+            (0, capacity)
+        );
+        keep_text(slightly_longer);
+
+        assert!(lend_text(100_000).capacity() <= 150_000);
     }
 }

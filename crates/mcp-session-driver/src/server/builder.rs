@@ -271,7 +271,8 @@ impl Builder {
             1 => 1,
             cores => (2 * cores).next_power_of_two().min(64),
         };
-        let gate = Arc::new(Gate::new(config, clock::seed()));
+        let gate = Gate::new(config, clock::seed()).with_text_memory(super::buffers::TEXT_MEMORY);
+        let gate = Arc::new(gate);
         let shard = |index| {
             PaddedShard::new(
                 Endpoint::shard(gate.clone(), clock::seed(), index, count),

@@ -83,6 +83,11 @@ impl Host for ShardHandle {
         clock::now()
     }
 
+    #[inline]
+    fn recent_time(&self) -> Time {
+        clock::recent()
+    }
+
     fn sleep(&self, span: Duration) -> BoxFuture<()> {
         self.server.sleep(span)
     }

@@ -58,7 +58,7 @@ struct Driver<'s, R: Runtime, S> {
     home_shard: usize,
     /// The end of the output, which the socket has taken and not yet flushed.
     unflushed: usize,
-    /// The last reading of the clock.
+    /// The clock is read as each turn begins, and after any step that may have taken long.
     now: Time,
 }
 
@@ -124,7 +124,9 @@ impl<R: Runtime, S: Socket> Driver<'_, R, S> {
         self.follow_server();
         match self.http.step(self.now, &server.0.gate) {
             Step::Read => {
-                self.account();
+                if self.http.buffered() > 0 {
+                    self.account();
+                }
                 ready!(self.poll_read(cx, S::poll_read))?;
                 if turns::should_yield_after_reading(self.http.buffered()) {
                     cx.waker().wake_by_ref();
@@ -151,10 +153,12 @@ impl<R: Runtime, S: Socket> Driver<'_, R, S> {
             }
             Step::Admitted(request) => {
                 self.open_exchange(request);
-                if turns::should_yield_before_writing(server, cx.waker()) {
+                if turns::should_yield_before_writing(server, cx.waker(), self.now) {
                     cx.waker().wake_by_ref();
                     return Poll::Pending;
                 }
+                // A handler may have run.
+                self.now = clock::now();
             }
             Step::Refused(head, refusal) => {
                 self.owed = Owed::Nothing;
@@ -204,7 +208,6 @@ impl<R: Runtime, S: Socket> Driver<'_, R, S> {
                 return Poll::Ready(Err(End::Closed));
             };
             self.registration.set_idle(false);
-            self.now = clock::now();
             self.http.supply_input(buffers::borrow);
             self.http.receive(self.now, &buffer[..len]);
             Poll::Ready(Ok(()))
@@ -231,6 +234,7 @@ impl<R: Runtime, S: Socket> Driver<'_, R, S> {
         if matches!(self.owed, Owed::Response(_)) {
             // This is a stream, which may now wait for days with no deadline.
             self.alarm.clear();
+            self.now = clock::now();
         }
         Poll::Ready(Ok(()))
     }
@@ -242,12 +246,12 @@ impl<R: Runtime, S: Socket> Driver<'_, R, S> {
             Owed::Verdict(hook) => {
                 if let Poll::Ready(verdict) = hook.as_mut().poll(cx) {
                     self.owed = Owed::Nothing;
+                    self.now = clock::now();
                     return Poll::Ready(self.follow(verdict));
                 }
             }
             Owed::Response(exchange) => {
-                let now = clock::now();
-                self.now = now;
+                let now = self.now;
                 self.http.supply_output(buffers::borrow);
                 if exchange.pull_response(cx.waker(), now, |poll| self.http.pull(now, poll)) {
                     self.owed = Owed::Nothing;
@@ -291,7 +295,7 @@ impl<R: Runtime, S: Socket> Driver<'_, R, S> {
         Ok(())
     }
 
-    fn open_exchange(&mut self, mut request: Admitted) {
+    fn open_exchange(&mut self, mut request: Box<Admitted>) {
         // The body has left the connection, and must not count twice.
         self.account();
         match Exchange::open(self.server, self.now, &mut request, self.home_shard) {

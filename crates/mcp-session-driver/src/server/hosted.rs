@@ -170,10 +170,12 @@ pub(super) async fn serve(
             return Err(Box::pin(intake::within_hook_timeout(server, &head, answer)).await?);
         }
     };
-    let exchange = Exchange::open(server, clock::now(), &mut admitted, next_home(server));
+    let now = clock::now();
+    let exchange = Exchange::open(server, now, &mut admitted, next_home(server));
     drop(admitted);
     let exchange = exchange.map_err(|refusal| server.0.gate.refuse(&head, &refusal))?;
-    if poll_fn(|cx| Poll::Ready(turns::should_yield_before_writing(server, cx.waker()))).await {
+    if poll_fn(|cx| Poll::Ready(turns::should_yield_before_writing(server, cx.waker(), now))).await
+    {
         yield_now().await;
     }
     let response = ResponseBody::after_head(exchange).await;

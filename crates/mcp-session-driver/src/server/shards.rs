@@ -39,12 +39,10 @@ pub(super) struct Shard {
 }
 
 /// What is left to do for a shard once its lock has been released.
-#[derive(Default)]
 struct FollowUp {
     wakers: SmallVec<[Waker; 4]>,
     /// The events that are for the application.
     news: SmallVec<[Event; 1]>,
-    has_grown: bool,
 }
 
 impl PaddedShard {
@@ -84,14 +82,32 @@ impl Shard {
             .is_none_or(|stored| stored.can_serve(now, &self.endpoint, request))
     }
 
+    /// Whether [`Self::drain`] would find anything to do.
+    #[inline]
+    fn needs_follow_up(&self) -> bool {
+        let has_writes = self.stored.is_some() && self.endpoint.has_journal_writes();
+        self.endpoint.has_events() || has_writes || self.earlier_deadline().is_some()
+    }
+
+    /// The endpoint's deadline, if the timekeeper would sleep through it.
+    #[inline]
+    fn earlier_deadline(&self) -> Option<Time> {
+        let deadline = self.endpoint.deadline();
+        deadline.filter(|&deadline| deadline < self.alarm)
+    }
+
     /// Turns events into wakers, and keeps those that are for the application.
-    fn drain(&mut self, wakers: &mut SmallVec<[Waker; 4]>, news: &mut SmallVec<[Event; 1]>) {
+    fn drain(&mut self) -> FollowUp {
+        let mut wakers = SmallVec::new();
+        let mut news = SmallVec::new();
         while let Some(event) = self.endpoint.poll_event() {
             match event {
                 Event::Output(exchange) => wakers.extend(self.readers.remove(exchange)),
                 _ => {
-                    if let Some(event) = self.waiters.handle_event(event, wakers) {
-                        news.extend(self.keep_in_order(event));
+                    if let Some(event) = self.waiters.handle_event(event, &mut wakers)
+                        && let Some(event) = self.keep_in_order(event)
+                    {
+                        news.push(event);
                     }
                 }
             }
@@ -101,14 +117,11 @@ impl Shard {
         {
             wakers.extend(stored.take_store_task());
         }
-        if let Some(deadline) = self
-            .endpoint
-            .deadline()
-            .filter(|&deadline| deadline < self.alarm)
-        {
+        if let Some(deadline) = self.earlier_deadline() {
             self.alarm = deadline;
             wakers.extend(self.timekeeper.take());
         }
+        FollowUp { wakers, news }
     }
 
     /// Returns `event`, unless it is the end of a session whose opening is still being reported.
@@ -156,12 +169,20 @@ impl Server {
         run_here: bool,
         work: impl FnOnce(&mut Shard) -> T,
     ) -> T {
-        let mut follow_up = FollowUp::default();
         let mut shard = lock(&self.0.shards[index].0);
         let outcome = work(&mut shard);
-        self.collect(&mut shard, &mut follow_up);
-        drop(shard);
-        self.follow_up(index, run_here, &mut follow_up);
+        let has_grown = self.publish_usage(&mut shard);
+        // Most messages of a burst have no other consequence.
+        if shard.needs_follow_up() {
+            let follow_up = shard.drain();
+            drop(shard);
+            self.follow_up(index, run_here, follow_up);
+        } else {
+            drop(shard);
+        }
+        if has_grown {
+            self.enforce_limits();
+        }
         outcome
     }
 
@@ -172,37 +193,34 @@ impl Server {
     ) -> T {
         let mut shards: Vec<_> = self.0.shards.iter().map(|shard| lock(&shard.0)).collect();
         let outcome = work(&mut shards);
+        let mut has_grown = false;
         let mut follow_ups = Vec::new();
         for mut shard in shards {
-            let mut follow_up = FollowUp::default();
-            self.collect(&mut shard, &mut follow_up);
-            follow_ups.push(follow_up);
+            has_grown |= self.publish_usage(&mut shard);
+            follow_ups.push(shard.drain());
         }
-        for (index, follow_up) in follow_ups.iter_mut().enumerate() {
+        for (index, follow_up) in follow_ups.into_iter().enumerate() {
             self.follow_up(index, false, follow_up);
+        }
+        if has_grown {
+            self.enforce_limits();
         }
         outcome
     }
 
+    /// Returns whether the shards together may have grown past a limit.
     #[inline]
-    fn collect(&self, shard: &mut Shard, follow_up: &mut FollowUp) {
-        shard.drain(&mut follow_up.wakers, &mut follow_up.news);
+    fn publish_usage(&self, shard: &mut Shard) -> bool {
         let usage = shard.endpoint.usage();
-        follow_up.has_grown = self.0.totals.publish(&mut shard.published, usage);
+        let has_grown = self.0.totals.publish(&mut shard.published, usage);
+        // An endpoint that is alone keeps the limits by itself.
+        has_grown && self.0.shards.len() > 1
     }
 
-    #[inline]
-    fn follow_up(&self, index: usize, run_here: bool, follow_up: &mut FollowUp) {
-        // Most messages of a burst have no consequence.
-        if !follow_up.wakers.is_empty() || !follow_up.news.is_empty() {
-            follow_up.wakers.drain(..).for_each(Waker::wake);
-            for event in follow_up.news.drain(..) {
-                self.deliver(index, run_here, event);
-            }
-        }
-        // An endpoint that is alone keeps the limits by itself.
-        if follow_up.has_grown && self.0.shards.len() > 1 {
-            self.enforce_limits();
+    fn follow_up(&self, index: usize, run_here: bool, follow_up: FollowUp) {
+        follow_up.wakers.into_iter().for_each(Waker::wake);
+        for event in follow_up.news {
+            self.deliver(index, run_here, event);
         }
     }
 

@@ -7,7 +7,6 @@ use std::time::Duration;
 use mcp_session_core::Time;
 
 use super::Server;
-use crate::clock;
 
 /// Requests from different tasks that are closer than this have most likely queued for the thread.
 const BUSY_GAP: Duration = Duration::from_micros(100);
@@ -28,10 +27,10 @@ pub(super) fn should_yield_after_reading(buffered: usize) -> bool {
 ///
 /// On a quiet thread a yield would only wake another worker. Where handlers block, the task waits
 /// for its call's own task, and the others get their turn meanwhile.
-pub(super) fn should_yield_before_writing(server: &Server, task: &Waker) -> bool {
+pub(super) fn should_yield_before_writing(server: &Server, task: &Waker, now: Time) -> bool {
     // Under a host such as hyper, only the waker tells one connection from another. If it does not,
     // the cost is one yield too many or too few.
-    !server.executor().handlers_block() && is_busy(task.data().addr(), clock::now())
+    !server.executor().handlers_block() && is_busy(task.data().addr(), now)
 }
 
 fn is_busy(task: usize, now: Time) -> bool {

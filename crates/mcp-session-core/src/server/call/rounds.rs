@@ -1,14 +1,13 @@
 //! Requests from the server to a client, and the input rounds that are played over them in a session.
 
 use std::ops::RangeInclusive;
-use std::sync::Arc;
 
 use serde_json::value::RawValue;
 
 use super::Calls;
 use super::server_requests::{Asker, Place};
 use crate::json::JsonWriter;
-use crate::jsonrpc::{Envelope, write};
+use crate::jsonrpc::{Envelope, Text, write};
 use crate::replay::Lane;
 use crate::server::context::Moved;
 use crate::server::event::{SessionKey, StreamKey};
@@ -124,7 +123,7 @@ impl Calls<'_> {
 /// Answers, and the other ways in which a request ends.
 impl Calls<'_> {
     /// An answer to nothing that is open is ignored, because it may have crossed a time-out.
-    pub(crate) fn handle_answer(&mut self, session: SessionKey, response: &Envelope<Arc<str>>) {
+    pub(crate) fn handle_answer(&mut self, session: SessionKey, response: &Envelope<Text>) {
         let answer = match response.result() {
             Some(result) => Ok(result),
             None => {

@@ -224,13 +224,8 @@ impl Endpoint {
         let mut calls = calls.iter();
         for envelope in post.payload.messages() {
             let session = setting.session.map(|key| self.sessions[key].info().clone());
-            let message = Message::new(
-                envelope.clone(),
-                request,
-                session,
-                setting.dialect,
-                setting.version,
-            );
+            let message =
+                Message::new(envelope, request, session, setting.dialect, setting.version);
             match envelope.kind() {
                 Kind::Request => {
                     let id = *calls.next().expect("each request has been started");
@@ -279,7 +274,7 @@ fn is_batch(post: &Post) -> bool {
 
 /// What a request keeps alive for as long as its calls run.
 fn request_bytes(request: &Admitted, post: &Post) -> usize {
-    request.head.len() + post.first().text_len()
+    request.head.len() + post.first().source().len()
 }
 
 fn check_accept(request: &Admitted, post: &Post) -> Result<(), Refusal> {

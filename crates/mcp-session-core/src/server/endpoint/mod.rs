@@ -320,6 +320,12 @@ impl Endpoint {
 
 /// Outputs and time.
 impl Endpoint {
+    /// Whether [`Self::poll_event`] has anything to give.
+    #[inline]
+    pub fn has_events(&self) -> bool {
+        !self.cx.events.is_empty()
+    }
+
     /// The next thing for the host to act on.
     #[inline]
     pub fn poll_event(&mut self) -> Option<Event> {

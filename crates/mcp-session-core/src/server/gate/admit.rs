@@ -1,9 +1,7 @@
 //! Decides what a whole request is, and checks all that can be checked without the session table.
 
-use std::sync::Arc;
-
 use super::{Accept, Action, Admitted, Gate, Post, Received, Resolution, Screened, era};
-use crate::jsonrpc::{self, Envelope, Field, Kind, Malformed, Payload, Rejected, RpcError};
+use crate::jsonrpc::{self, Envelope, Field, Kind, Malformed, Payload, Rejected, RpcError, Text};
 use crate::pipe::TruncatedEnvelope;
 use crate::server::http::Header;
 use crate::server::{Caller, Reason, Refusal, RequestHead};
@@ -23,7 +21,7 @@ impl Gate {
             return Err(Refusal::unserved_method());
         };
         match request.identify(self, caller).finish(now, self, body)? {
-            Received::Admitted(request) => Ok(request),
+            Received::Admitted(request) => Ok(*request),
             Received::OtherPath(..) => Err(self.no_such_path()),
         }
     }
@@ -35,9 +33,9 @@ impl Gate {
         head: RequestHead,
         body: &[u8],
         caller: Caller,
-    ) -> Result<Admitted, Refusal> {
+    ) -> Result<Box<Admitted>, Refusal> {
         if head.method() != "POST" {
-            return self.admit_bodiless(head, caller);
+            return self.admit_bodiless(head, caller).map(Box::new);
         }
         match self.parse(body) {
             Ok(post) => self.admit_post(now, head, post, caller),
@@ -59,20 +57,20 @@ impl Gate {
         head: RequestHead,
         mut post: Post,
         caller: Caller,
-    ) -> Result<Admitted, Refusal> {
+    ) -> Result<Box<Admitted>, Refusal> {
         // The response belongs to this request alone, so the long ID need not be sent back.
         self.check_ids(&post)?;
         let (version, resolution) = self
             .check_post(now, Some(&head), &caller, &mut post)
             .map_err(|refusal| refusal.answering(post.sole_request_id()))?;
-        Ok(Admitted {
+        Ok(Box::new(Admitted {
             accept: Accept::of(&head),
             head,
             caller,
             version,
             resolution,
             action: Action::Post(post),
-        })
+        }))
     }
 
     /// Admits a GET or a DELETE.
@@ -130,7 +128,7 @@ impl Gate {
             .parse(&text)
             .and_then(|post| self.admit_post(now, head.clone(), post, caller.clone()));
         match admitted {
-            Ok(stand_in) if stand_in.involves_session(self) => refusal.with_stand_in(stand_in),
+            Ok(stand_in) if stand_in.involves_session(self) => refusal.with_stand_in(*stand_in),
             _ => refusal,
         }
     }
@@ -144,8 +142,9 @@ impl Gate {
         let Ok(text) = simdutf8::basic::from_utf8(body) else {
             return Err(Rejected::from(Malformed::Encoding).into());
         };
+        let text = Text::copy_of(text, self.text_memory);
         Ok(Post {
-            payload: Payload::parse(Arc::from(text), limits.json_depth, limits.batch_len)?,
+            payload: Payload::parse(text, limits.json_depth, limits.batch_len)?,
             log_level: None,
             state: None,
         })
@@ -223,7 +222,7 @@ impl Gate {
         &self,
         now: Time,
         caller: &Caller,
-        request: &Envelope<Arc<str>>,
+        request: &Envelope<Text>,
     ) -> Result<Option<String>, Refusal> {
         let Some(sealed) = request.present(Field::RequestState) else {
             return Ok(None);

@@ -1,9 +1,7 @@
 //! What the gate hands to the endpoint.
 
-use std::sync::Arc;
-
 use super::{Accept, Gate, Resolution};
-use crate::jsonrpc::{Envelope, Kind, Payload};
+use crate::jsonrpc::{Envelope, Kind, Payload, Text};
 use crate::server::{Caller, RequestHead};
 use crate::{Json, LogLevel, Version};
 
@@ -32,7 +30,7 @@ pub(in crate::server) enum Action {
 
 #[derive(Clone, Debug)]
 pub(in crate::server) struct Post {
-    pub(in crate::server) payload: Payload<Arc<str>>,
+    pub(in crate::server) payload: Payload<Text>,
     /// What a 2026-07-28 request asked for in `_meta`.
     pub(in crate::server) log_level: Option<LogLevel>,
     /// The opened `requestState`.
@@ -40,11 +38,11 @@ pub(in crate::server) struct Post {
 }
 
 impl Post {
-    pub(in crate::server) fn first(&self) -> &Envelope<Arc<str>> {
+    pub(in crate::server) fn first(&self) -> &Envelope<Text> {
         &self.payload.messages()[0]
     }
 
-    pub(in crate::server) fn requests(&self) -> impl Iterator<Item = &Envelope<Arc<str>>> {
+    pub(in crate::server) fn requests(&self) -> impl Iterator<Item = &Envelope<Text>> {
         self.payload
             .messages()
             .iter()
@@ -64,7 +62,7 @@ impl Post {
     }
 }
 
-pub(super) fn is_initialize(message: &Envelope<Arc<str>>) -> bool {
+pub(super) fn is_initialize(message: &Envelope<Text>) -> bool {
     message.kind() == Kind::Request && message.method() == "initialize"
 }
 
@@ -86,7 +84,7 @@ impl Admitted {
 
     /// The JSON-RPC requests in it, each of which becomes a call. A host that limits what a caller
     /// may do looks at these before it passes the request on.
-    pub fn requests(&self) -> impl Iterator<Item = &Envelope<Arc<str>>> {
+    pub fn requests(&self) -> impl Iterator<Item = &Envelope<Text>> {
         let post = match &self.action {
             Action::Post(post) => Some(post),
             Action::Get | Action::Delete => None,
@@ -116,7 +114,7 @@ impl Admitted {
     /// The head, body and caller, for passing the request to another node's [`Gate::admit`].
     pub fn parts(&self) -> (&RequestHead, &[u8], &Caller) {
         let body = if let Action::Post(post) = &self.action {
-            post.first().whole_text()
+            post.first().source()
         } else {
             ""
         };

@@ -1,10 +1,8 @@
 //! Chooses the era of a POST or of a pipe's message, and checks it by that era's rules.
 
-use std::sync::Arc;
-
 use super::Post;
 use super::admitted::is_initialize;
-use crate::jsonrpc::{Envelope, Field, Kind, Payload, RpcError, meta};
+use crate::jsonrpc::{Envelope, Field, Kind, Payload, RpcError, Text, meta};
 use crate::server::http::Header;
 use crate::server::{Reason, Refusal, RequestHead};
 use crate::{Json, LogLevel, Version, mirror};
@@ -52,8 +50,8 @@ pub(super) fn header_version(head: &RequestHead) -> Result<Option<Version>, Refu
     }
 }
 
-fn check_batch(messages: &[Envelope<Arc<str>>]) -> Result<(), Refusal> {
-    let stands_alone = |message: &Envelope<Arc<str>>| {
+fn check_batch(messages: &[Envelope<Text>]) -> Result<(), Refusal> {
+    let stands_alone = |message: &Envelope<Text>| {
         let Some(field) = message.field(Field::ProtocolVersion) else {
             return is_initialize(message);
         };
@@ -67,10 +65,7 @@ fn check_batch(messages: &[Envelope<Arc<str>>]) -> Result<(), Refusal> {
     Ok(())
 }
 
-fn meta_version(
-    head: Option<&RequestHead>,
-    request: &Envelope<Arc<str>>,
-) -> Result<Version, Refusal> {
+fn meta_version(head: Option<&RequestHead>, request: &Envelope<Text>) -> Result<Version, Refusal> {
     let field = request.field(Field::ProtocolVersion);
     let Some(name) = field.and_then(Json::string) else {
         return Err(missing_meta(meta::PROTOCOL_VERSION, "a string"));
@@ -88,7 +83,7 @@ fn meta_version(
 /// asks for.
 pub(super) fn check_stateless_request(
     head: Option<&RequestHead>,
-    request: &Envelope<Arc<str>>,
+    request: &Envelope<Text>,
 ) -> Result<Option<LogLevel>, Refusal> {
     let log_level = check_meta(request)?;
     if let Some(head) = head {
@@ -111,7 +106,7 @@ pub(super) fn check_stateless_request(
 }
 
 /// Gives the log level that the request asks for.
-fn check_meta(request: &Envelope<Arc<str>>) -> Result<Option<LogLevel>, Refusal> {
+fn check_meta(request: &Envelope<Text>) -> Result<Option<LogLevel>, Refusal> {
     if request.field(Field::ProtocolVersion).is_none() {
         return Err(missing_meta(meta::PROTOCOL_VERSION, "a string"));
     }
@@ -136,7 +131,7 @@ fn missing_meta(key: &str, kind: &str) -> Refusal {
 /// But a gateway may trust them on any request, so wherever they are present they must be true.
 pub(super) fn check_mirrored(
     head: &RequestHead,
-    message: &Envelope<Arc<str>>,
+    message: &Envelope<Text>,
     is_required: bool,
 ) -> Result<(), Refusal> {
     let method = message.present(Field::Method);

@@ -34,7 +34,7 @@ use super::{Caller, Config, Holder, Reply, RequestHead};
 use crate::entropy::Entropy;
 use crate::handshake::Introduction;
 use crate::json::one_line;
-use crate::jsonrpc::meta;
+use crate::jsonrpc::{TextMemory, meta};
 use crate::resolution::Resolution;
 use crate::{Seed, Version};
 
@@ -50,6 +50,7 @@ pub struct Gate {
     pub(super) declares_tasks: bool,
     /// In the order of [`Version::ALL`].
     introductions: [Reply; Version::ALL.len()],
+    text_memory: Option<TextMemory>,
 }
 
 impl Gate {
@@ -70,8 +71,16 @@ impl Gate {
             declares_logging: config.capabilities.contains_key("logging"),
             declares_tasks: declares_tasks(&config),
             introductions: Version::ALL.map(|version| introduction(&config, version)),
+            text_memory: None,
             config,
         }
+    }
+
+    /// Keeps the text of long messages in `memory`, and not in an allocation of their own.
+    #[must_use]
+    pub fn with_text_memory(mut self, memory: TextMemory) -> Self {
+        self.text_memory = Some(memory);
+        self
     }
 
     /// The settings.

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use super::{Action, Admitted};
-use crate::jsonrpc::{Envelope, Field, Kind};
+use crate::jsonrpc::{Envelope, Field, Kind, Text};
 use crate::resolution::{
     Carrier, Decision, Fallbacks, Request, Resolution, SessionTable, client_address,
 };
@@ -19,7 +19,7 @@ pub(crate) struct RequestParts<'a> {
     /// `None` before the host has authenticated the request.
     caller: Option<&'a Caller>,
     /// The first message of a POST.
-    message: Option<&'a Envelope<Arc<str>>>,
+    message: Option<&'a Envelope<Text>>,
 }
 
 impl<'a> RequestParts<'a> {
@@ -60,7 +60,7 @@ impl Resolution {
     pub(super) fn of(
         carriers: &[Carrier],
         head: &RequestHead,
-        message: Option<&Envelope<Arc<str>>>,
+        message: Option<&Envelope<Text>>,
     ) -> Result<Self, Refusal> {
         let parts = RequestParts {
             head,

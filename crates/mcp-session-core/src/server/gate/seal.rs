@@ -9,7 +9,7 @@ use orion::hazardous::mac::blake2b::{self, Blake2b};
 use serde_json::{Value, json};
 
 use crate::Time;
-use crate::jsonrpc::{Envelope, Field};
+use crate::jsonrpc::{Envelope, Field, Text};
 
 const NONCE_LEN: usize = 24;
 const TAG_LEN: usize = 16;
@@ -20,7 +20,7 @@ pub(in crate::server) struct Sealer {
     nonce_key: [u8; 32],
 }
 
-type Request = Envelope<std::sync::Arc<str>>;
+type Request = Envelope<Text>;
 
 impl Sealer {
     pub(super) fn new(key: [u8; 32], nonce_key: [u8; 32]) -> Self {

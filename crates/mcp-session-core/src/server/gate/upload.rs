@@ -34,13 +34,9 @@ enum Body {
 
 /// A request whose body is whole.
 #[derive(Debug)]
-#[allow(
-    clippy::large_enum_variant,
-    reason = "boxing the request would cost every call an allocation"
-)]
 pub enum Received {
     /// It is for the endpoint, and has passed every check of the gate.
-    Admitted(Admitted),
+    Admitted(Box<Admitted>),
     /// It is for another path, and this is its body.
     OtherPath(RequestHead, Vec<u8>),
 }

@@ -28,10 +28,6 @@ const REUSED_HEAD_BYTES: usize = 2048;
 /// What a [`Connection`] needs next. Step again once that is done, and at [`Connection::deadline`]
 /// in any case.
 #[derive(Debug)]
-#[allow(
-    clippy::large_enum_variant,
-    reason = "boxing the request would cost every call an allocation"
-)]
 pub enum Step {
     /// Read from the socket, and give the bytes to [`Connection::receive`].
     Read,
@@ -44,7 +40,7 @@ pub enum Step {
     /// [`Connection::refuse`].
     OtherPath(RequestHead, Vec<u8>),
     /// Hand this to an endpoint, then call [`Connection::pull`] or [`Connection::refuse`].
-    Admitted(Admitted),
+    Admitted(Box<Admitted>),
     /// One of the three steps above is not finished. Meanwhile, read while
     /// [`Connection::wants_input`], so that a peer that leaves is noticed.
     Wait,

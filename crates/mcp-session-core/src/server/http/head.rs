@@ -103,7 +103,7 @@ impl Parts {
         let is_repeated = self.present & header.bit() != 0;
         if header.is_single() {
             let mut text = &source[value.range()];
-            if text.as_bytes().contains(&b',') {
+            if memchr::memchr(b',', text.as_bytes()).is_some() {
                 text = one_copy(text);
                 value = span_in(source, text.as_bytes());
                 // Only a media type's quoted parameter may have a comma of its own.

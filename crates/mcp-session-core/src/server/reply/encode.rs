@@ -60,7 +60,7 @@ impl<'b> Outcome<'b> {
     }
 
     fn failure(call: &Call, mut error: RpcError, line: &'b mut Vec<u8>) -> Self {
-        error.code = code_in(call.version, error.code);
+        error.code = code_in(call.version(), error.code);
         Self::error(call.request_id(), &error, line)
     }
 }
@@ -96,7 +96,7 @@ impl Gate {
             Err(error) => return Outcome::failure(call, error, buffer),
         };
         buffer.clear();
-        let has_handshake = call.version.has_handshake();
+        let has_handshake = call.version().has_handshake();
         let mut error_code = None;
         match body {
             Body::Text { text, is_error } => {
@@ -121,7 +121,7 @@ impl Gate {
                 self.write_input_required(now, call, &input, buffer);
             }
             Body::RawError { json, code } => {
-                if code_in(call.version, code) != code {
+                if code_in(call.version(), code) != code {
                     let error = Json::trusted(&json)
                         .parse()
                         .unwrap_or_else(RpcError::internal);
@@ -149,7 +149,7 @@ impl Gate {
         if is_error {
             out.text(r#","isError":true"#);
         }
-        if !call.version.has_handshake() {
+        if !call.version().has_handshake() {
             out.text(r#","resultType":"complete","_meta":{"#);
             out.text(&self.server_info_member).text("}");
         }
@@ -168,7 +168,7 @@ impl Gate {
             let expiry = now + self.config().limits.input_timeout;
             let sealed = self
                 .sealer
-                .seal(state, expiry, call.principal(), &call.envelope);
+                .seal(state, expiry, call.principal(), call.envelope());
             out.text(r#""requestState":"#).string(&sealed).text(",");
         }
         out.text(r#""_meta":{"#)

@@ -16,7 +16,7 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 
 use crate::RpcError;
-use crate::jsonrpc::{Envelope, Payload};
+use crate::jsonrpc::{Envelope, Payload, Text};
 use crate::server::{Call, Config};
 
 const SUBSCRIBE: &str = "resources/subscribe";
@@ -24,7 +24,7 @@ const LISTEN: &str = "subscriptions/listen";
 
 /// The method and parameters that the host sees in place of the client's.
 pub(in crate::server) struct WatchCheck {
-    pub(in crate::server) request: Envelope<Arc<str>>,
+    pub(in crate::server) request: Envelope<Text>,
     /// All the URIs that the client wants to watch.
     uris: Arc<[String]>,
     /// How many of them have been put to the host, this one included.
@@ -47,15 +47,13 @@ pub(super) fn next(config: &Config, call: &Call, error_code: Option<i64>) -> Opt
     if is_refused || config.host_answers_everything || !config.declares("resources", "subscribe") {
         return None;
     }
-    let check = match (&call.watch_check, call.method()) {
+    let check = match (call.watch_check(), call.method()) {
         (Some(last), _) => subscribe(last.uris.clone(), last.checked)?,
-        (None, LISTEN) if !call.version.has_handshake() => subscribe(uris_in_filter(call)?, 0)?,
+        (None, LISTEN) if !call.version().has_handshake() => subscribe(uris_in_filter(call)?, 0)?,
         (None, SUBSCRIBE) if error_code.is_some() => listen(call.name()?.into_owned()),
         (None, _) => return None,
     };
-    let mut again = call.clone();
-    again.message.watch_check = Some(Arc::new(check));
-    Some(again)
+    Some(call.clone().with_watch_check(check))
 }
 
 fn uris_in_filter(call: &Call) -> Option<Arc<[String]>> {
@@ -86,8 +84,8 @@ fn listen(uri: String) -> WatchCheck {
     }
 }
 
-fn request(method: &str, params: Value) -> Envelope<Arc<str>> {
+fn request(method: &str, params: Value) -> Envelope<Text> {
     let text = json!({ "jsonrpc": "2.0", "method": method, "params": params }).to_string();
-    let payload = Payload::parse(Arc::from(text), usize::MAX, 1).expect("it is a valid message");
+    let payload = Payload::parse(Text::from(text), usize::MAX, 1).expect("it is a valid message");
     payload.messages()[0].clone()
 }

@@ -1,0 +1,196 @@
+//! Writes text as the contents of a JSON string, on one line.
+//!
+//! JSON allows U+0085, U+2028 and U+2029 in a string, but some deployed peers split lines at them. So they
+//! are written as escapes too.
+
+use fearless_simd::prelude::*;
+use fearless_simd::{Level, dispatch, mask8x64};
+
+use super::block::{self, Block};
+use super::strings::plain_len;
+
+/// Appends `text` with its escapes, and with no quotes around it.
+#[inline]
+pub(super) fn escape(text: &str, out: &mut Vec<u8>) {
+    if plain_len(text.as_bytes()) == text.len() && text.is_ascii() {
+        out.extend_from_slice(text.as_bytes());
+    } else {
+        escape_in_blocks(text, out);
+    }
+}
+
+fn escape_in_blocks(text: &str, out: &mut Vec<u8>) {
+    let level = Level::new();
+    // With no vector instructions, as in plain WebAssembly, blocks would only add work.
+    if level.is_fallback() {
+        return text.chars().for_each(|next| write_character(next, out));
+    }
+    dispatch!(level, simd => escape_with(simd, text, out));
+}
+
+#[inline(always)]
+fn escape_with<S: Simd>(simd: S, text: &str, out: &mut Vec<u8>) {
+    out.reserve(text.len() + text.len() / 8);
+    let mut at = 0;
+    while at < text.len() {
+        let bytes = block::load(simd, &text.as_bytes()[at..]);
+        let is_quoted = bytes.simd_eq(b'"') | bytes.simd_eq(b'\\');
+        let is_plain = !is_quoted & bytes.simd_ge(b' ') & bytes.simd_lt(0x80);
+        if is_plain.all_true() {
+            out.extend_from_slice(bytes.as_array());
+            at += block::LEN;
+            continue;
+        }
+        let Some(stop) = escape_block(bytes, is_quoted, out) else {
+            at += block::LEN;
+            continue;
+        };
+        let Some(rare) = text[at + stop..].chars().next() else {
+            break;
+        };
+        write_character(rare, out);
+        at += stop + rare.len_utf8();
+    }
+}
+
+/// Writes a block up to its first rare character, or to the padding after the last byte, and says where that is.
+/// It takes no branch for the common escapes, which come too irregularly to predict.
+#[inline(always)]
+fn escape_block<S: Simd>(
+    bytes: Block<S>,
+    mut is_escaped: mask8x64<S>,
+    out: &mut Vec<u8>,
+) -> Option<usize> {
+    let all = |byte| Block::splat(bytes.simd, byte);
+    let mut letters = bytes;
+    for (control, letter) in [(b'\n', b'n'), (b'\r', b'r'), (b'\t', b't')] {
+        let is_control = bytes.simd_eq(control);
+        letters = is_control.select(all(letter), letters);
+        is_escaped |= is_control;
+    }
+    // Each byte gets a backslash or a NUL ahead of it, and then the NULs are left out.
+    let start = out.len();
+    let (front, back) = is_escaped.select(all(b'\\'), all(0)).interleave(letters);
+    block::append_kept(out, front, front.simd_ne(0));
+    block::append_kept(out, back, back.simd_ne(0));
+
+    let stops = block::find_controls(letters) | may_start_line_break(bytes);
+    if stops == 0 {
+        return None;
+    }
+    let stop = stops.trailing_zeros() as usize;
+    let backslashes = is_escaped.to_bitmask() & block::before_first(stops);
+    out.truncate(start + stop + backslashes.count_ones() as usize);
+    Some(stop)
+}
+
+fn write_character(character: char, out: &mut Vec<u8>) {
+    match character {
+        '"' | '\\' => out.extend_from_slice(&[b'\\', character as u8]),
+        '\n' => out.extend_from_slice(br"\n"),
+        '\r' => out.extend_from_slice(br"\r"),
+        '\t' => out.extend_from_slice(br"\t"),
+        '\u{8}' => out.extend_from_slice(br"\b"),
+        '\u{c}' => out.extend_from_slice(br"\f"),
+        ..' ' | '\u{85}' | '\u{2028}' | '\u{2029}' => {
+            let digit = |shift: usize| b"0123456789abcdef"[character as usize >> shift & 0xf];
+            out.extend_from_slice(&[b'\\', b'u', digit(12), digit(8), digit(4), digit(0)]);
+        }
+        _ => out.extend_from_slice(character.encode_utf8(&mut [0; 4]).as_bytes()),
+    }
+}
+
+/// Where U+0085, U+2028 or U+2029 starts. A character that the block's end cuts off may be one.
+#[inline(always)]
+fn may_start_line_break<S: Simd>(bytes: Block<S>) -> u64 {
+    let ahead = |distance: u32, found: u64| !(!found >> distance);
+    let next_line = block::find(bytes, 0xc2) & ahead(1, block::find(bytes, 0x85));
+    let separator = block::find(bytes, 0xe2)
+        & ahead(1, block::find(bytes, 0x80))
+        & ahead(2, block::find(bytes | 1, 0xa9));
+    next_line | separator
+}
+
+/// Whether some reader would take a character of `json` for the end of a line.
+pub(super) fn has_line_break(json: &[u8]) -> bool {
+    dispatch!(Level::new(), simd => has_line_break_with(simd, json))
+}
+
+#[inline(always)]
+fn has_line_break_with<S: Simd>(simd: S, json: &[u8]) -> bool {
+    for start in (0..json.len()).step_by(block::LEN) {
+        let bytes = block::load(simd, &json[start..]);
+        let ascii = bytes.simd_eq(b'\n') | bytes.simd_eq(b'\r');
+        let mut suspects = ascii.to_bitmask() | may_start_line_break(bytes);
+        while suspects != 0 {
+            let rest = &json[start + suspects.trailing_zeros() as usize..];
+            if let [b'\n' | b'\r', ..] | [0xc2, 0x85, ..] | [0xe2, 0x80, 0xa8 | 0xa9, ..] = rest {
+                return true;
+            }
+            suspects &= suspects - 1;
+        }
+    }
+    false
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::sample::select;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    /// The last few share their first bytes, or their last, with a line break.
+    const PIECES: &[&str] = &[
+        "a",
+        "plain text, ",
+        "\"",
+        "\\",
+        "\n",
+        "\r",
+        "\t",
+        "\0",
+        "\u{8}",
+        "\u{c}",
+        "\u{1f}",
+        "\u{7f}",
+        "\u{85}",
+        "\u{2028}",
+        "\u{2029}",
+        "é",
+        "©",
+        "…",
+        "—",
+        "〨",
+        "🚀",
+    ];
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn every_processor_writes_what_serde_json_does_but_for_line_breaks(
+            pieces in prop::collection::vec(select(PIECES), 0..4),
+            padding in 0..200_usize,
+            copies in 1..40_usize,
+        ) {
+            let text = "x".repeat(padding) + &pieces.concat().repeat(copies);
+            let quoted = serde_json::to_string(&text).unwrap();
+            let theirs = &quoted[1..quoted.len() - 1];
+            let expected = theirs
+                .replace('\u{85}', r"\u0085")
+                .replace('\u{2028}', r"\u2028")
+                .replace('\u{2029}', r"\u2029");
+            prop_assert_eq!(has_line_break(theirs.as_bytes()), theirs != expected);
+
+            let mut outputs = [const { Vec::new() }; 3];
+            escape(&text, &mut outputs[0]);
+            dispatch!(Level::baseline(), simd => escape_with(simd, &text, &mut outputs[1]));
+            text.chars().for_each(|next| write_character(next, &mut outputs[2]));
+            for output in outputs {
+                prop_assert_eq!(String::from_utf8(output).unwrap(), &*expected);
+            }
+        }
+    }
+}
