@@ -34,7 +34,7 @@ unsafe impl GlobalAlloc for Counting {
 static ALLOCATOR: Counting = Counting;
 
 #[test]
-fn a_small_call_allocates_twice_and_an_event_next_to_never() {
+fn a_small_call_allocates_five_times_and_an_event_next_to_never() {
     // These tools allocate nothing of their own.
     let open = Tool::new("constant", "", json!({ "type": "object" }));
     let checked = Tool::new(
@@ -71,14 +71,14 @@ fn a_small_call_allocates_twice_and_an_event_next_to_never() {
         rpc::call(1, "constant", json!({ "a": [1] })),
         rpc::call(1, "count", json!({ "n": 2000 })),
     );
-    // The message's text, and the handler's future.
-    assert_eq!(median(Request::stateless(&small), 51), 2);
-    assert_eq!(median(Request::post(&small).session(&session), 51), 2);
-    assert_eq!(median(testkit::tasks::declaring(small.clone()), 51), 2);
+    // The text and its shared owner, the admitted request, the message, and the handler's future.
+    assert_eq!(median(Request::stateless(&small), 51), 5);
+    assert_eq!(median(Request::post(&small).session(&session), 51), 5);
+    assert_eq!(median(testkit::tasks::declaring(small.clone()), 51), 5);
     // The validator adds an index of the arguments, which grows once, and three lists to build it.
     let checked = rpc::call(1, "checked", json!({ "a": [1] }));
     let count = median(Request::stateless(&checked), 51);
-    assert!(count <= 7, "{count}");
+    assert!(count <= 10, "{count}");
     for request in [
         Request::stateless(&events),
         Request::post(&events).session(&session),

@@ -73,7 +73,7 @@ pub(crate) fn now() -> Time {
     })
 }
 
-/// The time, which may be behind by one tick of the system's scheduler: 1 to 10 ms. Reading the exact
+/// The time, which may be behind by one tick of the system's scheduler: 1 to 16 ms. Reading the exact
 /// time would add a quarter to the cost of each event in a burst.
 #[inline]
 pub(crate) fn recent() -> Time {

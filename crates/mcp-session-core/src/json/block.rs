@@ -51,7 +51,13 @@ pub(super) fn before_first(marked: u64) -> u64 {
     marked.wrapping_sub(1) & !marked
 }
 
-/// Finds the bytes that a backslash escapes, one block after another.
+/// Finds the bytes that a backslash escapes, one block after another. The method is simdjson's.
+///
+/// ```text
+/// text         a \ n \ \ \ " \ \ "
+/// backslashes  . 1 . 1 1 1 . 1 1 .
+/// escaped      . . 1 . 1 . 1 . 1 .
+/// ```
 #[derive(Default)]
 pub(super) struct Escapes {
     /// Set if the previous block ended with the start of an escape.

@@ -68,20 +68,21 @@ fn escape_block<S: Simd>(
         letters = is_control.select(all(letter), letters);
         is_escaped |= is_control;
     }
-    // Each byte gets a backslash or a NUL ahead of it, and then the NULs are left out.
-    let start = out.len();
-    let (front, back) = is_escaped.select(all(b'\\'), all(0)).interleave(letters);
-    block::append_kept(out, front, front.simd_ne(0));
-    block::append_kept(out, back, back.simd_ne(0));
-
     let stops = block::find_controls(letters) | may_start_line_break(bytes);
-    if stops == 0 {
-        return None;
+    let written = block::before_first(stops);
+    let backslashes = is_escaped.to_bitmask() & written;
+    let end = out.len() + (written.count_ones() + backslashes.count_ones()) as usize;
+    if stops != 0 && backslashes == 0 {
+        // Where rare characters are many, they are close together, and little lies between them.
+        out.extend_from_slice(bytes.as_array());
+    } else {
+        // Each byte gets a backslash or a NUL ahead of it, and then the NULs are left out.
+        let (front, back) = is_escaped.select(all(b'\\'), all(0)).interleave(letters);
+        block::append_kept(out, front, front.simd_ne(0));
+        block::append_kept(out, back, back.simd_ne(0));
     }
-    let stop = stops.trailing_zeros() as usize;
-    let backslashes = is_escaped.to_bitmask() & block::before_first(stops);
-    out.truncate(start + stop + backslashes.count_ones() as usize);
-    Some(stop)
+    out.truncate(end);
+    (stops != 0).then_some(stops.trailing_zeros() as usize)
 }
 
 fn write_character(character: char, out: &mut Vec<u8>) {

@@ -71,7 +71,9 @@ fn validate_with<S: Simd>(simd: S, contents: &[u8]) -> Option<usize> {
         let escaped = escapes.next(backslashes);
         let letters = bytes.simd_eq(b'n') | bytes.simd_eq(b't') | bytes.simd_eq(b'r');
         let common = quotes | backslashes | letters.to_bitmask();
-        let mut unusual = quotes & !escaped | escaped & !common | block::find_controls(bytes);
+        let closing_quotes = quotes & !escaped;
+        let rare_escapes = escaped & !common;
+        let mut unusual = closing_quotes | rare_escapes | block::find_controls(bytes);
         while unusual != 0 {
             let at = start + unusual.trailing_zeros() as usize;
             match contents.get(at..)? {
@@ -96,4 +98,36 @@ pub(super) fn decode(rest: &str) -> Option<(Cow<'_, str>, usize)> {
     }
     let end = plain + find_end(&rest.as_bytes()[plain..])?;
     Some((unescape(&rest[..end])?, end))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_processor_finds_the_same_end_and_the_same_faults() {
+        for padding in 0..2 * block::LEN {
+            let start = "x".repeat(padding);
+            let valid = start.clone() + r#"\\\"\n\/\u00e9é\\""#;
+            let end = Some(valid.len() - 1);
+            for level in [Level::new(), Level::baseline()] {
+                let text = valid.clone() + r#","after""#;
+                assert_eq!(
+                    dispatch!(level, simd => find_end_with(simd, text.as_bytes())),
+                    end
+                );
+                assert_eq!(
+                    dispatch!(level, simd => validate_with(simd, text.as_bytes())),
+                    end
+                );
+                for fault in ["\\x\"", "\\u12\"", "\n\"", "\\\""] {
+                    let text = start.clone() + fault;
+                    assert_eq!(
+                        dispatch!(level, simd => validate_with(simd, text.as_bytes())),
+                        None
+                    );
+                }
+            }
+        }
+    }
 }

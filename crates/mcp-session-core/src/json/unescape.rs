@@ -44,8 +44,13 @@ fn unescape_with<S: Simd>(simd: S, mut rest: &[u8]) -> Option<String> {
         // A block is decoded up to its first `\u`, or to the padding after the last byte.
         let stops = escaped & block::find(bytes, b'u') | block::find(bytes, 0);
         let kept = (escaped | !backslashes) & block::before_first(stops);
-        let decoded = replace_letters(bytes, mask8x64::from_bitmask(simd, escaped));
-        block::append_kept(&mut piece, decoded, mask8x64::from_bitmask(simd, kept));
+        if stops != 0 && escaped & kept == 0 {
+            // Where `\u` escapes are many, they are close together, and little lies between them.
+            piece.extend_from_slice(&rest[..kept.count_ones() as usize]);
+        } else {
+            let decoded = replace_letters(bytes, mask8x64::from_bitmask(simd, escaped));
+            block::append_kept(&mut piece, decoded, mask8x64::from_bitmask(simd, kept));
+        }
         if stops == 0 {
             rest = &rest[block::LEN..];
             continue;

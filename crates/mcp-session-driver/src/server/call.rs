@@ -12,11 +12,7 @@ use super::{Server, buffers};
 use crate::clock;
 use crate::runtime::BoxFuture;
 
-/// A sender that never has to wait yields this often. Its messages then share writes, yet go out while it
-/// computes, and it cannot starve the other tasks of its thread.
-const YIELD_EVERY: Duration = Duration::from_millis(1);
-
-thread_local!(static NEXT_YIELD: Cell<Time> = const { Cell::new(Time::EPOCH) });
+thread_local!(static LAST_YIELD: Cell<Time> = const { Cell::new(Time::EPOCH) });
 
 /// One request from a client, and the way back to that client. Cloning it is cheap.
 ///
@@ -97,12 +93,10 @@ impl Host for ShardHandle {
         buffers::with_scratch(encode)
     }
 
+    /// A sender that never has to wait yields whenever [`clock::recent`] has moved on. Its messages then share
+    /// writes, yet go out while it computes, and it cannot starve the other tasks of its thread.
     #[inline]
     fn should_yield(&self, now: Time) -> bool {
-        let is_due = NEXT_YIELD.get() <= now;
-        if is_due {
-            NEXT_YIELD.set(now + YIELD_EVERY);
-        }
-        is_due
+        LAST_YIELD.replace(now) != now
     }
 }
