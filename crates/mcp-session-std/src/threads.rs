@@ -96,6 +96,9 @@ fn schedule(task: Runnable) {
 /// The life of a thread in the pool.
 fn work() {
     IS_IN_POOL.set(true);
+    // A new thread often takes the core of the one that called it, whose handler may be quick after all.
+    // If it went first, it would call yet another thread ahead of the next handler, and so on.
+    thread::yield_now();
     let mut pool = lock(&POOL);
     pool.is_thread_called = false;
     loop {
