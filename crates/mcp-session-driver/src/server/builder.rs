@@ -12,7 +12,7 @@ use mcp_session_core::server::{
 
 use super::intake::Protection;
 use super::shards::PaddedShard;
-use super::stored::Stored;
+use super::stored::{ChosenStore, Stored};
 #[cfg(feature = "tasks")]
 use super::tasks::SharedTasks;
 use super::{Handler, Server, Shared};
@@ -77,7 +77,7 @@ pub struct Builder {
     config: Config,
     handler: Arc<dyn Handler>,
     hooks: Hooks,
-    store: Option<Box<dyn Store>>,
+    store: Option<ChosenStore>,
     #[cfg(feature = "tasks")]
     tasks: Option<TaskSettings>,
 }
@@ -225,7 +225,7 @@ impl Builder {
             .state_key
             .get_or_insert_with(|| store.state_key());
         Self {
-            store: Some(Box::new(store)),
+            store: Some(ChosenStore::new(store)),
             ..self
         }
     }

@@ -52,11 +52,7 @@ pub(super) enum Attempt {
     Elsewhere(NodeId),
 }
 
-pub(in crate::server) fn defer(
-    server: &Server,
-    shard: usize,
-    request: Admitted,
-) -> Box<DeferredExchange> {
+pub(super) fn defer(server: &Server, shard: usize, request: Admitted) -> Box<DeferredExchange> {
     let deferred = Deferred::new(server, shard, request);
     Box::new(DeferredExchange(Mutex::new(Box::pin(deferred.run()))))
 }

@@ -25,7 +25,7 @@ use std::time::Duration;
 use mcp_session_core::Time;
 use mcp_session_core::server::{Admitted, Config, Endpoint};
 
-pub(super) use self::deferred::{DeferredExchange, defer};
+pub(super) use self::deferred::DeferredExchange;
 use self::network::Network;
 pub(super) use self::relay::RelayedResponse;
 use super::Server;
@@ -38,8 +38,33 @@ const LEAVE_TIMEOUT: Duration = Duration::from_secs(5);
 /// How often a shutdown looks whether it has.
 const LEAVE_CHECK: Duration = Duration::from_millis(2);
 
+/// A store, with the ways into the code that uses it. Only [`Self::new`] names that code, so the linker leaves
+/// it out of a program that has no store. That is a sixth of a small server.
+pub(super) struct ChosenStore {
+    store: Box<dyn Store>,
+    entry_points: EntryPoints,
+}
+
+struct EntryPoints {
+    start: fn(&Server),
+    defer: fn(&Server, usize, Admitted) -> Box<DeferredExchange>,
+}
+
+impl ChosenStore {
+    pub(super) fn new(store: impl Store) -> Self {
+        Self {
+            store: Box::new(store),
+            entry_points: EntryPoints {
+                start: start_tasks,
+                defer: deferred::defer,
+            },
+        }
+    }
+}
+
 /// What a server with a store has, besides its shards.
 pub(super) struct Stored {
+    entry_points: EntryPoints,
     store: Arc<dyn Store>,
     task: store_task::Handle,
     /// `None` if the store serves one node.
@@ -52,9 +77,10 @@ pub(super) struct Stored {
 struct OpenExchange(Arc<()>);
 
 impl Stored {
-    pub(super) fn new(store: Box<dyn Store>, config: &Config) -> Self {
-        let store = Arc::from(store);
+    pub(super) fn new(chosen: ChosenStore, config: &Config) -> Self {
+        let store = Arc::from(chosen.store);
         Self {
+            entry_points: chosen.entry_points,
             network: Network::new(&store, config).map(Arc::new),
             task: store_task::Handle::new(),
             store,
@@ -98,13 +124,21 @@ fn can_serve_until(until: Time, now: Time, endpoint: &Endpoint, request: &Admitt
 
 /// Starts the tasks that a store needs, if there is one. They do not keep the server alive.
 pub(super) fn start(server: &Server) {
-    let Some(stored) = &server.0.stored else {
-        return;
-    };
+    if let Some(stored) = &server.0.stored {
+        (stored.entry_points.start)(server);
+    }
+}
+
+fn start_tasks(server: &Server) {
     store_task::start(server);
-    if stored.network.is_some() {
+    if Stored::of(server).network.is_some() {
         network::start(server);
     }
+}
+
+/// Lets `request` wait for its session.
+pub(super) fn defer(server: &Server, shard: usize, request: Admitted) -> Box<DeferredExchange> {
+    (Stored::of(server).entry_points.defer)(server, shard, request)
 }
 
 /// Has the other nodes announce `change` too.
