@@ -51,11 +51,11 @@ pub struct Socket {
     input: Input,
 }
 
-/// What the last read says of the kernel's buffer.
+/// What the last read or write says of the kernel's buffer for input.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Input {
     WorthTrying,
-    JustDrained,
+    NotYet,
     Empty,
 }
 
@@ -73,7 +73,7 @@ impl runtime::Socket for Socket {
     fn poll_read(&mut self, cx: &mut Context<'_>, buffer: &mut [u8]) -> Poll<io::Result<usize>> {
         // Waiting on smol's reactor costs a system call each time. On a busy executor the next bytes have
         // usually come by the time that the other tasks have had their turn.
-        if self.input == Input::JustDrained {
+        if self.input == Input::NotYet {
             self.input = Input::WorthTrying;
             cx.waker().wake_by_ref();
             return Poll::Pending;
@@ -99,7 +99,7 @@ impl runtime::Socket for Socket {
                     self.input = if filled {
                         Input::WorthTrying
                     } else {
-                        Input::JustDrained
+                        Input::NotYet
                     };
                     return Poll::Ready(read);
                 }
@@ -108,6 +108,10 @@ impl runtime::Socket for Socket {
     }
 
     fn poll_write(&mut self, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        // What comes next is most likely the answer to these bytes, so it cannot be there yet.
+        if self.input == Input::WorthTrying {
+            self.input = Input::NotYet;
+        }
         Pin::new(&mut &*self.stream).poll_write(cx, bytes)
     }
 

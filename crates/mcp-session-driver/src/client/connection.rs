@@ -87,6 +87,8 @@ impl Pump {
         cx: &mut Context<'_>,
     ) -> Poll<io::Result<()>> {
         for _ in 0..READS_PER_TURN {
+            // After a response, the next call often follows at once.
+            let is_busy = self.received > 0;
             let Some(wishes) = self.visit_core(shared, cx) else {
                 return Poll::Ready(Ok(()));
             };
@@ -97,7 +99,7 @@ impl Pump {
             if wishes.is_paused {
                 return Poll::Pending;
             }
-            self.received = if wishes.expects_data && has_written_all {
+            self.received = if (wishes.expects_data || is_busy) && has_written_all {
                 ready!(self.socket.poll_read(cx, &mut self.incoming))?
             } else {
                 ready!(self.socket.poll_read_now(cx, &mut self.incoming))?
