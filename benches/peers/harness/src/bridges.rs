@@ -19,7 +19,7 @@ use crate::{
 const BRIDGES: [(&str, &str); 5] = [
     (
         "mcp-session",
-        "serve --listen 127.0.0.1:PORT -- CHILD --stdio",
+        "serve --listen 127.0.0.1:PORT --max-children 100 -- CHILD --stdio",
     ),
     (
         "supergateway",
@@ -49,9 +49,15 @@ const SMALL_CALL: Workload = Workload {
     store: Store::Memory,
 };
 
+const AMONG_MANY: Workload = Workload {
+    dialect: Dialect::Sessions(100),
+    ..SMALL_CALL
+};
+
 /// Each row's title and workload, and how many times cheaper than the best rival mcp-session is to be.
-const ROWS: [(&str, Workload, f64); 4] = [
+const ROWS: [(&str, Workload, f64); 5] = [
     ("small call", SMALL_CALL, 10.0),
+    ("small call among 100 sessions", AMONG_MANY, 10.0),
     (
         "progress event",
         Workload {
@@ -103,7 +109,7 @@ pub async fn run(
     cores: &Cores,
 ) -> Result<()> {
     let mut costs: [Figures; ROWS.len()] = Default::default();
-    let mut memory = Figures::default();
+    let mut memory: [Figures; ROWS.len()] = Default::default();
     for round in 1..=rounds {
         for (row, (title, workload, _)) in ROWS.into_iter().enumerate() {
             for (bridge, (name, _)) in BRIDGES.into_iter().enumerate() {
@@ -114,13 +120,11 @@ pub async fn run(
                     Ok(sample) => {
                         eprintln!("{sample}");
                         costs[row][bridge].push(sample.figure);
+                        memory[row][bridge].push(server.resident_bytes()? / f64::from(1 << 20));
                     }
                     // Some rivals pass no progress on.
                     Err(error) if bridge > 0 => eprintln!("failed: {error:#}"),
                     Err(error) => return Err(error.context(server.log_tail())),
-                }
-                if workload == SMALL_CALL {
-                    memory[bridge].push(server.resident_bytes()? / f64::from(1 << 20));
                 }
             }
         }
@@ -134,7 +138,13 @@ pub async fn run(
     for ((title, _, target), figures) in ROWS.into_iter().zip(costs) {
         print_row(&format!("{title}, µs"), figures, &format!("{target}×"))?;
     }
-    print_row("RSS, MiB", memory, &format!("under {MEMORY_TARGET_MIB}"))
+    let [small_calls, among_many, ..] = memory;
+    print_row(
+        "RSS, MiB",
+        small_calls,
+        &format!("under {MEMORY_TARGET_MIB}"),
+    )?;
+    print_row("RSS with 100 sessions, MiB", among_many, "")
 }
 
 fn print_row(title: &str, figures: Figures, target: &str) -> Result<()> {

@@ -29,7 +29,7 @@ pub struct Sample {
 
 impl fmt::Display for Sample {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:10.2}", self.figure)?;
+        write!(f, "{:10.3}", self.figure)?;
         self.busy.map_or(Ok(()), |busy| {
             write!(f, "  server {:.0}% busy", busy * 100.0)
         })

@@ -162,7 +162,10 @@ impl Report {
 
 /// At least three significant digits, down to hundredths.
 fn rounded(figure: f64) -> String {
-    let decimals = usize::from(figure < 100.0) + usize::from(figure < 10.0);
+    let decimals = [100.0, 10.0, 1.0]
+        .iter()
+        .filter(|&&bound| figure < bound)
+        .count();
     format!("{figure:.decimals$}")
 }
 
