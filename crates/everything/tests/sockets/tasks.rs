@@ -366,3 +366,11 @@ fn a_handler_s_own_failure_is_not_taken_for_an_unknown_task() {
         assert_eq!(reply.last()["error"]["code"], expected);
     }
 }
+
+#[test]
+fn a_handler_without_subscriptions_does_not_fail_one_to_unknown_tasks() {
+    let site = serve(Host::tokio(), soon(), |_| {}, Failing(-32601));
+    let mut listen = site.start(tasks::listen(&["unknown"]));
+    let agreed = &listen.until(|seen| !seen.messages().is_empty()).messages()[0];
+    assert_eq!(agreed["params"]["notifications"], json!({ "taskIds": [] }));
+}

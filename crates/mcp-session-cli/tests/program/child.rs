@@ -11,7 +11,8 @@ const SUBSCRIPTION_ID: &str = "io.modelcontextprotocol/subscriptionId";
 /// The argument that selects [`run`]. The one after it says how to behave.
 const ENTRY: &str = "child::run";
 
-/// The command line of a child: `old`, `new`, `stubborn` (old, and stays after its input ends) or `broken`.
+/// The command line of a child: `old`, `new`, `nameless` (new, with no `serverInfo`), `stubborn` (old, and stays
+/// after its input ends) or `broken`.
 pub(crate) fn command(kind: &str) -> Vec<String> {
     let test = std::env::current_exe().unwrap();
     let words = [
@@ -38,7 +39,8 @@ fn run() {
     // The test runner has begun a line.
     println!();
     let mut child = Child {
-        is_new: kind == "new",
+        is_new: kind == "new" || kind == "nameless",
+        is_nameless: kind == "nameless",
         ..Child::default()
     };
     for line in std::io::stdin().lines() {
@@ -53,6 +55,7 @@ fn run() {
 #[derive(Default)]
 struct Child {
     is_new: bool,
+    is_nameless: bool,
     lines: Vec<String>,
     /// The calls that wait for an answer, by the ID of their question.
     asking: BTreeMap<String, Value>,
@@ -86,7 +89,10 @@ impl Child {
                 self.reply(id, json!({"protocolVersion": version, "capabilities": capabilities, "serverInfo": info, "instructions": "Be kind."}));
             }
             (Some("server/discover"), true) => {
-                let meta = json!({"io.modelcontextprotocol/serverInfo": info});
+                let meta = match self.is_nameless {
+                    true => json!({}),
+                    false => json!({"io.modelcontextprotocol/serverInfo": info}),
+                };
                 self.reply(id, json!({"supportedVersions": [rpc::STATELESS], "capabilities": capabilities, "_meta": meta, "instructions": "Be kind."}));
             }
             (Some("subscriptions/listen"), true) => {

@@ -106,6 +106,21 @@ fn a_server_s_own_task_reaches_the_client() {
 }
 
 #[test]
+fn a_subscription_to_unknown_tasks_reaches_a_server_that_gives_no_name() {
+    let bridge = Bridge::with_child("nameless", &[]);
+    let discover = rpc::request(1, "server/discover", json!({}));
+    let discovered = bridge.anonymous().send(&discover).last();
+    assert!(discovered["result"]["capabilities"].is_object());
+
+    let mut listen = bridge.site.start(tasks::listen(&["its-own"]));
+    let agreed = &listen.until(|seen| !seen.messages().is_empty()).messages()[0];
+    assert_eq!(
+        agreed["params"]["notifications"]["taskIds"],
+        json!(["its-own"])
+    );
+}
+
+#[test]
 fn the_progress_of_a_server_s_own_task_reaches_its_call() {
     let remote = remote();
     let bridge = warm_bridge(&remote, &[]);

@@ -46,7 +46,8 @@ pub trait Handler: Send + Sync + 'static {
     }
 
     /// Whether this implements the whole protocol, and so also gets the methods that the session layer would
-    /// answer. See [`Config::host_answers_everything`](crate::Config::host_answers_everything).
+    /// answer. See [`Config::host_answers_everything`](crate::Config::host_answers_everything). Such a handler
+    /// also gets the requests and subscriptions that name only tasks that the server does not know.
     fn answers_everything(&self) -> bool {
         false
     }
@@ -59,8 +60,7 @@ pub trait Handler: Send + Sync + 'static {
     }
 
     /// The `Implementation` object for the replies about a task, if this handler stands for another server than
-    /// the one in the configuration. Such a handler also gets the subscriptions that name only unknown tasks.
-    /// It should return quickly.
+    /// the one in the configuration. It should return quickly.
     #[cfg(feature = "tasks")]
     fn server_info(&self, _request: &Message) -> Option<Value> {
         None

@@ -59,9 +59,15 @@ async fn ask_handler(call: Call) -> Result<Reply, RpcError> {
     match call_handler(call).await {
         Ok(reply) if !reply.is_error() => Ok(reply),
         // The task may well exist, and its client must not be told to give it up.
-        Err(error) if error.code == RpcError::INTERNAL_ERROR => Err(error),
-        Ok(reply) if reply.error_code() == Some(RpcError::INTERNAL_ERROR) => Ok(reply),
+        outcome if error_code(&outcome) == Some(RpcError::INTERNAL_ERROR) => outcome,
         _ => Err(Request::not_found()),
+    }
+}
+
+fn error_code(outcome: &Result<Reply, RpcError>) -> Option<i64> {
+    match outcome {
+        Ok(reply) => reply.error_code(),
+        Err(error) => Some(error.code),
     }
 }
 
@@ -82,9 +88,13 @@ pub(super) async fn listen(call: Call, listen: Listen) -> Result<Reply, RpcError
             found.push((request.clone(), *task));
         }
     }
-    // The tasks may be those of a server that the handler stands for.
-    if found.is_empty() && server_info(server, &call).is_some() {
-        return call_handler(call).await;
+    // A handler that implements the whole protocol may have tasks of its own.
+    if found.is_empty() && server.config().host_answers_everything {
+        let outcome = call_handler(call.clone()).await;
+        // One that has no subscriptions leaves the acknowledgement to this server.
+        if error_code(&outcome) != Some(RpcError::METHOD_NOT_FOUND) {
+            return outcome;
+        }
     }
     let tasks: Vec<_> = found.iter().map(|(_, task)| task).collect();
     let (method, params) = listen.acknowledgement(&tasks);
