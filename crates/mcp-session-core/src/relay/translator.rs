@@ -39,6 +39,8 @@ pub(super) enum Activity {
     Parked,
     /// The server has a task whose end its client has not seen.
     HasTask,
+    /// Both of the above, so it is kept wherever either would be.
+    HasTaskAndParked,
     /// A client has a stream open to hear from it.
     Listening,
     Running,
@@ -245,9 +247,15 @@ impl<H: Clone + PartialEq, U: Upstream> Translator<H, U> {
             Clients::Sessionless(requests) if requests.has_running_call() => Activity::Running,
             Clients::Sessionless(requests) if requests.is_retired() => Activity::Spent,
             Clients::Sessionless(requests) if requests.has_listener() => Activity::Listening,
-            Clients::Sessionless(requests) if requests.has_open_task() => Activity::HasTask,
-            Clients::Sessionless(requests) if requests.has_parked_call() => Activity::Parked,
-            _ => Activity::Idle,
+            Clients::Sessionless(requests) => {
+                match (requests.has_open_task(), requests.has_parked_call()) {
+                    (true, true) => Activity::HasTaskAndParked,
+                    (true, false) => Activity::HasTask,
+                    (false, true) => Activity::Parked,
+                    (false, false) => Activity::Idle,
+                }
+            }
+            Clients::Session(_) => Activity::Idle,
         }
     }
 }

@@ -5,4 +5,6 @@
 mod pool;
 mod rounds;
 mod session;
+#[cfg(feature = "tasks")]
+mod tasks;
 mod world;

@@ -69,14 +69,24 @@ pub(crate) fn shared() -> Scope {
 
 /// A back end whose server speaks 2025-11-25.
 pub(crate) fn open(scope: &Scope) -> Backend {
+    let result = json!({"protocolVersion": rpc::LATEST, "capabilities": {"logging": {}}});
+    open_with(scope, Revision::Prefer(Version::LATEST_HANDSHAKE), result)
+}
+
+/// A back end whose server speaks 2026-07-28.
+#[cfg(feature = "tasks")]
+pub(crate) fn open_stateless(scope: &Scope) -> Backend {
+    let result = json!({"resultType": "complete", "supportedVersions": [rpc::STATELESS], "capabilities": {}});
+    open_with(scope, Revision::Newest, result)
+}
+
+/// A back end whose server answers the first request with `result`.
+fn open_with(scope: &Scope, revision: Revision, result: Value) -> Backend {
     let mut config = Config::default();
-    config.revision = Revision::Prefer(Version::LATEST_HANDSHAKE);
+    config.revision = revision;
     let mut pipe = Pipe(PipeClient::new(config, [1; 32], START));
-    let initialize = pipe.sent().remove(0);
-    pipe.receive(&rpc::result(
-        &initialize["id"],
-        json!({"protocolVersion": rpc::LATEST, "capabilities": {"logging": {}}}),
-    ));
+    let first = pipe.sent().remove(0);
+    pipe.receive(&rpc::result(&first["id"], result));
     pipe.sent();
     while pipe.0.poll_output().is_some() {}
     let server = pipe.0.server().unwrap().clone();
