@@ -54,6 +54,8 @@ pub mod replay;
 pub mod resolution;
 pub mod server;
 mod session_id;
+#[cfg(any(feature = "relay", feature = "tasks"))]
+mod task_status;
 #[cfg(feature = "tasks")]
 pub mod tasks;
 mod time;

@@ -6,6 +6,7 @@ use std::collections::{BTreeSet, VecDeque};
 
 use super::JsonText;
 use super::calls::{Kind, checksum};
+use crate::task_status::{self, Status};
 use crate::{Json, RpcError};
 
 /// How many of each are remembered.
@@ -46,6 +47,16 @@ impl Issued {
         }
     }
 
+    /// Takes a notification that a subscription's client is sent.
+    pub(super) fn learn_from_notification(&mut self, method: &str, params: Json<'_>) {
+        if method == task_status::NOTIFICATION
+            && has_ended(params)
+            && let Some(task) = params.get("taskId")
+        {
+            self.close(checksum(task));
+        }
+    }
+
     fn open(&mut self, task: u32) {
         if self.open_tasks.len() < REMEMBERED {
             self.open_tasks.insert(task);
@@ -67,11 +78,8 @@ impl Issued {
 }
 
 fn has_ended(task: Json<'_>) -> bool {
-    let status = task.get("status").and_then(Json::string);
-    matches!(
-        status.as_deref(),
-        Some("completed" | "failed" | "cancelled")
-    )
+    let status = task.get("status").and_then(|status| status.parse().ok());
+    status.is_some_and(Status::is_final)
 }
 
 fn is_unknown_task(error: Json<'_>) -> bool {

@@ -385,6 +385,7 @@ impl<H: Clone + PartialEq> Sessionless<H> {
             .call()
             .and_then(|id| self.subscriptions.get(&id))
         {
+            self.issued.learn_from_notification(method, params);
             let params = rewrite::edit_meta(params, meta::SUBSCRIPTION_ID, Some(caller.id.json()));
             return link.notify(caller.route(), method.to_owned(), params);
         }

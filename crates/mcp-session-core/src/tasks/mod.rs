@@ -35,9 +35,10 @@ mod table;
 mod task;
 pub(crate) mod wire;
 
+pub use crate::task_status::Status;
 pub use id::TaskId;
 pub use returned::{Retry, Returned};
 pub use settings::{TaskPolicy, TaskSettings};
 pub use table::{CallKey, Event, Place, Served, Tasks};
-pub use wire::{EXTENSION, Listen, Request, Snapshot, Status};
+pub use wire::{EXTENSION, Listen, Request, Snapshot};
 pub use wire::{declare, declare_in_discovery, is_declared, missing_capability, undeclare};

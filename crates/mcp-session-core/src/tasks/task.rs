@@ -14,8 +14,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::TaskId;
-use super::wire::{self, News, Raw, Snapshot, Status};
+use super::wire::{self, News, Raw, Snapshot};
+use super::{Status, TaskId};
 use crate::json::JsonWriter;
 use crate::{Json, RpcError, Time};
 

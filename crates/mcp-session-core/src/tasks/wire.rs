@@ -1,4 +1,5 @@
-//! The extension's wire format, for servers and clients. It is in beta, so no other file spells it out.
+//! The extension's wire format, for servers and clients. It is in beta, so it is kept in this file, but for
+//! the [`Status`], which the relay reads too.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -11,6 +12,7 @@ use serde_json::{Map, Number, Value, json};
 use super::TaskId;
 use crate::jsonrpc::meta;
 use crate::server::{Call, Reply};
+use crate::task_status::{self, Status};
 use crate::{Json, RpcError, Time, Version};
 
 /// The extension's name among the `extensions` of a client's or server's capabilities.
@@ -93,29 +95,6 @@ pub fn missing_capability() -> RpcError {
     let message = format!("this request needs `{EXTENSION}` among the client's `extensions`");
     let required = json!({ "requiredCapabilities": { "extensions": { EXTENSION: {} } } });
     RpcError::new(RpcError::MISSING_CAPABILITY, message).with_data(required)
-}
-
-/// How far a task has come.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Status {
-    /// The call is running.
-    Working,
-    /// The call waits for the client's answers.
-    InputRequired,
-    /// The call gave a result, which may be a tool's error.
-    Completed,
-    /// The call gave a JSON-RPC error.
-    Failed,
-    /// The client cancelled it.
-    Cancelled,
-}
-
-impl Status {
-    /// Whether it will never change again.
-    pub fn is_final(self) -> bool {
-        !matches!(self, Self::Working | Self::InputRequired)
-    }
 }
 
 /// A task at one moment. It serialises as the result of `tasks/get`, and as the parameters of
@@ -447,7 +426,7 @@ impl Listen {
     /// The method and parameters of the notification that gives a task's status.
     pub fn notification(&self, mut task: Snapshot) -> (&'static str, impl Serialize + use<>) {
         task.meta = None;
-        ("notifications/tasks", self.tag(task))
+        (task_status::NOTIFICATION, self.tag(task))
     }
 
     fn tag<T>(&self, params: T) -> Tagged<T> {

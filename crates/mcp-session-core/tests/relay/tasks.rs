@@ -99,3 +99,27 @@ fn a_parked_call_and_an_open_task_each_protect_their_back_end() {
     assert!(world.outlasts_idle_timeout());
     assert!(!world.has_room_for_another_user());
 }
+
+#[test]
+fn a_task_whose_end_is_notified_no_longer_keeps_its_back_end() {
+    for (status, has_ended) in [
+        ("working", false),
+        ("input_required", false),
+        ("unheard_of", false),
+        ("completed", true),
+        ("failed", true),
+        ("cancelled", true),
+    ] {
+        let mut world = World::new();
+        let mut params = able();
+        params["notifications"] = json!({"taskIds": ["open"]});
+        let subscription = world.send("subscriptions/listen", &params);
+        let meta = json!({"io.modelcontextprotocol/subscriptionId": subscription});
+        let task = json!({"taskId": "open", "status": status, "_meta": meta});
+        let notification = rpc::notification("notifications/tasks", task);
+        assert_eq!(server_sends(world.backend(), &notification).len(), 1);
+
+        world.backend().cancel(&"subscriptions/listen", None);
+        assert_eq!(world.has_room_for_another_user(), has_ended, "{status}");
+    }
+}
