@@ -42,7 +42,7 @@ pub struct Request {
     /// Whether a task that the server makes of it is its result, and is not followed.
     #[cfg(any(feature = "relay", feature = "tasks"))]
     #[cfg_attr(not(feature = "tasks"), allow(dead_code))]
-    pub(crate) returns_task: bool,
+    returns_task: bool,
     timeout: Option<Duration>,
     /// Reported as the call's outcome, so that the application has one place to look.
     fault: Option<Error>,
@@ -118,6 +118,13 @@ impl Request {
     #[must_use]
     pub fn with_raw_error(mut self) -> Self {
         self.keeps_raw_error = true;
+        self
+    }
+
+    /// Says whether a task that the server makes of it is its result, and is not followed.
+    #[cfg(feature = "relay")]
+    pub(crate) fn with_task_as_result(mut self, returns_task: bool) -> Self {
+        self.returns_task = returns_task;
         self
     }
 
@@ -217,6 +224,11 @@ impl Request {
 
     pub(super) fn is_notification(&self) -> bool {
         self.is_notification
+    }
+
+    #[cfg(feature = "tasks")]
+    pub(super) fn returns_task(&self) -> bool {
+        self.returns_task
     }
 
     pub(super) fn is_relayed(&self) -> bool {

@@ -510,10 +510,11 @@ impl Ownership {
 
     /// Gives a stale session back without its events.
     fn remove_events(&mut self, now: Time, key: Key, bytes: &[u8]) {
-        let mut change = Change::RELEASE;
-        if let Some(snapshot) = retained::without_events(&self.gate, now, bytes) {
-            change.edit = Edit::Replace(snapshot);
-        }
+        let snapshot = retained::without_events(&self.gate, now, bytes);
+        let change = Change {
+            edit: snapshot.map_or(Edit::Keep, Edit::Replace),
+            ..Change::RELEASE
+        };
         self.change(key, |owned| owned.push(change));
     }
 

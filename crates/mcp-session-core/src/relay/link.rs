@@ -104,8 +104,8 @@ impl<H: Clone, U: Upstream> Link<H, U> {
 
     /// Sends the server a client's request as it is.
     pub(super) fn forward(&mut self, request: &ClientRequest<'_>) -> CallId {
-        let mut relayed = Request::relayed(request.method, request.params);
-        relayed.returns_task = request.returns_task;
+        let relayed = Request::relayed(request.method, request.params)
+            .with_task_as_result(request.returns_task);
         self.upstream.send(relayed)
     }
 

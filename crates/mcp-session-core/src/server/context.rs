@@ -30,7 +30,7 @@ pub(crate) enum AccountOwner {
 
 /// Passed to every method that changes a session, call, stream or exchange.
 pub(crate) struct Context {
-    /// The time of the input or command that is being handled.
+    /// The time of the input or command that is being handled. Only [`Self::set_time`] changes it.
     pub(crate) now: Time,
     pub(crate) gate: Arc<Gate>,
     pub(crate) budget: Budget,
@@ -38,8 +38,7 @@ pub(crate) struct Context {
     pub(crate) journal: Journal,
     pub(crate) events: Events,
     pub(crate) notices: VecDeque<Notice>,
-    /// Whether the server is shutting down.
-    pub(crate) is_draining: bool,
+    is_draining: bool,
 }
 
 impl Context {
@@ -64,6 +63,22 @@ impl Context {
     #[inline]
     pub(crate) fn limits(&self) -> &Limits {
         &self.config().limits
+    }
+
+    #[inline]
+    pub(crate) fn set_time(&mut self, now: Time) {
+        self.now = now;
+    }
+
+    /// Whether the server is shutting down.
+    #[inline]
+    pub(crate) fn is_draining(&self) -> bool {
+        self.is_draining
+    }
+
+    /// There is no way back from this.
+    pub(crate) fn start_drain(&mut self) {
+        self.is_draining = true;
     }
 }
 

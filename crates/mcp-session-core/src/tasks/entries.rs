@@ -6,20 +6,20 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::task::Task;
 use super::{CallKey, TaskId};
-use crate::Time;
 use crate::server::{Charge, Holder, SharedLimit, Shares};
+use crate::{Json, Time};
 
 /// These shares are a table of their own, with one limit. Any name would do for it.
 const LIMIT: SharedLimit = SharedLimit::Buffered;
 
 pub(super) struct Entry {
-    pub(super) task: Task,
+    task: Task,
     /// Its call, for as long as the host runs that.
-    pub(super) call: Option<CallKey>,
+    call: Option<CallKey>,
     /// The answers to a whole round, until the host takes them.
-    pub(super) answers: Option<String>,
+    answers: Option<String>,
     /// Whether its outcome is in a store, or has been given to its client.
-    pub(super) has_other_copy: bool,
+    has_other_copy: bool,
 }
 
 /// What it costs to take memory from a task, from least to most.
@@ -36,13 +36,68 @@ pub(super) enum Loss {
 }
 
 impl Entry {
-    pub(super) fn new(task: Task, call: Option<CallKey>) -> Self {
+    /// For the new task of a running call.
+    pub(super) fn new(task: Task, call: CallKey) -> Self {
         Self {
             task,
-            call,
+            call: Some(call),
             answers: None,
             has_other_copy: false,
         }
+    }
+
+    /// For a task that was read from a store.
+    pub(super) fn stored(task: Task) -> Self {
+        Self {
+            has_other_copy: task.has_outcome(),
+            task,
+            call: None,
+            answers: None,
+        }
+    }
+
+    pub(super) fn task(&self) -> &Task {
+        &self.task
+    }
+
+    pub(super) fn task_mut(&mut self) -> &mut Task {
+        &mut self.task
+    }
+
+    pub(super) fn call(&self) -> Option<CallKey> {
+        self.call
+    }
+
+    pub(super) fn has_other_copy(&self) -> bool {
+        self.has_other_copy
+    }
+
+    /// The host no longer runs its call.
+    pub(super) fn forget_call(&mut self) {
+        self.call = None;
+    }
+
+    /// Takes some of the client's answers, and keeps the whole round once it is complete.
+    pub(super) fn answer(&mut self, now: Time, responses: Json<'_>) {
+        if let Some(answers) = self.task.answer(now, responses) {
+            self.answers = Some(answers);
+        }
+    }
+
+    pub(super) fn take_answers(&mut self) -> Option<String> {
+        self.answers.take()
+    }
+
+    /// Its client has fetched it, and has `seen` the notifications up to that revision.
+    pub(super) fn note_fetched(&mut self, seen: u64) {
+        self.task.drop_backlog_through(seen);
+        self.has_other_copy |= self.task.has_ended();
+    }
+
+    /// Its outcome is as safe as it will ever be, so clients may see it.
+    pub(super) fn confirm(&mut self, is_stored: bool) {
+        self.task.confirm();
+        self.has_other_copy = is_stored;
     }
 
     fn loss(&self) -> Loss {

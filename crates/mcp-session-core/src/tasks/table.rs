@@ -7,7 +7,7 @@ use super::entries::{Entries, Entry, Loss};
 use super::returned::Step;
 use super::storage::{Finding, Storage};
 use super::task::{Outcome, Task};
-use super::wire::{self, Action};
+use super::wire::Action;
 use super::{Request, Retry, Returned, Snapshot, Status, TaskId, TaskSettings};
 use crate::cluster::{Answer, NodeId, Operation};
 use crate::entropy::Entropy;
@@ -124,7 +124,7 @@ impl Tasks {
     pub fn is_open(&self, id: TaskId) -> bool {
         self.entries
             .get(id)
-            .is_some_and(|entry| !entry.task.has_ended())
+            .is_some_and(|entry| !entry.task().has_ended())
     }
 
     /// Whether the task of `call` is still on its way to the store.
@@ -136,9 +136,9 @@ impl Tasks {
     pub fn awaits_client(&self, now: Time) -> bool {
         let patience = self.settings.poll_interval.saturating_mul(POLLS_TO_AWAIT);
         self.entries.iter().any(|(_, entry)| {
-            entry.task.has_outcome()
-                && !entry.has_other_copy
-                && now < entry.task.updated() + patience
+            entry.task().has_outcome()
+                && !entry.has_other_copy()
+                && now < entry.task().updated() + patience
         })
     }
 
@@ -200,7 +200,7 @@ impl Tasks {
         let id = TaskId::new(self.entropy.draw());
         let task = Task::new(now, call.principal(), self.settings.ttl);
         let holder = call.holder(&self.gate);
-        self.entries.insert(id, holder, Entry::new(task, Some(key)));
+        self.entries.insert(id, holder, Entry::new(task, key));
         self.calls.insert(key, Watched::Creating(id, call.clone()));
         self.save(now, id);
         self.make_room();
@@ -210,14 +210,14 @@ impl Tasks {
     /// Takes a notification that a detached call has sent.
     pub fn handle_report(&mut self, now: Time, key: CallKey, notification: Json<'_>) {
         if let Some(&Watched::Created(id)) = self.calls.get(&key) {
-            self.change(id, |entry| entry.task.report(now, notification));
+            self.change(id, |entry| entry.task_mut().report(now, notification));
         }
     }
 
     /// Takes the progress notification that [detaching](crate::server::Endpoint::detach) a call has returned.
     pub fn handle_earlier_progress(&mut self, now: Time, key: CallKey, notification: Json<'_>) {
         if let Some(&Watched::Created(id)) = self.calls.get(&key) {
-            self.change(id, |entry| entry.task.start_from(now, notification));
+            self.change(id, |entry| entry.task_mut().start_from(now, notification));
         }
     }
 
@@ -240,7 +240,7 @@ impl Tasks {
             }
             Step::Ask(requests, retry) => {
                 if retry.has_questions() {
-                    self.change(id, |entry| entry.task.ask(now, requests));
+                    self.change(id, |entry| entry.task_mut().ask(now, requests));
                 }
                 Some(retry)
             }
@@ -249,7 +249,7 @@ impl Tasks {
 
     /// The client's answers as a JSON object, once it has given them all.
     pub fn take_answers(&mut self, id: TaskId) -> Option<String> {
-        self.entries.change(id, |entry| entry.answers.take())?
+        self.entries.change(id, Entry::take_answers)?
     }
 
     /// Drops the task of a call that was cancelled before its client could be told of it.
@@ -276,7 +276,7 @@ impl Tasks {
             }
             Some(Watched::Creating(id, _)) => self.remove(id),
             Some(Watched::Created(id)) => {
-                self.entries.change(id, |entry| entry.call = None);
+                self.entries.change(id, Entry::forget_call);
                 let error = RpcError::internal("the handler stopped without an outcome");
                 self.end(now, id, Outcome::error(&error));
             }
@@ -295,14 +295,14 @@ impl Tasks {
         let Some(entry) = self.entries.get(id) else {
             return Served::NotHere;
         };
-        if entry.task.principal() != request.principal.as_deref() {
+        if entry.task().principal() != request.principal.as_deref() {
             return Served::Refused;
         }
-        let call = entry.call;
+        let call = entry.call();
         let ttl = self.settings.ttl;
         if self
             .entries
-            .change(id, |entry| entry.task.keep_alive(now, ttl))
+            .change(id, |entry| entry.task_mut().keep_alive(now, ttl))
             == Some(true)
         {
             self.save(now, id);
@@ -312,11 +312,7 @@ impl Tasks {
             Action::Watch { past } => return self.watch_task(id, *past),
             Action::Update { responses } => {
                 let responses = Json::new(responses).unwrap_or(Json::EMPTY_OBJECT);
-                self.change(id, |entry| {
-                    if let Some(answers) = entry.task.answer(now, responses) {
-                        entry.answers = Some(answers);
-                    }
-                });
+                self.change(id, |entry| entry.answer(now, responses));
             }
             Action::Cancel => {
                 if self.end(now, id, Outcome::Cancelled) {
@@ -331,11 +327,8 @@ impl Tasks {
         let Some(snapshot) = self.snapshot(id, seen) else {
             return Served::NotHere;
         };
-        let has_ended = snapshot.status().is_final();
-        self.entries.change(id, |entry| {
-            entry.task.drop_backlog_through(seen.unwrap_or(0));
-            entry.has_other_copy |= has_ended;
-        });
+        self.entries
+            .change(id, |entry| entry.note_fetched(seen.unwrap_or(0)));
         // Open questions are always news, since the client may have lost them.
         let is_working = snapshot.status() == Status::Working;
         if waits && is_working && seen.is_some() && seen == snapshot.revision() {
@@ -356,7 +349,7 @@ impl Tasks {
     }
 
     fn snapshot(&self, id: TaskId, seen: Option<u64>) -> Option<Box<Snapshot>> {
-        let task = &self.entries.get(id)?.task;
+        let task = self.entries.get(id)?.task();
         let message_bytes = self.gate.config().limits.message_bytes;
         Some(Box::new(task.snapshot(
             id,
@@ -446,18 +439,16 @@ impl Tasks {
             None => return Place::Unreadable,
         };
         let holder = Holder::new(task.principal().map(Arc::from).as_ref(), None);
-        let mut entry = Entry::new(task, None);
-        entry.has_other_copy = has_outcome;
         // Room is made first, or the task could be gone again before the request that wants it is served.
         self.make_room();
-        self.entries.insert(id, holder, entry);
+        self.entries.insert(id, holder, Entry::stored(task));
         self.end(now, id, Outcome::error(&RpcError::restarted()));
         Place::Here
     }
 
     /// Has the task written to the store. With no store, it is as safe as it will ever be.
     fn save(&mut self, now: Time, id: TaskId) {
-        let Some(Entry { task, .. }) = self.entries.get(id) else {
+        let Some(task) = self.entries.get(id).map(Entry::task) else {
             return;
         };
         match &mut self.storage {
@@ -469,21 +460,18 @@ impl Tasks {
     }
 
     fn handle_saved(&mut self, id: TaskId, has_outcome: bool) {
-        if let Some(key) = self.entries.get(id).and_then(|entry| entry.call)
+        if let Some(key) = self.entries.get(id).and_then(Entry::call)
             && let Some(Watched::Creating(_, call)) = self.calls.get(&key)
             && let Some(mut snapshot) = self.snapshot(id, Some(0))
         {
-            snapshot.result_type = Some(wire::CREATED.into());
+            snapshot.mark_new();
             let created = Box::new((call.clone(), *snapshot));
             self.events.push_back(Event::Created(key, created));
             self.calls.insert(key, Watched::Created(id));
         }
         if has_outcome {
             let is_stored = self.storage.is_some();
-            self.entries.change(id, |entry| {
-                entry.task.confirm();
-                entry.has_other_copy = is_stored;
-            });
+            self.entries.change(id, |entry| entry.confirm(is_stored));
         }
         self.events.push_back(Event::Changed(id));
     }
@@ -495,7 +483,7 @@ impl Tasks {
         let running = self
             .entries
             .iter()
-            .filter(|(_, entry)| !entry.task.has_outcome());
+            .filter(|(_, entry)| !entry.task().has_outcome());
         running.map(|(id, _)| id).collect()
     }
 
@@ -511,10 +499,10 @@ impl Tasks {
         let is_running = self
             .entries
             .get(id)
-            .is_some_and(|entry| !entry.task.has_outcome());
+            .is_some_and(|entry| !entry.task().has_outcome());
         if is_running {
             let ttl = self.settings.ttl;
-            self.change(id, |entry| entry.task.end(now, outcome, ttl));
+            self.change(id, |entry| entry.task_mut().end(now, outcome, ttl));
             self.save(now, id);
         }
         is_running
@@ -528,7 +516,7 @@ impl Tasks {
                 Loss::Copy => self.remove(id),
                 Loss::Backlog => {
                     self.entries
-                        .change(id, |entry| entry.task.drop_backlog_through(u64::MAX));
+                        .change(id, |entry| entry.task_mut().drop_backlog_through(u64::MAX));
                 }
                 Loss::Outcome | Loss::Work => {
                     self.remove(id);
@@ -552,7 +540,7 @@ impl Tasks {
         let Some(entry) = self.entries.remove(id) else {
             return;
         };
-        if let Some(key) = entry.call {
+        if let Some(key) = entry.call() {
             // A call whose client has not heard of its task carries on as a plain call.
             match self.calls.get(&key) {
                 Some(Watched::Created(_)) => self.events.push_back(Event::Unwanted(key)),

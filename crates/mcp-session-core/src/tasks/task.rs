@@ -14,7 +14,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::wire::{self, News, Raw, Snapshot};
+use super::wire::{self, Meta, News, Raw, Snapshot};
 use super::{Status, TaskId};
 use crate::json::JsonWriter;
 use crate::{Json, RpcError, Time};
@@ -157,7 +157,11 @@ impl Task {
         seen: Option<u64>,
         message_bytes: usize,
     ) -> Snapshot {
-        let mut snapshot = Snapshot {
+        let news = seen.map(|seen| {
+            let room = message_bytes.saturating_sub(self.state_bytes() + WRAPPING_BYTES);
+            self.backlog.since(seen, self.revision, room)
+        });
+        let working = Snapshot {
             result_type: None,
             task_id: id.to_string(),
             status: Status::Working,
@@ -169,32 +173,34 @@ impl Task {
             input_requests: None,
             result: None,
             error: None,
-            meta: None,
+            meta: news.map(Meta::with_news),
         };
         match &self.state {
-            State::Working | State::Ending(_) => {}
+            State::Working | State::Ending(_) => working,
             State::InputRequired(questions) => {
                 let open = questions.iter().filter(|(_, it)| it.answer.is_none());
                 let requests = open.map(|(key, it)| (key.clone(), it.request.clone()));
-                snapshot.status = Status::InputRequired;
-                snapshot.input_requests = Some(requests.collect());
+                Snapshot {
+                    status: Status::InputRequired,
+                    input_requests: Some(requests.collect()),
+                    ..working
+                }
             }
-            State::Ended(Outcome::Completed(result)) => {
-                snapshot.status = Status::Completed;
-                snapshot.result = Some(result.clone());
-            }
-            State::Ended(Outcome::Failed(error)) => {
-                snapshot.status = Status::Failed;
-                snapshot.error = Some(error.clone());
-            }
-            State::Ended(Outcome::Cancelled) => snapshot.status = Status::Cancelled,
+            State::Ended(Outcome::Completed(result)) => Snapshot {
+                status: Status::Completed,
+                result: Some(result.clone()),
+                ..working
+            },
+            State::Ended(Outcome::Failed(error)) => Snapshot {
+                status: Status::Failed,
+                error: Some(error.clone()),
+                ..working
+            },
+            State::Ended(Outcome::Cancelled) => Snapshot {
+                status: Status::Cancelled,
+                ..working
+            },
         }
-        if let Some(seen) = seen {
-            let room = message_bytes.saturating_sub(self.state_bytes() + WRAPPING_BYTES);
-            let news = self.backlog.since(seen, self.revision, room);
-            snapshot.meta.get_or_insert_default().news = Some(news);
-        }
-        snapshot
     }
 }
 
@@ -384,22 +390,23 @@ impl Backlog {
 
     /// The newest notifications after `seen` that fit in `room`.
     fn since(&self, seen: u64, revision: u64, mut room: usize) -> News {
-        let mut news = News {
-            revision,
-            notifications: Vec::new(),
-            gap: self.dropped_through > seen,
-        };
+        let mut notifications = Vec::new();
+        let mut gap = self.dropped_through > seen;
         let newest_first = self.notifications.iter().rev();
         for (_, notification) in newest_first.take_while(|(made, _)| *made > seen) {
             let Some(left) = room.checked_sub(size_of_kept(notification)) else {
-                news.gap = true;
+                gap = true;
                 break;
             };
             room = left;
-            news.notifications.push(notification.clone());
+            notifications.push(notification.clone());
         }
-        news.notifications.reverse();
-        news
+        notifications.reverse();
+        News {
+            revision,
+            notifications,
+            gap,
+        }
     }
 }
 

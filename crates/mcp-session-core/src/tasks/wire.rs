@@ -125,13 +125,22 @@ pub struct Snapshot {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Meta {
     #[serde(rename = "mcp-session/news", skip_serializing_if = "Option::is_none")]
-    pub(crate) news: Option<News>,
+    news: Option<News>,
     #[serde(
         rename = "io.modelcontextprotocol/serverInfo",
         skip_deserializing,
         skip_serializing_if = "Option::is_none"
     )]
     server_info: Option<Value>,
+}
+
+impl Meta {
+    pub(super) fn with_news(news: News) -> Self {
+        Self {
+            news: Some(news),
+            server_info: None,
+        }
+    }
 }
 
 /// What this library adds to the extension, which has no place for a call's progress and logs.
@@ -163,6 +172,11 @@ impl Snapshot {
 
     pub(crate) fn news(&self) -> Option<&News> {
         self.meta.as_ref()?.news.as_ref()
+    }
+
+    /// Makes it the answer to the call that has just become this task.
+    pub(super) fn mark_new(&mut self) {
+        self.result_type = Some(CREATED.into());
     }
 
     /// Sets or removes the task's ID. That is a credential, so it is left out between nodes.

@@ -1,5 +1,7 @@
 //! The HTTP transport's part of saving and restoring a client.
 
+use std::collections::BTreeMap;
+
 use super::exchange::{Exchange, ExchangeId, Purpose};
 use super::{Http, url};
 use crate::Dialect;
@@ -9,32 +11,33 @@ use crate::client::transport::{Class, Report};
 
 impl Http {
     pub(in crate::client) fn save(&self) -> SavedHttp {
-        let endpoint = self.session.endpoint().and_then(|uri| uri.path_and_query());
-        let mut saved = SavedHttp {
-            url: self.url.to_string(),
-            session_id: self.session.id().map(|id| id.as_bytes().into()),
-            endpoint: endpoint.map(ToString::to_string),
-            cookies: self.credentials.cookies().clone(),
-            standing_cursor: None,
-            call_cursors: Default::default(),
-        };
+        let mut standing_cursor = None;
+        let mut call_cursors = BTreeMap::new();
         for (id, exchange) in &self.exchanges {
             let cursor = match exchange.cursor() {
                 Some(cursor) if exchange.is_in(&self.session) => cursor.to_string(),
                 _ => continue,
             };
             match id {
-                ExchangeId::Stream => saved.standing_cursor = Some(cursor),
-                ExchangeId::Message(serial) => drop(saved.call_cursors.insert(*serial, cursor)),
+                ExchangeId::Stream => standing_cursor = Some(cursor),
+                ExchangeId::Message(serial) => drop(call_cursors.insert(*serial, cursor)),
                 ExchangeId::Cancellation(_) | ExchangeId::Delete => {}
             }
         }
-        saved
+        let endpoint = self.session.endpoint().and_then(|uri| uri.path_and_query());
+        SavedHttp {
+            url: self.url.to_string(),
+            session_id: self.session.id().map(|id| id.as_bytes().into()),
+            endpoint: endpoint.map(ToString::to_string),
+            cookies: self.credentials.cookies().clone(),
+            standing_cursor,
+            call_cursors,
+        }
     }
 
     pub(in crate::client) fn restore(
         &mut self,
-        mut saved: SavedHttp,
+        saved: SavedHttp,
         session: Option<RestoredSession>,
     ) -> Result<(), Error> {
         self.has_connected = true;
@@ -54,9 +57,10 @@ impl Http {
         let lost =
             Error::OutcomeUnknown("the client restarted, and the call cannot be resumed".into());
         let call = Purpose::Message(Class::Call);
+        let mut call_cursors = saved.call_cursors;
         for serial in session.requests {
             let id = ExchangeId::Message(serial);
-            match saved.call_cursors.remove(&serial) {
+            match call_cursors.remove(&serial) {
                 Some(cursor) => self.resume(id, call, Some(cursor)),
                 None if session.dialect == Dialect::HttpSse => {
                     let mut exchange = self.restored_exchange(call, None);

@@ -203,7 +203,7 @@ impl Protocol {
             Some(crate::tasks::wire::CREATED)
                 if request.is_tool_call()
                     && self.config.follows_tasks()
-                    && !request.returns_task =>
+                    && !request.returns_task() =>
             {
                 self.follow_task(id, &reply);
             }

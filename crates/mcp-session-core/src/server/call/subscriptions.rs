@@ -234,7 +234,7 @@ impl Calls<'_> {
             streams.push(self.cx, stream, Lane::Notifications, &line);
         }
         self.subscribe(id, changes);
-        if self.cx.is_draining || self.is_input_closed(self.table.calls[id].stream) {
+        if self.cx.is_draining() || self.is_input_closed(self.table.calls[id].stream) {
             self.end_subscription(id);
         }
     }

@@ -80,7 +80,7 @@ impl Delivery {
                 ..
             }
         );
-        let is_ending = stream.log().is_closed() || is_input_closed || cx.is_draining;
+        let is_ending = stream.log().is_closed() || is_input_closed || cx.is_draining();
         if is_ending && !is_full && stream.log().is_drained() && !stream.has_calls() {
             return Output::End;
         }

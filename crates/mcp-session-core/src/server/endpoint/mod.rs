@@ -295,7 +295,7 @@ impl Endpoint {
     /// running calls go on, and can still be resumed, answered and cancelled. So can tasks.
     pub fn shut_down(&mut self, now: Time) {
         self.at(now, |this| {
-            this.cx.is_draining = true;
+            this.cx.start_drain();
             for call in this.calls.ids().collect::<Vec<_>>() {
                 this.calls().end_subscription(call);
             }
@@ -385,7 +385,7 @@ impl Endpoint {
     /// Handles one input or command at the time `now`, and then all that follows from it.
     #[inline]
     fn at<T>(&mut self, now: Time, work: impl FnOnce(&mut Self) -> T) -> T {
-        self.cx.now = now;
+        self.cx.set_time(now);
         let result = work(self);
         self.room.finish_request();
         self.follow_up();

@@ -55,6 +55,8 @@ pub(super) struct Room {
     unmet: Option<Need>,
     /// The limits that the next request may pass, because a heavier holder has paid for it.
     allowances: Vec<SharedLimit>,
+    /// Whether the request that is being served is taken even during a drain.
+    admits_during_drain: bool,
     limits_reached: LimitCounts,
     last_warnings: [Option<Time>; SharedLimit::ALL.len()],
 }
@@ -67,6 +69,7 @@ impl Room {
             ceilings: limits.ceilings(),
             unmet: None,
             allowances: Vec::new(),
+            admits_during_drain: false,
             limits_reached: LimitCounts::default(),
             last_warnings: [None; SharedLimit::ALL.len()],
         }
@@ -108,6 +111,10 @@ impl Room {
         self.allowances.push(limit);
     }
 
+    pub(super) fn set_admits_during_drain(&mut self, admits: bool) {
+        self.admits_during_drain = admits;
+    }
+
     /// Counts that `limit` has been reached. Returns whether it is time to tell the host.
     fn note_reached(&mut self, now: Time, limit: SharedLimit) -> bool {
         self.limits_reached.count(limit);
@@ -140,7 +147,7 @@ impl Endpoint {
     /// the new [usage elsewhere](Self::set_usage_elsewhere). An endpoint that is alone does all this by itself.
     pub fn make_room(now: Time, shards: &mut [&mut Self], asking: usize) -> bool {
         for shard in shards.iter_mut() {
-            shard.cx.now = now;
+            shard.cx.set_time(now);
         }
         let Some(need) = shards
             .get_mut(asking)
@@ -162,7 +169,7 @@ impl Endpoint {
     /// [`Limits::ceilings`]. Call it when their [usage](Self::usage) has grown past that.
     pub fn enforce_limits(now: Time, shards: &mut [&mut Self]) {
         for shard in shards.iter_mut() {
-            shard.cx.now = now;
+            shard.cx.set_time(now);
         }
         fairness::enforce_limits(shards);
     }
@@ -184,7 +191,7 @@ impl Endpoint {
         session: Option<SessionKey>,
         bytes: usize,
     ) -> Result<(), Refusal> {
-        if self.cx.is_draining {
+        if self.cx.is_draining() && !self.room.admits_during_drain {
             return Err(
                 Reason::ShuttingDown.because("the server is shutting down: try again shortly")
             );

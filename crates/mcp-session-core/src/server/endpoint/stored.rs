@@ -35,7 +35,7 @@ impl Endpoint {
         if !self.has_journal_writes() {
             return None;
         }
-        self.cx.now = now;
+        self.cx.set_time(now);
         let (mut batch, changed) = self.cx.journal.start_batch();
         for key in changed {
             let streams = self.delivery.streams();
@@ -140,9 +140,9 @@ impl Endpoint {
         now: Time,
         request: &mut Admitted,
     ) -> Result<ExchangeId, Refusal> {
-        let was_draining = std::mem::take(&mut self.cx.is_draining);
+        self.room.set_admits_during_drain(true);
         let opened = self.handle_request(now, request);
-        self.cx.is_draining = was_draining;
+        self.room.set_admits_during_drain(false);
         opened
     }
 

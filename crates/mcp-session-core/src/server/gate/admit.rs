@@ -211,8 +211,9 @@ impl Gate {
                 None => Ok(()),
             },
             Kind::Request => {
-                post.log_level = era::check_stateless_request(head, message)?;
-                post.state = self.open_request_state(now, caller, message)?;
+                let log_level = era::check_stateless_request(head, message)?;
+                let state = self.open_request_state(now, caller, message)?;
+                post.set_stateless_parts(log_level, state);
                 Ok(())
             }
         }

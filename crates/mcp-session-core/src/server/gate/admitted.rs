@@ -1,8 +1,9 @@
 //! What the gate hands to the endpoint.
 
-use super::{Accept, Gate, Resolution};
+use super::{Accept, Gate, RequestParts, Resolution};
 use crate::jsonrpc::{Envelope, Kind, Payload, Text};
-use crate::server::{Caller, RequestHead};
+use crate::resolution::{Decision, Fallbacks, SessionTable};
+use crate::server::{Caller, RequestHead, SessionId};
 use crate::{Json, LogLevel, Version};
 
 /// A request that has passed the [`Gate`], for [`Endpoint::handle_request`](crate::server::Endpoint::handle_request).
@@ -38,6 +39,17 @@ pub(in crate::server) struct Post {
 }
 
 impl Post {
+    /// Keeps what the checks of a 2026-07-28 request have read from it.
+    #[inline]
+    pub(super) fn set_stateless_parts(
+        &mut self,
+        log_level: Option<LogLevel>,
+        state: Option<String>,
+    ) {
+        self.log_level = log_level;
+        self.state = state;
+    }
+
     pub(in crate::server) fn first(&self) -> &Envelope<Text> {
         &self.payload.messages()[0]
     }
@@ -119,6 +131,16 @@ impl Admitted {
             ""
         };
         (&self.head, body.as_bytes(), &self.caller)
+    }
+
+    /// The second step of resolution.
+    pub(crate) fn resolve(
+        &mut self,
+        sessions: &impl SessionTable<SessionId>,
+        fallbacks: Fallbacks<'_>,
+    ) -> Decision<SessionId> {
+        let parts = RequestParts::new(&self.head, &self.caller, &self.action);
+        self.resolution.decide(&parts, sessions, fallbacks)
     }
 
     pub(in crate::server) fn is_stateless(&self) -> bool {

@@ -26,7 +26,7 @@ impl Gate {
     /// `response`, made readable by the page that sent `request` if its origin is allowed. A host that
     /// frames HTTP itself passes its own responses and preflights through this.
     pub fn reply_to(&self, request: &RequestHead, mut response: Response) -> Response {
-        self.allow_origin(request, &mut response.head);
+        self.allow_origin(request, response.head_mut());
         response
     }
 

@@ -6,11 +6,9 @@ use std::sync::Arc;
 
 use super::{Action, Admitted};
 use crate::jsonrpc::{Envelope, Field, Kind, Text};
-use crate::resolution::{
-    Carrier, Decision, Fallbacks, Request, Resolution, SessionTable, client_address,
-};
+use crate::resolution::{Carrier, Request, Resolution, client_address};
 use crate::server::http::Header;
-use crate::server::{Caller, Config, Holder, Reason, Refusal, RequestHead, SessionId};
+use crate::server::{Caller, Config, Holder, Reason, Refusal, RequestHead};
 
 /// The parts of a request that can name or suggest its session.
 #[derive(Clone, Copy)]
@@ -35,7 +33,7 @@ impl<'a> RequestParts<'a> {
         }
     }
 
-    fn new(head: &'a RequestHead, caller: &'a Caller, action: &'a Action) -> Self {
+    pub(super) fn new(head: &'a RequestHead, caller: &'a Caller, action: &'a Action) -> Self {
         let mut parts = Self::without_body(head, caller);
         if let Action::Post(post) = action {
             parts.message = Some(post.first());
@@ -69,18 +67,6 @@ impl Resolution {
         };
         Self::read(carriers, &parts)
             .map_err(|ambiguous| Reason::InvalidRequest.because(ambiguous.to_string()))
-    }
-}
-
-impl Admitted {
-    /// The second step of resolution.
-    pub(crate) fn resolve(
-        &mut self,
-        sessions: &impl SessionTable<SessionId>,
-        fallbacks: Fallbacks<'_>,
-    ) -> Decision<SessionId> {
-        let parts = RequestParts::new(&self.head, &self.caller, &self.action);
-        self.resolution.decide(&parts, sessions, fallbacks)
     }
 }
 

@@ -269,7 +269,7 @@ impl Connection {
         }
         // After a hook's time-out, its late answer must not be taken for that of the next request.
         if matches!(refusal.reason(), Reason::Framing | Reason::HookTimeout) {
-            self.framing.keep_alive = false;
+            self.framing.close_after_response();
         }
         self.respond(now, gate, refusal.response());
     }
@@ -280,17 +280,17 @@ impl Connection {
             return;
         }
         if let Some(head) = &self.head {
-            gate.allow_origin(head, &mut response.head);
+            response = gate.reply_to(head, response);
         }
         // Whether an unread body has arrived depends on timing, and the output must not.
         if self.body_unread || self.phase != Phase::Serving {
-            self.framing.keep_alive = false;
+            self.framing.close_after_response();
         }
         self.start_writing(now);
         let out = self.output.back();
         self.framing
             .write_head(&response.head, now, &mut self.date, out);
-        if !self.framing.head_only {
+        if !self.framing.is_head_only() {
             out.extend_from_slice(&response.body);
         }
         self.finish(now);
@@ -308,7 +308,7 @@ impl Connection {
             return None;
         }
         let refusal = Refusal::overloaded(limit.name());
-        self.framing.keep_alive = false;
+        self.framing.close_after_response();
         self.refuse(now, gate, &refusal);
         Some(refusal)
     }
@@ -371,11 +371,13 @@ impl Connection {
             }
             match output {
                 Output::Head(head) => {
-                    self.framing.keep_alive &= self.phase == Phase::Serving;
+                    if self.phase != Phase::Serving {
+                        self.framing.close_after_response();
+                    }
                     self.framing.write_head(&head, now, &mut self.date, out);
                     *body = match head.content_length() {
                         Some(len) => ResponseBody::Sized(len),
-                        None if self.framing.http_1_0 => ResponseBody::UntilClose,
+                        None if self.framing.is_http_1_0() => ResponseBody::UntilClose,
                         None => ResponseBody::Chunked,
                     };
                     if head.content_length().is_none() {
@@ -389,7 +391,7 @@ impl Connection {
                         ResponseBody::Chunked => _ = out.text("0\r\n\r\n"),
                         ResponseBody::Sized(0) => {}
                         // Only a close tells the peer that the rest will not come.
-                        _ => self.framing.keep_alive = false,
+                        _ => self.framing.close_after_response(),
                     }
                     self.finish(now);
                 }
@@ -495,9 +497,9 @@ impl Connection {
         };
         self.input.consume(len);
         self.framing = framing;
-        self.body_unread = framing.body_len != Some(0);
+        self.body_unread = framing.body_len() != Some(0);
         self.state = State::Answering;
-        match gate.screen(head, framing.body_len)? {
+        match gate.screen(head, framing.body_len())? {
             Screened::Endpoint(request) => {
                 let head = head.clone();
                 self.enter(now, State::Authenticating(request));
@@ -514,11 +516,11 @@ impl Connection {
     }
 
     fn want_body(&mut self, now: Time, upload: Upload) {
-        if self.framing.expects_continue && self.body_unread {
+        if self.framing.expects_continue() && self.body_unread {
             self.start_writing(now);
             self.output.back().text("HTTP/1.1 100 Continue\r\n\r\n");
         }
-        let chunks = self.framing.body_len.is_none().then(Box::default);
+        let chunks = self.framing.body_len().is_none().then(Box::default);
         self.enter(now, State::Body { upload, chunks });
     }
 
@@ -527,7 +529,7 @@ impl Connection {
             return Ok(Step::Wait);
         };
         let input = self.input.bytes();
-        let last_len = match (chunks, &mut self.framing.body_len) {
+        let last_len = match (chunks, self.framing.body_len()) {
             (Some(chunks), _) => {
                 let used = chunks.decode(now, gate, input, upload)?;
                 self.input.consume(used);
@@ -536,11 +538,11 @@ impl Connection {
                 }
                 0
             }
-            (None, Some(owed)) if input.len() < *owed => {
+            (None, Some(owed)) if input.len() < owed => {
                 // A body that will be kept stays in the input until it is whole, to spare a copy.
                 if !upload.is_keeping() {
                     upload.push(now, gate, input)?;
-                    *owed -= input.len();
+                    self.framing.consume_body(input.len());
                     self.input.consume(usize::MAX);
                 }
                 return Ok(Step::Read);
@@ -585,7 +587,7 @@ impl Connection {
     /// Ends a request whose whole response is in the output.
     fn finish(&mut self, now: Time) {
         self.head.take_if(|head| head.len() > REUSED_HEAD_BYTES);
-        if !self.framing.keep_alive {
+        if !self.framing.keeps_alive() {
             // What will never be served must not count against the buffer budget.
             self.body_unread |= !self.input.is_empty();
             self.input = Buffer::default();

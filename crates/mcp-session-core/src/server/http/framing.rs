@@ -12,13 +12,13 @@ use crate::{Time, is_token};
 /// What a request's head says about the exchange's framing.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Framing {
-    /// `None` for a chunked body.
-    pub(super) body_len: Option<usize>,
-    pub(super) expects_continue: bool,
-    pub(super) keep_alive: bool,
+    /// How much of the body is still owed. `None` for a chunked body.
+    body_len: Option<usize>,
+    expects_continue: bool,
+    keep_alive: bool,
     /// Such a peer cannot read chunks, so a stream ends with its connection.
-    pub(super) http_1_0: bool,
-    pub(super) head_only: bool,
+    http_1_0: bool,
+    head_only: bool,
 }
 
 /// Reads the head at the front of `input` into `head`, and gives its length too. `None` means that
@@ -209,6 +209,44 @@ impl Date {
 }
 
 impl Framing {
+    #[inline]
+    pub(super) fn body_len(&self) -> Option<usize> {
+        self.body_len
+    }
+
+    #[inline]
+    pub(super) fn expects_continue(&self) -> bool {
+        self.expects_continue
+    }
+
+    #[inline]
+    pub(super) fn keeps_alive(&self) -> bool {
+        self.keep_alive
+    }
+
+    #[inline]
+    pub(super) fn is_http_1_0(&self) -> bool {
+        self.http_1_0
+    }
+
+    #[inline]
+    pub(super) fn is_head_only(&self) -> bool {
+        self.head_only
+    }
+
+    /// Makes this exchange the connection's last.
+    #[inline]
+    pub(super) fn close_after_response(&mut self) {
+        self.keep_alive = false;
+    }
+
+    /// Takes `len` bytes, which have been read, off what the body owes.
+    pub(super) fn consume_body(&mut self, len: usize) {
+        if let Some(owed) = &mut self.body_len {
+            *owed -= len;
+        }
+    }
+
     pub(super) fn write_head(
         &mut self,
         head: &ResponseHead,

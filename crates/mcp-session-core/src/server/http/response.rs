@@ -190,6 +190,10 @@ impl Response {
         self.header("content-type", content_type)
     }
 
+    pub(in crate::server) fn head_mut(&mut self) -> &mut ResponseHead {
+        &mut self.head
+    }
+
     /// The status and headers.
     pub fn head(&self) -> &ResponseHead {
         &self.head

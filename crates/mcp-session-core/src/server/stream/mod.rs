@@ -10,7 +10,6 @@
 //! Those methods are private to this folder. [`Streams`] calls them, and keeps the journal, the budget and the
 //! timers in step.
 
-mod listeners;
 mod retention;
 mod session_streams;
 mod table;

@@ -1,5 +1,7 @@
 //! The stream table. Each change goes through it, so that the journal, the budget and the timers stay in step.
 
+mod listeners;
+
 use slotmap::{SecondaryMap, SlotMap};
 
 use super::retention::{Holdings, Retention};
@@ -14,8 +16,8 @@ use crate::server::{CallId, Event, ExchangeId, Holder, SendError, Sender, Shared
 
 #[derive(Default)]
 pub(crate) struct Streams {
-    pub(super) streams: SlotMap<StreamKey, Stream>,
-    pub(super) sessions: SecondaryMap<SessionKey, SessionStreams>,
+    streams: SlotMap<StreamKey, Stream>,
+    sessions: SecondaryMap<SessionKey, SessionStreams>,
     retention: Retention,
 }
 
@@ -450,7 +452,7 @@ impl Streams {
 impl Streams {
     /// Brings the budget up to date with a stream that has changed.
     #[inline]
-    pub(super) fn recount(&mut self, cx: &mut Context, key: StreamKey) {
+    fn recount(&mut self, cx: &mut Context, key: StreamKey) {
         self.charge(cx, key, Holdings::of(&self[key]));
     }
 
@@ -494,7 +496,7 @@ impl Streams {
         true
     }
 
-    pub(super) fn trim_oldest(&mut self, cx: &mut Context, key: StreamKey, lane: Lane) {
+    fn trim_oldest(&mut self, cx: &mut Context, key: StreamKey, lane: Lane) {
         if let Some(segment) = self[key].log.oldest(lane) {
             self.trim(cx, key, lane, segment.last());
         }

@@ -4,11 +4,11 @@
 //! broken connection strands none of them on a stream that the client may never ask for again.
 
 use super::Streams;
-use super::session_streams::BrokenListener;
 use crate::replay::Lane;
 use crate::server::context::{Context, Moved, Notice};
 use crate::server::event::{SessionKey, StreamKey};
 use crate::server::record::{StreamKind, StreamRecord};
+use crate::server::stream::session_streams::BrokenListener;
 
 /// Sending.
 impl Streams {
