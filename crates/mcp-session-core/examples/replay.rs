@@ -2,11 +2,11 @@
 
 use mcp_session_core::Time;
 use mcp_session_core::replay::{
-    EventWriter, Lane, Log, Owner, Resume, Session, StreamName, StreamPurpose, resume,
+    EventWriter, Lane, Log, Resume, Session, SessionName, StreamName, StreamPurpose, resume,
 };
 
 const TICKER: StreamName = StreamName {
-    owner: Owner::Tag(0x5c1f_09aa),
+    session_name: SessionName::Tag(0x5c1f_09aa),
     epoch: 0,
     purpose: StreamPurpose::Listen,
     number: 1,
@@ -15,7 +15,7 @@ const TICKER: StreamName = StreamName {
 /// Serves a GET, and gives the events that are ready.
 fn serve(log: &mut Log, last_event_id: Option<&str>) -> String {
     let session = Session {
-        owner: TICKER.owner,
+        session_name: TICKER.session_name,
         epoch: TICKER.epoch,
         has_one_stream: true,
     };

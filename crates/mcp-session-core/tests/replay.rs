@@ -5,16 +5,16 @@ use std::time::Duration;
 
 use mcp_session_core::Time;
 use mcp_session_core::replay::{
-    EventId, EventWriter, Lane, Log, NotOneLine, Owner, Resume, Session, StreamName, StreamPurpose,
-    resume, write_keep_alive, write_retry,
+    EventId, EventWriter, Lane, Log, NotOneLine, Resume, Session, SessionName, StreamName,
+    StreamPurpose, resume, write_keep_alive, write_retry,
 };
 use mcp_session_core::server::SessionId;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 
-const OWNER: Owner = Owner::Tag(7);
+const SESSION_NAME: SessionName = SessionName::Tag(7);
 const SESSION: Session = Session {
-    owner: OWNER,
+    session_name: SESSION_NAME,
     epoch: 2,
     has_one_stream: false,
 };
@@ -155,7 +155,7 @@ fn a_segment_holds_messages_of_about_one_age_up_to_its_size() {
 #[test]
 fn events_are_framed_as_the_standard_says() {
     let writer = EventWriter::new(StreamName {
-        owner: OWNER,
+        session_name: SESSION_NAME,
         epoch: 0,
         purpose: StreamPurpose::Listen,
         number: 1,
@@ -178,7 +178,7 @@ fn events_are_framed_as_the_standard_says() {
 #[test]
 fn a_writers_debug_output_has_no_id() {
     let writer = EventWriter::new(StreamName {
-        owner: Owner::Session(SessionId::new([7; 16])),
+        session_name: SessionName::Session(SessionId::new([7; 16])),
         epoch: 0,
         purpose: StreamPurpose::Listen,
         number: 1,
@@ -187,15 +187,15 @@ fn a_writers_debug_output_has_no_id() {
 }
 
 fn event_id() -> impl Strategy<Value = EventId> {
-    let owner = prop_oneof![
-        any::<u32>().prop_map(Owner::Tag),
-        any::<[u8; 16]>().prop_map(|random| Owner::Session(SessionId::new(random))),
+    let session_name = prop_oneof![
+        any::<u32>().prop_map(SessionName::Tag),
+        any::<[u8; 16]>().prop_map(|random| SessionName::Session(SessionId::new(random))),
     ];
     let purpose = select(vec![StreamPurpose::Call, StreamPurpose::Listen]);
-    (owner, purpose, any::<(u32, u64, u64)>()).prop_map(
-        |(owner, purpose, (epoch, number, position))| {
+    (session_name, purpose, any::<(u32, u64, u64)>()).prop_map(
+        |(session_name, purpose, (epoch, number, position))| {
             let stream = StreamName {
-                owner,
+                session_name,
                 epoch,
                 purpose,
                 number,

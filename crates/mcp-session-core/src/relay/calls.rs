@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::link::Caller;
+use super::outlets::Caller;
 use super::{ClientRequest, JsonText};
 use crate::client::CallId;
 use crate::id_key::IdKey;
@@ -12,7 +12,7 @@ use crate::{Json, LogLevel, Time};
 pub(super) type Outcome = Result<JsonText, JsonText>;
 
 #[derive(Debug)]
-pub(super) struct SessionlessCalls<H>(BTreeMap<CallId, Call<H>>);
+pub(super) struct IndependentCalls<H>(BTreeMap<CallId, Call<H>>);
 
 #[derive(Debug)]
 pub(super) struct Call<H> {
@@ -149,7 +149,7 @@ impl<H: Clone> Call<H> {
     }
 }
 
-impl<H: Clone> SessionlessCalls<H> {
+impl<H: Clone> IndependentCalls<H> {
     pub(super) fn new() -> Self {
         Self(BTreeMap::new())
     }

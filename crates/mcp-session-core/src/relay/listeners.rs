@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Map, Value, json};
 
-use super::link::{self, Caller, Link};
+use super::outlets::{self, Caller, Outlets};
 use super::{Action, ClientRequest, JsonText, Upstream, rewrite};
 use crate::client::{CallId, Subscription};
 use crate::jsonrpc::meta;
@@ -39,17 +39,17 @@ impl<H: Clone + PartialEq> Listeners<H> {
 
     pub(super) fn add(
         &mut self,
-        link: &mut Link<H, impl Upstream>,
+        outlets: &mut Outlets<H, impl Upstream>,
         handle: H,
         request: &ClientRequest<'_>,
     ) {
-        let filter = match offered_part(link, request) {
+        let filter = match offered_part(outlets, request) {
             Ok(filter) => filter,
-            Err(error) => return link.fail(handle, &error),
+            Err(error) => return outlets.fail(handle, &error),
         };
         let mut pending = BTreeMap::new();
         for uri in &filter.uris {
-            let call = link.send("resources/subscribe", about(uri).json());
+            let call = outlets.send("resources/subscribe", about(uri).json());
             pending.insert(call, uri.clone());
         }
         let mut listener = Listener {
@@ -58,13 +58,13 @@ impl<H: Clone + PartialEq> Listeners<H> {
             pending,
             is_acknowledged: request.is_acknowledged,
         };
-        listener.begin_if_ready(link);
+        listener.begin_if_ready(outlets);
         self.0.push(listener);
     }
 
     pub(super) fn cancel(
         &mut self,
-        link: &mut Link<H, impl Upstream>,
+        outlets: &mut Outlets<H, impl Upstream>,
         handle: &H,
         reason: Option<&str>,
     ) {
@@ -74,16 +74,16 @@ impl<H: Clone + PartialEq> Listeners<H> {
         let listener = self.0.remove(index);
         for uri in &listener.filter.uris {
             if !self.0.iter().any(|other| other.filter.uris.contains(uri)) {
-                link.send("resources/unsubscribe", about(uri).json());
+                outlets.send("resources/unsubscribe", about(uri).json());
             }
         }
-        link.confirm_cancellation(listener.caller.handle, reason);
+        outlets.confirm_cancellation(listener.caller.handle, reason);
     }
 
     /// Takes the outcome of a call, which may be one of its own.
     pub(super) fn handle_finished(
         &mut self,
-        link: &mut Link<H, impl Upstream>,
+        outlets: &mut Outlets<H, impl Upstream>,
         call: CallId,
         succeeded: bool,
     ) {
@@ -92,7 +92,7 @@ impl<H: Clone + PartialEq> Listeners<H> {
                 if !succeeded {
                     listener.filter.uris.retain(|agreed| *agreed != uri);
                 }
-                return listener.begin_if_ready(link);
+                return listener.begin_if_ready(outlets);
             }
         }
     }
@@ -100,47 +100,48 @@ impl<H: Clone + PartialEq> Listeners<H> {
     /// Passes a change on to those who asked for it.
     pub(super) fn handle_change(
         &self,
-        link: &mut Link<H, impl Upstream>,
+        outlets: &mut Outlets<H, impl Upstream>,
         method: &str,
         params: Json<'_>,
     ) {
         let uri = params.get("uri").and_then(Json::string).unwrap_or_default();
         for listener in self.ready() {
             let is_wanted = match method {
-                link::RESOURCE_UPDATED => listener
+                outlets::RESOURCE_UPDATED => listener
                     .filter
                     .uris
                     .iter()
                     .any(|watched| is_within(&uri, watched)),
-                _ => link::list_notifications(&listener.filter).any(|wanted| wanted == method),
+                _ => outlets::list_notifications(&listener.filter).any(|wanted| wanted == method),
             };
             if is_wanted {
-                listener.notify(link, method, params);
+                listener.notify(outlets, method, params);
             }
         }
     }
 
-    /// Follows a break in which the relay may have missed a change.
-    pub(super) fn announce_everything(&self, link: &mut Link<H, impl Upstream>) {
+    /// Tells each listener that all that it watches may have changed. Call it when the relay may have missed
+    /// some of the server's notifications.
+    pub(super) fn announce_everything(&self, outlets: &mut Outlets<H, impl Upstream>) {
         for listener in self.ready() {
-            listener.announce_everything(link);
+            listener.announce_everything(outlets);
         }
     }
 
     /// Sends the listeners on to the back end that will serve their clients' calls, since that is where
     /// changes will happen.
-    pub(super) fn move_all(&mut self, link: &mut Link<H, impl Upstream>) {
+    pub(super) fn move_all(&mut self, outlets: &mut Outlets<H, impl Upstream>) {
         for listener in self.0.drain(..) {
-            link.act(Action::Move {
+            outlets.act(Action::Move {
                 handle: listener.caller.handle,
                 is_acknowledged: listener.is_acknowledged,
             });
         }
     }
 
-    pub(super) fn fail_all(&mut self, link: &mut Link<H, impl Upstream>, error: &RpcError) {
+    pub(super) fn fail_all(&mut self, outlets: &mut Outlets<H, impl Upstream>, error: &RpcError) {
         for listener in self.0.drain(..) {
-            link.fail(listener.caller.handle, error);
+            outlets.fail(listener.caller.handle, error);
         }
     }
 
@@ -150,13 +151,13 @@ impl<H: Clone + PartialEq> Listeners<H> {
 }
 
 impl<H: Clone> Listener<H> {
-    fn begin_if_ready(&mut self, link: &mut Link<H, impl Upstream>) {
+    fn begin_if_ready(&mut self, outlets: &mut Outlets<H, impl Upstream>) {
         if !self.pending.is_empty() {
             return;
         }
         // It has moved here, and this back end may differ from the last in anything.
         if self.is_acknowledged {
-            return self.announce_everything(link);
+            return self.announce_everything(outlets);
         }
         self.is_acknowledged = true;
         // An acknowledgement leaves out what is not delivered.
@@ -165,30 +166,30 @@ impl<H: Clone> Listener<H> {
         agreed.retain(|_, value| *value != false && *value != json!([]));
         let params = JsonText::of(&json!({ "notifications": agreed }));
         self.notify(
-            link,
+            outlets,
             "notifications/subscriptions/acknowledged",
             params.json(),
         );
     }
 
-    fn announce_everything(&self, link: &mut Link<H, impl Upstream>) {
-        for method in link::list_notifications(&self.filter) {
-            self.notify(link, method, Json::EMPTY_OBJECT);
+    fn announce_everything(&self, outlets: &mut Outlets<H, impl Upstream>) {
+        for method in outlets::list_notifications(&self.filter) {
+            self.notify(outlets, method, Json::EMPTY_OBJECT);
         }
         for uri in &self.filter.uris {
-            self.notify(link, link::RESOURCE_UPDATED, about(uri).json());
+            self.notify(outlets, outlets::RESOURCE_UPDATED, about(uri).json());
         }
     }
 
-    fn notify(&self, link: &mut Link<H, impl Upstream>, method: &str, params: Json<'_>) {
+    fn notify(&self, outlets: &mut Outlets<H, impl Upstream>, method: &str, params: Json<'_>) {
         let params = rewrite::edit_meta(params, meta::SUBSCRIPTION_ID, Some(self.caller.id.json()));
-        link.notify(self.caller.route(), method.to_owned(), params);
+        outlets.notify(self.caller.route(), method.to_owned(), params);
     }
 }
 
 /// The part of a request's filter that the server's capabilities cover.
 fn offered_part<H: Clone>(
-    link: &Link<H, impl Upstream>,
+    outlets: &Outlets<H, impl Upstream>,
     request: &ClientRequest<'_>,
 ) -> Result<Subscription, RpcError> {
     let filter = request
@@ -204,11 +205,11 @@ fn offered_part<H: Clone>(
             "a subscription may name {MAX_URIS} resources"
         )));
     }
-    let offered = link.list_changes();
+    let offered = outlets.list_changes();
     filter.tools &= offered.tools;
     filter.prompts &= offered.prompts;
     filter.resources &= offered.resources;
-    if !link.server_declares("resources", "subscribe") {
+    if !outlets.server_declares("resources", "subscribe") {
         filter.uris.clear();
     }
     Ok(filter)

@@ -23,20 +23,20 @@
 
 mod annotations;
 mod calls;
+mod independent;
 mod issued;
-mod link;
 mod listeners;
 mod message;
+mod outlets;
 mod pool;
 mod questions;
 mod rewrite;
 mod rounds;
 mod session;
-mod sessionless;
 mod translator;
 mod watch;
 
 pub use message::{Action, Answer, ClientRequest, JsonText, Route, Upstream};
-pub use pool::{BackendId, Owner, Placement, Pool, Scope};
+pub use pool::{BackendId, Placement, Pool, Requester, Scope};
 pub use rewrite::error_for_client;
 pub use translator::Translator;

@@ -15,9 +15,9 @@ use crate::server::{Holder, SessionId};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct BackendId(u64);
 
-/// Whose requests a back end serves. Requests of different owners never share one.
+/// Whose requests a back end serves. Requests of different requesters never share one.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Owner {
+pub struct Requester {
     /// The authenticated user.
     pub principal: Option<String>,
     /// Which of that user's requests.
@@ -66,14 +66,14 @@ pub struct Pool<H, U> {
     idle_timeout: Duration,
     backends: BTreeMap<BackendId, Backend<H, U>>,
     /// The back ends that can be given requests, oldest first.
-    by_owner: BTreeMap<Owner, Vec<BackendId>>,
+    by_requester: BTreeMap<Requester, Vec<BackendId>>,
     /// How many back ends are ending, and have promised their place to another.
     replaced: usize,
     last_id: u64,
 }
 
 struct Backend<H, U> {
-    owner: Owner,
+    requester: Requester,
     holder: Holder,
     /// The client that the server was told of.
     identity: [String; 2],
@@ -99,15 +99,15 @@ impl<H: Clone + PartialEq, U: Upstream> Pool<H, U> {
             capacity,
             idle_timeout,
             backends: BTreeMap::new(),
-            by_owner: BTreeMap::new(),
+            by_requester: BTreeMap::new(),
             replaced: 0,
             last_id: 0,
         }
     }
 
-    /// The back ends that serve `owner`, oldest first.
-    pub fn owned_by(&self, owner: &Owner) -> &[BackendId] {
-        self.by_owner.get(owner).map_or(&[], Vec::as_slice)
+    /// The back ends that serve `requester`, oldest first.
+    pub fn backends_of(&self, requester: &Requester) -> &[BackendId] {
+        self.by_requester.get(requester).map_or(&[], Vec::as_slice)
     }
 
     /// Whether a new back end would have to replace another.
@@ -122,9 +122,9 @@ impl<H: Clone + PartialEq, U: Upstream> Pool<H, U> {
 
     /// The back end that can take `request` now, if there is one. It prefers the oldest, so that a client that
     /// calls one thing after another keeps meeting the same process, and the others fall idle.
-    pub fn find(&self, owner: &Owner, request: &ClientRequest<'_>) -> Option<BackendId> {
-        let owned = self.owned_by(owner).iter().copied();
-        let open = owned.filter_map(|id| Some((id, self.backends[&id].translator.as_ref()?)));
+    pub fn find(&self, requester: &Requester, request: &ClientRequest<'_>) -> Option<BackendId> {
+        let ids = self.backends_of(requester).iter().copied();
+        let open = ids.filter_map(|id| Some((id, self.backends[&id].translator.as_ref()?)));
         if let Some(state) = request.request_state().or(request.task_id())
             && let Some((id, _)) = open
                 .clone()
@@ -138,10 +138,10 @@ impl<H: Clone + PartialEq, U: Upstream> Pool<H, U> {
             .map(|(id, _)| id)
     }
 
-    /// The server as `owner` meets it, if one of its back ends is open.
-    pub fn server(&self, owner: &Owner) -> Option<&ServerInfo> {
-        let mut owned = self.owned_by(owner).iter();
-        owned.find_map(|id| {
+    /// The server as `requester` meets it, if one of its back ends is open.
+    pub fn server(&self, requester: &Requester) -> Option<&ServerInfo> {
+        let mut ids = self.backends_of(requester).iter();
+        ids.find_map(|id| {
             self.backends[id]
                 .translator
                 .as_ref()
@@ -149,28 +149,28 @@ impl<H: Clone + PartialEq, U: Upstream> Pool<H, U> {
         })
     }
 
-    /// The `Mcp-Param-*` headers that a call of `tool` must have, as far as `owner` has listed the tools.
-    pub fn param_headers(&self, owner: &Owner, tool: &str) -> Option<&ParamHeaders> {
-        let mut owned = self.owned_by(owner).iter();
-        owned.find_map(|id| self.backends[id].translator.as_ref()?.param_headers(tool))
+    /// The `Mcp-Param-*` headers that a call of `tool` must have, as far as `requester` has listed the tools.
+    pub fn param_headers(&self, requester: &Requester, tool: &str) -> Option<&ParamHeaders> {
+        let mut ids = self.backends_of(requester).iter();
+        ids.find_map(|id| self.backends[id].translator.as_ref()?.param_headers(tool))
     }
 
     /// Chooses a back end for `request`, or makes room for one.
     pub fn place(
         &mut self,
         now: Time,
-        owner: &Owner,
+        requester: &Requester,
         holder: &Holder,
         request: &ClientRequest<'_>,
     ) -> Placement {
-        if let Some(id) = self.find(owner, request) {
+        if let Some(id) = self.find(requester, request) {
             return Placement::Ready(id);
         }
-        let owned = self
-            .owned_by(owner)
+        let backends = self
+            .backends_of(requester)
             .iter()
             .map(|id| (*id, &self.backends[id]));
-        let suitable: Vec<_> = owned
+        let suitable: Vec<_> = backends
             .filter(|(_, backend)| backend.suits(request))
             .collect();
         if let Some((id, _)) = suitable
@@ -196,7 +196,7 @@ impl<H: Clone + PartialEq, U: Upstream> Pool<H, U> {
         self.last_id += 1;
         let id = BackendId(self.last_id);
         let backend = Backend {
-            owner: owner.clone(),
+            requester: requester.clone(),
             holder: holder.clone(),
             identity: request.identity().map(String::from),
             last_used: now,
@@ -204,7 +204,10 @@ impl<H: Clone + PartialEq, U: Upstream> Pool<H, U> {
             translator: None,
         };
         self.backends.insert(id, backend);
-        self.by_owner.entry(owner.clone()).or_default().push(id);
+        self.by_requester
+            .entry(requester.clone())
+            .or_default()
+            .push(id);
         Placement::Open { id, replaces }
     }
 
@@ -271,10 +274,10 @@ impl<H: Clone + PartialEq, U: Upstream> Pool<H, U> {
         };
         backend.standing = standing;
         self.replaced += usize::from(standing == Standing::Replaced);
-        if let Some(owned) = self.by_owner.get_mut(&backend.owner) {
-            owned.retain(|other| *other != id);
-            if owned.is_empty() {
-                self.by_owner.remove(&backend.owner);
+        if let Some(ids) = self.by_requester.get_mut(&backend.requester) {
+            ids.retain(|other| *other != id);
+            if ids.is_empty() {
+                self.by_requester.remove(&backend.requester);
             }
         }
     }
@@ -359,4 +362,4 @@ macro_rules! opaque_debug {
         }
     )*};
 }
-opaque_debug!(Owner Scope);
+opaque_debug!(Requester Scope);

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::link::Link;
+use super::outlets::Outlets;
 use super::{Action, JsonText, Route, Upstream, rewrite};
 use crate::Json;
 use crate::client::{CallId, RequestId, ServerRequest};
@@ -21,7 +21,7 @@ impl Questions {
     /// Sends a question on the stream of `carrier`, or else on the session's.
     pub(super) fn ask<H: Clone>(
         &mut self,
-        link: &mut Link<H, impl Upstream>,
+        outlets: &mut Outlets<H, impl Upstream>,
         id: RequestId,
         request: ServerRequest,
         carrier: Option<(CallId, H)>,
@@ -29,7 +29,7 @@ impl Questions {
         let (carrier, handle) = carrier.unzip();
         let params = params_for_session(id, &request);
         let route = handle.map_or(Route::Session, Route::Call);
-        link.act(Action::Ask(route, id, request.method().to_owned(), params));
+        outlets.act(Action::Ask(route, id, request.method().to_owned(), params));
         self.0.insert(id, Question { request, carrier });
     }
 
@@ -42,7 +42,7 @@ impl Questions {
     /// Moves the questions that wait for a listen stream to a call's, since the client may never open one.
     pub(super) fn move_to_call<H: Clone>(
         &mut self,
-        link: &mut Link<H, impl Upstream>,
+        outlets: &mut Outlets<H, impl Upstream>,
         call: CallId,
         handle: &H,
     ) {
@@ -53,8 +53,8 @@ impl Questions {
             }
         }
         for (id, request) in waiting {
-            link.act(Action::Withdraw(id));
-            self.ask(link, id, request, Some((call, handle.clone())));
+            outlets.act(Action::Withdraw(id));
+            self.ask(outlets, id, request, Some((call, handle.clone())));
         }
     }
 }

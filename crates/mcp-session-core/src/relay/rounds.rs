@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 
-use super::link::Link;
+use super::outlets::Outlets;
 use super::{ClientRequest, JsonText, Upstream, rewrite};
 use crate::client::{CallId, RequestId, ServerRequest};
 use crate::entropy::Entropy;
@@ -100,7 +100,7 @@ impl Rounds {
     /// Gives the server the answers in a retry. A question without one stays open.
     pub(super) fn answer<H: Clone>(
         &mut self,
-        link: &mut Link<H, impl Upstream>,
+        outlets: &mut Outlets<H, impl Upstream>,
         call: CallId,
         retry: &ClientRequest<'_>,
     ) {
@@ -111,7 +111,7 @@ impl Rounds {
         self.questions
             .retain(|&id, question| match responses.get(&question.key) {
                 Some(answer) if question.call == Some(call) => {
-                    link.upstream().respond(id, Ok(answer));
+                    outlets.upstream().respond(id, Ok(answer));
                     false
                 }
                 _ => true,
@@ -121,12 +121,12 @@ impl Rounds {
     /// Tells the server that the questions of `call`, or those of no call, will get no answer.
     pub(super) fn refuse<H: Clone>(
         &mut self,
-        link: &mut Link<H, impl Upstream>,
+        outlets: &mut Outlets<H, impl Upstream>,
         call: Option<CallId>,
     ) {
         self.questions.retain(|&id, question| {
             if question.call == call {
-                link.upstream().respond(id, Err(unanswerable()));
+                outlets.upstream().respond(id, Err(unanswerable()));
             }
             question.call != call
         });

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::json;
 
-use super::link::{self, Caller, Link};
+use super::outlets::{self, Caller, Outlets};
 use super::questions::Questions;
 use super::watch::Watch;
 use super::{Action, Answer, ClientRequest, JsonText, Route, Upstream, rewrite};
@@ -37,10 +37,10 @@ struct StandIn<H> {
 }
 
 impl<H: Clone + PartialEq> Session<H> {
-    pub(super) fn new(link: &mut Link<H, impl Upstream>) -> Self {
-        let stand_in = link.server_is_stateless().then(|| StandIn {
+    pub(super) fn new(outlets: &mut Outlets<H, impl Upstream>) -> Self {
+        let stand_in = outlets.server_is_stateless().then(|| StandIn {
             log_level: LogLevel::Info,
-            watch: Watch::start(link),
+            watch: Watch::start(outlets),
         });
         Self {
             calls: BTreeMap::new(),
@@ -64,32 +64,32 @@ impl<H: Clone + PartialEq> Session<H> {
 
     pub(super) fn handle_request(
         &mut self,
-        link: &mut Link<H, impl Upstream>,
+        outlets: &mut Outlets<H, impl Upstream>,
         handle: H,
         request: &ClientRequest<'_>,
     ) {
         let call = match (request.method, &mut self.stand_in) {
             ("initialize", _) => {
-                let result = rewrite::initialize_result(link.server(), request.version);
-                return link.respond(handle, Ok(result));
+                let result = rewrite::initialize_result(outlets.server(), request.version);
+                return outlets.respond(handle, Ok(result));
             }
-            ("ping", Some(_)) => return link.respond_empty(handle),
+            ("ping", Some(_)) => return outlets.respond_empty(handle),
             ("logging/setLevel", Some(stand_in)) => {
-                return stand_in.set_log_level(link, handle, request);
+                return stand_in.set_log_level(outlets, handle, request);
             }
             ("resources/subscribe" | "resources/unsubscribe", Some(stand_in)) => {
-                return stand_in.watch.handle_request(link, handle, request);
+                return stand_in.watch.handle_request(outlets, handle, request);
             }
-            (method, Some(stand_in)) if link.server_logs() => {
+            (method, Some(stand_in)) if outlets.server_logs() => {
                 let level = JsonText::of(&stand_in.log_level);
                 let params =
                     rewrite::edit_meta(request.params, meta::LOG_LEVEL, Some(level.json()));
-                link.send(method, params.json())
+                outlets.send(method, params.json())
             }
-            (method, _) => link.send(method, request.params),
+            (method, _) => outlets.send(method, request.params),
         };
         if !self.has_listener && request.takes_input() {
-            self.questions.move_to_call(link, call, &handle);
+            self.questions.move_to_call(outlets, call, &handle);
         }
         let caller = Caller::new(handle, request);
         self.calls.insert(
@@ -103,7 +103,7 @@ impl<H: Clone + PartialEq> Session<H> {
 
     pub(super) fn cancel(
         &mut self,
-        link: &mut Link<H, impl Upstream>,
+        outlets: &mut Outlets<H, impl Upstream>,
         handle: &H,
         reason: Option<&str>,
     ) {
@@ -115,33 +115,39 @@ impl<H: Clone + PartialEq> Session<H> {
             return;
         };
         self.calls.remove(&id);
-        link.upstream().cancel(id, reason);
-        link.confirm_cancellation(handle.clone(), reason);
+        outlets.upstream().cancel(id, reason);
+        outlets.confirm_cancellation(handle.clone(), reason);
     }
 
-    pub(super) fn handle_output(&mut self, link: &mut Link<H, impl Upstream>, output: Output) {
+    pub(super) fn handle_output(
+        &mut self,
+        outlets: &mut Outlets<H, impl Upstream>,
+        output: Output,
+    ) {
         match output {
             Output::Progress(id, progress) => {
                 if let Some(call) = self.calls.get(&id) {
-                    link.report_progress(&call.caller, &progress);
+                    outlets.report_progress(&call.caller, &progress);
                 }
             }
-            Output::Finished(id, finished) => self.finish(link, id, &finished),
-            Output::Request(id, request) => self.ask(link, id, request),
+            Output::Finished(id, finished) => self.finish(outlets, id, &finished),
+            Output::Request(id, request) => self.ask(outlets, id, request),
             Output::RequestWithdrawn(id) => {
                 self.questions.remove(id);
-                link.act(Action::Withdraw(id));
+                outlets.act(Action::Withdraw(id));
             }
-            Output::Event(Event::Notification(notification)) => self.pass_on(link, &notification),
-            Output::Event(Event::Missed { call, count }) => self.report_gap(link, call, count),
-            Output::Event(Event::SessionRenewed) => announce_every_list(link),
+            Output::Event(Event::Notification(notification)) => {
+                self.pass_on(outlets, &notification)
+            }
+            Output::Event(Event::Missed { call, count }) => self.report_gap(outlets, call, count),
+            Output::Event(Event::SessionRenewed) => announce_every_list(outlets),
             _ => {}
         }
     }
 
     pub(super) fn handle_answer(
         &mut self,
-        link: &mut Link<H, impl Upstream>,
+        outlets: &mut Outlets<H, impl Upstream>,
         id: RequestId,
         answer: Answer<'_>,
     ) {
@@ -164,32 +170,32 @@ impl<H: Clone + PartialEq> Session<H> {
                 if let Some(call) = self.calls.get_mut(&carrier) {
                     call.is_carrier = false;
                 }
-                return self.ask(link, id, request);
+                return self.ask(outlets, id, request);
             }
         };
-        link.upstream().respond(id, answer);
+        outlets.upstream().respond(id, answer);
     }
 
-    pub(super) fn fail_all(&mut self, link: &mut Link<H, impl Upstream>, error: &RpcError) {
+    pub(super) fn fail_all(&mut self, outlets: &mut Outlets<H, impl Upstream>, error: &RpcError) {
         for call in std::mem::take(&mut self.calls).into_values() {
-            link.fail(call.caller.handle, error);
+            outlets.fail(call.caller.handle, error);
         }
         if let Some(stand_in) = self.stand_in.take() {
             for handle in stand_in.watch.waiting() {
-                link.fail(handle.clone(), error);
+                outlets.fail(handle.clone(), error);
             }
         }
     }
 
     fn finish(
         &mut self,
-        link: &mut Link<H, impl Upstream>,
+        outlets: &mut Outlets<H, impl Upstream>,
         id: CallId,
         finished: &Result<Reply, Error>,
     ) {
         let Some(call) = self.calls.remove(&id) else {
             if let Some(stand_in) = &mut self.stand_in {
-                stand_in.watch.handle_finished(link, id, finished);
+                stand_in.watch.handle_finished(outlets, id, finished);
             }
             return;
         };
@@ -197,21 +203,26 @@ impl<H: Clone + PartialEq> Session<H> {
             Some(_) => rewrite::without_stateless_members(result),
             None => result.into(),
         });
-        link.respond(call.caller.handle, outcome);
+        outlets.respond(call.caller.handle, outcome);
     }
 
     /// A question travels with its call. Where that is not known and could be one of several, the listen stream
     /// is safer, because it does not end with any of them.
-    fn ask(&mut self, link: &mut Link<H, impl Upstream>, id: RequestId, request: ServerRequest) {
+    fn ask(
+        &mut self,
+        outlets: &mut Outlets<H, impl Upstream>,
+        id: RequestId,
+        request: ServerRequest,
+    ) {
         let carrier = match request
             .call()
             .and_then(|call| self.carriers().find(|(id, _)| *id == call))
         {
             Some(own) => Some(own),
-            None if self.has_listener && (self.calls.len() > 1 || !link.is_one_stream()) => None,
+            None if self.has_listener && (self.calls.len() > 1 || !outlets.is_one_stream()) => None,
             None => self.carriers().next(),
         };
-        self.questions.ask(link, id, request, carrier);
+        self.questions.ask(outlets, id, request, carrier);
     }
 
     /// Whether a running call other than `carrier` may be waiting for the answer. A question that names no call
@@ -229,13 +240,13 @@ impl<H: Clone + PartialEq> Session<H> {
         carriers.map(|(&id, call)| (id, call.caller.handle.clone()))
     }
 
-    fn pass_on(&mut self, link: &mut Link<H, impl Upstream>, notification: &Notification) {
+    fn pass_on(&mut self, outlets: &mut Outlets<H, impl Upstream>, notification: &Notification) {
         let method = notification.method();
         let own = notification.call().and_then(|id| self.calls.get(&id));
         let route = match own {
             Some(call) => call.caller.route(),
             // A log that comes during a call is most likely about it, and must not arrive after its result.
-            None if link.is_one_stream() && !link::is_change(method) => self
+            None if outlets.is_one_stream() && !outlets::is_change(method) => self
                 .carriers()
                 .next()
                 .map_or(Route::Session, |(_, handle)| Route::Call(handle)),
@@ -245,17 +256,17 @@ impl<H: Clone + PartialEq> Session<H> {
             Some(_) => rewrite::edit_meta(notification.params(), meta::SUBSCRIPTION_ID, None),
             None => notification.params().into(),
         };
-        link.notify(route, method.to_owned(), params);
+        outlets.notify(route, method.to_owned(), params);
     }
 
     fn report_gap(
         &mut self,
-        link: &mut Link<H, impl Upstream>,
+        outlets: &mut Outlets<H, impl Upstream>,
         call: Option<CallId>,
         count: Option<u64>,
     ) {
         if call.is_none() {
-            announce_every_list(link);
+            announce_every_list(outlets);
         }
         // Without a count, it is only possible that something was lost.
         let Some(count) = count else {
@@ -265,38 +276,39 @@ impl<H: Clone + PartialEq> Session<H> {
         let route = own.map_or(Route::Session, |call| call.caller.route());
         let data = format!("{count} messages from the server were lost on the way");
         let log = json!({ "level": LogLevel::Warning, "logger": "mcp-session", "data": data });
-        link.notify(route, link::LOG, JsonText::of(&log));
+        outlets.notify(route, outlets::LOG, JsonText::of(&log));
     }
 }
 
 impl<H: Clone> StandIn<H> {
     fn set_log_level(
         &mut self,
-        link: &mut Link<H, impl Upstream>,
+        outlets: &mut Outlets<H, impl Upstream>,
         handle: H,
         request: &ClientRequest<'_>,
     ) {
-        if !link.server_logs() {
-            return link.fail(handle, &RpcError::method_not_found(request.method));
+        if !outlets.server_logs() {
+            return outlets.fail(handle, &RpcError::method_not_found(request.method));
         }
         let Some(level) = request
             .params
             .get("level")
             .and_then(|level| level.parse().ok())
         else {
-            return link.fail(
+            return outlets.fail(
                 handle,
                 &RpcError::invalid_params("`level` must be a log level, from debug to emergency"),
             );
         };
         self.log_level = level;
-        link.respond_empty(handle);
+        outlets.respond_empty(handle);
     }
 }
 
-/// Follows a break in which the relay may have missed a change.
-fn announce_every_list<H: Clone>(link: &mut Link<H, impl Upstream>) {
-    for method in link::list_notifications(&link.list_changes()) {
-        link.notify(Route::Session, method, Json::EMPTY_OBJECT.into());
+/// Tells the client that every list may have changed. Call it when the relay may have missed some of the
+/// server's notifications.
+fn announce_every_list<H: Clone>(outlets: &mut Outlets<H, impl Upstream>) {
+    for method in outlets::list_notifications(&outlets.list_changes()) {
+        outlets.notify(Route::Session, method, Json::EMPTY_OBJECT.into());
     }
 }

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use super::link::Link;
+use super::independent::IndependentRequests;
+use super::outlets::Outlets;
 use super::session::Session;
-use super::sessionless::Sessionless;
 use super::{Action, Answer, ClientRequest, Scope, Upstream, error_for_client};
 use crate::client::{Error, Output, Request, RequestId, ServerInfo};
 use crate::id_key::IdKey;
@@ -16,7 +16,7 @@ use crate::{Json, RpcError, Seed, Time};
 /// `H` is the host's handle on a client's request, and `U` is its client of the back end.
 #[derive(Debug)]
 pub struct Translator<H, U> {
-    link: Link<H, U>,
+    outlets: Outlets<H, U>,
     clients: Clients<H>,
     input_time: Duration,
     /// Set once the back end has ended. Later requests fail with it.
@@ -26,7 +26,7 @@ pub struct Translator<H, U> {
 #[derive(Debug)]
 enum Clients<H> {
     Session(Session<H>),
-    Sessionless(Box<Sessionless<H>>),
+    Independent(Box<IndependentRequests<H>>),
 }
 
 /// How much would be lost with a back end, least first.
@@ -56,14 +56,16 @@ impl<H: Clone + PartialEq, U: Upstream> Translator<H, U> {
         input_time: Duration,
         seed: Seed,
     ) -> Self {
-        let mut link = Link::new(upstream, server);
+        let mut outlets = Outlets::new(upstream, server);
         let clients = match scope {
-            Scope::Session(_) => Clients::Session(Session::new(&mut link)),
-            Scope::Pipe(_) => Clients::Sessionless(Box::new(Sessionless::new(true, seed))),
-            Scope::Shared { .. } => Clients::Sessionless(Box::new(Sessionless::new(false, seed))),
+            Scope::Session(_) => Clients::Session(Session::new(&mut outlets)),
+            Scope::Pipe(_) => Clients::Independent(Box::new(IndependentRequests::new(true, seed))),
+            Scope::Shared { .. } => {
+                Clients::Independent(Box::new(IndependentRequests::new(false, seed)))
+            }
         };
         Self {
-            link,
+            outlets,
             clients,
             input_time,
             failure: None,
@@ -72,7 +74,7 @@ impl<H: Clone + PartialEq, U: Upstream> Translator<H, U> {
 
     /// The client of the back end.
     pub fn upstream(&mut self) -> &mut U {
-        self.link.upstream()
+        self.outlets.upstream()
     }
 
     /// Says whether the session's client has a listen stream open. Keep it fresh ahead of each request from
@@ -86,12 +88,12 @@ impl<H: Clone + PartialEq, U: Upstream> Translator<H, U> {
     /// Takes a client's request. It gets exactly one [`Action::Respond`] or [`Action::Move`].
     pub fn handle_request(&mut self, now: Time, handle: H, request: &ClientRequest<'_>) {
         if let Some(failure) = &self.failure {
-            return self.link.fail(handle, failure);
+            return self.outlets.fail(handle, failure);
         }
         match &mut self.clients {
-            Clients::Session(session) => session.handle_request(&mut self.link, handle, request),
-            Clients::Sessionless(requests) => {
-                requests.handle_request(&mut self.link, now, handle, request)
+            Clients::Session(session) => session.handle_request(&mut self.outlets, handle, request),
+            Clients::Independent(requests) => {
+                requests.handle_request(&mut self.outlets, now, handle, request)
             }
         }
     }
@@ -102,11 +104,11 @@ impl<H: Clone + PartialEq, U: Upstream> Translator<H, U> {
             // The back end's own handshake has sent it.
             "notifications/initialized" => true,
             // Such a server asks for the roots whenever it needs them.
-            "notifications/roots/list_changed" => self.link.server_is_stateless(),
+            "notifications/roots/list_changed" => self.outlets.server_is_stateless(),
             _ => false,
         };
         if !is_redundant {
-            self.link
+            self.outlets
                 .upstream()
                 .send(Request::relayed(method, params).into_notification());
         }
@@ -116,7 +118,7 @@ impl<H: Clone + PartialEq, U: Upstream> Translator<H, U> {
     pub fn find(&self, request_id: Json<'_>) -> Vec<H> {
         let callers: Vec<_> = match &self.clients {
             Clients::Session(session) => session.callers().collect(),
-            Clients::Sessionless(requests) => requests.callers().collect(),
+            Clients::Independent(requests) => requests.callers().collect(),
         };
         let wanted = IdKey::of(request_id);
         let matching = callers
@@ -128,15 +130,15 @@ impl<H: Clone + PartialEq, U: Upstream> Translator<H, U> {
     /// Stops a request that still waits, and tells the server why.
     pub fn cancel(&mut self, handle: &H, reason: Option<&str>) {
         match &mut self.clients {
-            Clients::Session(session) => session.cancel(&mut self.link, handle, reason),
-            Clients::Sessionless(requests) => requests.cancel(&mut self.link, handle, reason),
+            Clients::Session(session) => session.cancel(&mut self.outlets, handle, reason),
+            Clients::Independent(requests) => requests.cancel(&mut self.outlets, handle, reason),
         }
     }
 
     /// Takes the outcome of an [`Action::Ask`].
     pub fn handle_answer(&mut self, question: RequestId, answer: Answer<'_>) {
         if let Clients::Session(session) = &mut self.clients {
-            session.handle_answer(&mut self.link, question, answer);
+            session.handle_answer(&mut self.outlets, question, answer);
         }
     }
 
@@ -146,9 +148,9 @@ impl<H: Clone + PartialEq, U: Upstream> Translator<H, U> {
             (Output::Closed(cause), _) => {
                 self.fail(error_for_client(&cause.unwrap_or(Error::Closed)))
             }
-            (output, Clients::Session(session)) => session.handle_output(&mut self.link, output),
-            (output, Clients::Sessionless(requests)) => {
-                requests.handle_output(&mut self.link, now, output)
+            (output, Clients::Session(session)) => session.handle_output(&mut self.outlets, output),
+            (output, Clients::Independent(requests)) => {
+                requests.handle_output(&mut self.outlets, now, output)
             }
         }
     }
@@ -157,8 +159,8 @@ impl<H: Clone + PartialEq, U: Upstream> Translator<H, U> {
     pub fn fail(&mut self, error: RpcError) {
         let error = self.failure.get_or_insert(error);
         match &mut self.clients {
-            Clients::Session(session) => session.fail_all(&mut self.link, error),
-            Clients::Sessionless(requests) => requests.fail_all(&mut self.link, error),
+            Clients::Session(session) => session.fail_all(&mut self.outlets, error),
+            Clients::Independent(requests) => requests.fail_all(&mut self.outlets, error),
         }
     }
 
@@ -171,25 +173,25 @@ impl<H: Clone + PartialEq, U: Upstream> Translator<H, U> {
     pub fn deadline(&self) -> Time {
         match &self.clients {
             Clients::Session(_) => Time::NEVER,
-            Clients::Sessionless(requests) => requests.deadline(self.input_time),
+            Clients::Independent(requests) => requests.deadline(self.input_time),
         }
     }
 
     /// Acts on whatever is due.
     pub fn handle_timeout(&mut self, now: Time) {
-        if let Clients::Sessionless(requests) = &mut self.clients {
-            requests.handle_timeout(&mut self.link, now, self.input_time);
+        if let Clients::Independent(requests) = &mut self.clients {
+            requests.handle_timeout(&mut self.outlets, now, self.input_time);
         }
     }
 
     /// Whether [`Self::poll_action`] has something.
     pub fn has_actions(&self) -> bool {
-        self.link.has_actions()
+        self.outlets.has_actions()
     }
 
     /// The next thing to send to a client.
     pub fn poll_action(&mut self) -> Option<Action<H>> {
-        self.link.poll_action()
+        self.outlets.poll_action()
     }
 
     /// For a request whose client has stopped reading: cancels it if that holds up other clients' requests, and
@@ -197,7 +199,7 @@ impl<H: Clone + PartialEq, U: Upstream> Translator<H, U> {
     pub fn cancel_if_in_the_way(&mut self, handle: &H) -> bool {
         let is_in_the_way = match &self.clients {
             Clients::Session(_) => false,
-            Clients::Sessionless(requests) => requests.has_other_client_than(handle),
+            Clients::Independent(requests) => requests.has_other_client_than(handle),
         };
         if is_in_the_way {
             self.cancel(
@@ -209,18 +211,18 @@ impl<H: Clone + PartialEq, U: Upstream> Translator<H, U> {
     }
 
     pub(super) fn server(&self) -> &ServerInfo {
-        self.link.server()
+        self.outlets.server()
     }
 
     pub(super) fn server_is_stateless(&self) -> bool {
-        self.link.server_is_stateless()
+        self.outlets.server_is_stateless()
     }
 
     pub(super) fn accepts(&self, request: &ClientRequest<'_>) -> bool {
         match &self.clients {
             Clients::Session(_) => true,
-            Clients::Sessionless(requests) => {
-                self.failure.is_none() && requests.accepts(&self.link, request)
+            Clients::Independent(requests) => {
+                self.failure.is_none() && requests.accepts(&self.outlets, request)
             }
         }
     }
@@ -228,14 +230,14 @@ impl<H: Clone + PartialEq, U: Upstream> Translator<H, U> {
     pub(super) fn param_headers(&self, tool: &str) -> Option<&ParamHeaders> {
         match &self.clients {
             Clients::Session(_) => None,
-            Clients::Sessionless(requests) => requests.param_headers(tool),
+            Clients::Independent(requests) => requests.param_headers(tool),
         }
     }
 
     pub(super) fn issued(&self, request_state: Json<'_>) -> bool {
         match &self.clients {
             Clients::Session(_) => false,
-            Clients::Sessionless(requests) => requests.issued(request_state),
+            Clients::Independent(requests) => requests.issued(request_state),
         }
     }
 
@@ -244,10 +246,10 @@ impl<H: Clone + PartialEq, U: Upstream> Translator<H, U> {
             _ if self.failure.is_some() => Activity::Spent,
             Clients::Session(session) if session.callers().next().is_some() => Activity::Running,
             Clients::Session(session) if session.has_listener() => Activity::Listening,
-            Clients::Sessionless(requests) if requests.has_running_call() => Activity::Running,
-            Clients::Sessionless(requests) if requests.is_retired() => Activity::Spent,
-            Clients::Sessionless(requests) if requests.has_listener() => Activity::Listening,
-            Clients::Sessionless(requests) => {
+            Clients::Independent(requests) if requests.has_running_call() => Activity::Running,
+            Clients::Independent(requests) if requests.is_retired() => Activity::Spent,
+            Clients::Independent(requests) if requests.has_listener() => Activity::Listening,
+            Clients::Independent(requests) => {
                 match (requests.has_open_task(), requests.has_parked_call()) {
                     (true, true) => Activity::HasTaskAndParked,
                     (true, false) => Activity::HasTask,

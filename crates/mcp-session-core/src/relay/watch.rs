@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::link::Link;
+use super::outlets::Outlets;
 use super::{ClientRequest, JsonText, Upstream, rewrite};
 use crate::client::{CallId, Error, Reply, Subscription};
 use crate::{Json, RpcError};
@@ -19,9 +19,9 @@ pub(super) struct Watch<H> {
 
 impl<H: Clone> Watch<H> {
     /// A session hears of changes to lists without asking, so this subscribes to them at once.
-    pub(super) fn start(link: &mut Link<H, impl Upstream>) -> Self {
-        let wanted = link.list_changes();
-        link.upstream().subscribe(wanted.clone());
+    pub(super) fn start(outlets: &mut Outlets<H, impl Upstream>) -> Self {
+        let wanted = outlets.list_changes();
+        outlets.upstream().subscribe(wanted.clone());
         Self {
             wanted,
             pending: BTreeMap::new(),
@@ -31,37 +31,37 @@ impl<H: Clone> Watch<H> {
     /// Takes `resources/subscribe` or `resources/unsubscribe`.
     pub(super) fn handle_request(
         &mut self,
-        link: &mut Link<H, impl Upstream>,
+        outlets: &mut Outlets<H, impl Upstream>,
         handle: H,
         request: &ClientRequest<'_>,
     ) {
-        if !link.server_declares("resources", "subscribe") {
-            return link.fail(handle, &RpcError::method_not_found(request.method));
+        if !outlets.server_declares("resources", "subscribe") {
+            return outlets.fail(handle, &RpcError::method_not_found(request.method));
         }
         let Some(uri) = request.params.get("uri").and_then(Json::string) else {
-            return link.fail(handle, &RpcError::invalid_params("`uri` must be a string"));
+            return outlets.fail(handle, &RpcError::invalid_params("`uri` must be a string"));
         };
         if request.method == "resources/unsubscribe" {
-            self.remove(link, &uri);
-            return link.respond_empty(handle);
+            self.remove(outlets, &uri);
+            return outlets.respond_empty(handle);
         }
         self.wanted.uris.retain(|known| *known != uri);
         let bytes: usize = self.wanted.uris.iter().map(String::len).sum();
         if bytes + uri.len() > MAX_URI_BYTES {
-            return link.fail(
+            return outlets.fail(
                 handle,
                 &RpcError::invalid_params("the session has too many subscriptions"),
             );
         }
         self.wanted.uris.push(uri.to_string());
-        let call = link.upstream().subscribe(self.wanted.clone());
+        let call = outlets.upstream().subscribe(self.wanted.clone());
         self.pending.insert(call, (handle, uri.into_owned()));
     }
 
     /// Takes the outcome of a call, which may be one of its own.
     pub(super) fn handle_finished(
         &mut self,
-        link: &mut Link<H, impl Upstream>,
+        outlets: &mut Outlets<H, impl Upstream>,
         call: CallId,
         finished: &Result<Reply, Error>,
     ) {
@@ -80,9 +80,9 @@ impl<H: Clone> Watch<H> {
             )))
         });
         if agreed.is_err() {
-            self.remove(link, &uri);
+            self.remove(outlets, &uri);
         }
-        link.respond(handle, agreed);
+        outlets.respond(handle, agreed);
     }
 
     /// The requests that have no response yet.
@@ -90,8 +90,8 @@ impl<H: Clone> Watch<H> {
         self.pending.values().map(|(handle, _)| handle)
     }
 
-    fn remove(&mut self, link: &mut Link<H, impl Upstream>, uri: &str) {
+    fn remove(&mut self, outlets: &mut Outlets<H, impl Upstream>, uri: &str) {
         self.wanted.uris.retain(|known| known != uri);
-        link.upstream().subscribe(self.wanted.clone());
+        outlets.upstream().subscribe(self.wanted.clone());
     }
 }

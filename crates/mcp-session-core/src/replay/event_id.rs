@@ -4,7 +4,7 @@ use std::fmt;
 
 use crate::session_id::SessionId;
 
-/// `OWNER.EPOCH.STREAM.POSITION`, such as `5c1f09aa.0.c3.17`.
+/// `SESSION.EPOCH.STREAM.POSITION`, such as `5c1f09aa.0.c3.17`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct EventId {
     /// The stream that the event is on.
@@ -17,7 +17,7 @@ pub struct EventId {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct StreamName {
     /// The session that the stream belongs to.
-    pub owner: Owner,
+    pub session_name: SessionName,
     /// This changes whenever the session is restored from a store. The store may have lost the last events, and
     /// their positions are then used again.
     pub epoch: u32,
@@ -29,7 +29,7 @@ pub struct StreamName {
 
 /// How an event ID names its session.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Owner {
+pub enum SessionName {
     /// A random number, which tells sessions apart and is no credential.
     Tag(u32),
     /// The session's ID. An `EventSource` reconnects with nothing but its cursor, so HTTP+SSE needs this.
@@ -49,7 +49,7 @@ impl EventId {
     /// Reads a cursor. Anything that [`Display`](fmt::Display) could not have written is `None`.
     pub fn parse(text: &str) -> Option<Self> {
         let mut parts = text.split('.');
-        let owner = Owner::parse(parts.next()?)?;
+        let session_name = SessionName::parse(parts.next()?)?;
         let epoch = u32::from_str_radix(parts.next()?, 16).ok()?;
         let (purpose, number) = match parts.next()?.split_at_checked(1)? {
             ("c", number) => (StreamPurpose::Call, number),
@@ -58,7 +58,7 @@ impl EventId {
         };
         let id = Self {
             stream: StreamName {
-                owner,
+                session_name,
                 epoch,
                 purpose,
                 number: number.parse().ok()?,
@@ -70,7 +70,7 @@ impl EventId {
     }
 }
 
-impl Owner {
+impl SessionName {
     fn parse(text: &str) -> Option<Self> {
         match SessionId::parse(text) {
             Some(session) => Some(Self::Session(session)),
@@ -82,9 +82,9 @@ impl Owner {
 /// An event ID up to its position, with the last dot.
 impl fmt::Display for StreamName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.owner {
-            Owner::Tag(tag) => write!(f, "{tag:08x}")?,
-            Owner::Session(session) => write!(f, "{session}")?,
+        match self.session_name {
+            SessionName::Tag(tag) => write!(f, "{tag:08x}")?,
+            SessionName::Session(session) => write!(f, "{session}")?,
         }
         let letter = match self.purpose {
             StreamPurpose::Call => 'c',

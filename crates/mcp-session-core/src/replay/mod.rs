@@ -28,7 +28,7 @@ mod log;
 mod resume;
 mod sse;
 
-pub use event_id::{EventId, Owner, StreamName, StreamPurpose};
+pub use event_id::{EventId, SessionName, StreamName, StreamPurpose};
 pub(crate) use log::Run;
 pub use log::{Lane, Log, NotOneLine, Piece, Segment};
 pub use resume::{Resume, Session, resume};

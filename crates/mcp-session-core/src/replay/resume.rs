@@ -1,12 +1,12 @@
 //! The resume decision: what a GET's `Last-Event-ID` gets.
 
-use super::{EventId, Log, Owner, StreamPurpose};
+use super::{EventId, Log, SessionName, StreamPurpose};
 
 /// What [`resume`] needs to know of the session that a GET has named.
 #[derive(Clone, Copy, Debug)]
 pub struct Session {
     /// What its event IDs begin with.
-    pub owner: Owner,
+    pub session_name: SessionName,
     /// Its present epoch; 0 on a host that never restores a session.
     pub epoch: u32,
     /// Whether one stream carries all its messages, as in HTTP+SSE, so that calls have none of their own.
@@ -60,7 +60,7 @@ pub fn resume<'a>(
     let Some(cursor) = EventId::parse(text) else {
         return Resume::UnknownCursor;
     };
-    let is_own = cursor.stream.owner == session.owner;
+    let is_own = cursor.stream.session_name == session.session_name;
 
     if is_own
         && let Some((purpose, log)) = find(cursor.stream.number)

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 
 use super::OpenStreams;
 use crate::Dialect;
-use crate::replay::{EventId, Owner};
+use crate::replay::{EventId, SessionName};
 use crate::session_id::SessionId;
 
 /// A host's session ID. [`String`] serves for IDs of any shape.
@@ -37,9 +37,9 @@ impl Id for SessionId {
     }
 
     fn in_cursor(last_event_id: &str) -> Option<Self> {
-        match EventId::parse(last_event_id)?.stream.owner {
-            Owner::Session(id) => Some(id),
-            Owner::Tag(_) => None,
+        match EventId::parse(last_event_id)?.stream.session_name {
+            SessionName::Session(id) => Some(id),
+            SessionName::Tag(_) => None,
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use mcp_session_core::relay::{BackendId, Owner, Placement, Pool, Scope};
+use mcp_session_core::relay::{BackendId, Placement, Pool, Requester, Scope};
 use mcp_session_core::server::Holder;
 use mcp_session_core::{Time, Value, json};
 
@@ -18,13 +18,13 @@ impl World {
     }
 
     fn place(&mut self, user: &str, scope: &Scope, params: &Value) -> Placement {
-        let owner = Owner {
+        let requester = Requester {
             principal: Some(user.into()),
             scope: scope.clone(),
         };
         with_request(params, |request| {
             self.0
-                .place(START, &owner, &Holder::Principal(user.into()), request)
+                .place(START, &requester, &Holder::Principal(user.into()), request)
         })
     }
 

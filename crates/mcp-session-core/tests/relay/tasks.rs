@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use mcp_session_core::relay::{BackendId, ClientRequest, Owner, Placement, Pool};
+use mcp_session_core::relay::{BackendId, ClientRequest, Placement, Pool, Requester};
 use mcp_session_core::server::Holder;
 use mcp_session_core::{Value, json};
 use testkit::rpc;
@@ -66,13 +66,13 @@ fn able() -> Value {
 }
 
 fn place(pool: &mut Pool<&'static str, Pipe>, user: &str) -> Placement {
-    let owner = Owner {
+    let requester = Requester {
         principal: Some(user.into()),
         scope: shared(),
     };
     let holder = Holder::Principal(user.into());
     with_request(&able(), |request| {
-        pool.place(START, &owner, &holder, request)
+        pool.place(START, &requester, &holder, request)
     })
 }
 

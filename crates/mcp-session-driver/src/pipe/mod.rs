@@ -72,7 +72,7 @@ impl Framing for Lines {
 }
 
 /// A socket, its framing, and the output that it has yet to take.
-pub(crate) struct Link<S, F> {
+pub(crate) struct FramedSocket<S, F> {
     socket: S,
     framing: F,
     out: Vec<u8>,
@@ -81,7 +81,7 @@ pub(crate) struct Link<S, F> {
     input_ended: bool,
 }
 
-impl<S: Socket, F: Framing> Link<S, F> {
+impl<S: Socket, F: Framing> FramedSocket<S, F> {
     /// `out` goes ahead of the first message.
     pub(crate) fn new(socket: S, framing: F, out: Vec<u8>) -> Self {
         Self {

@@ -11,7 +11,7 @@ use std::future::pending;
 use std::sync::Arc;
 
 use futures_lite::future::or;
-use mcp_session_core::relay::{BackendId, ClientRequest, Owner, Placement, Scope};
+use mcp_session_core::relay::{BackendId, ClientRequest, Placement, Requester, Scope};
 use mcp_session_core::server::{CancelReason, Holder, Message, Reply, SendError};
 use mcp_session_core::{Json, RpcError};
 
@@ -56,7 +56,7 @@ impl<R: Runtime> Relay<R> {
         self.0.wait_until(|state| state.is_empty()).await;
     }
 
-    fn owner(&self, message: &Message) -> Owner {
+    fn requester(&self, message: &Message) -> Requester {
         let scope = match (message.session_id(), message.pipe_id()) {
             (Some(session), _) => Scope::Session(session),
             (None, Some(pipe)) => Scope::Pipe(pipe),
@@ -70,7 +70,7 @@ impl<R: Runtime> Relay<R> {
                 }
             }
         };
-        Owner {
+        Requester {
             principal: message.principal().map(String::from),
             scope,
         }
@@ -120,23 +120,23 @@ impl<R: Runtime> Relay<R> {
         let call = waiting.call();
         let mut request = ClientRequest::of(call);
         request.is_acknowledged = is_acknowledged;
-        let owner = self.owner(call);
+        let requester = self.requester(call);
         let session = call.session();
         if session.is_none()
             && call.method() == "tools/call"
             && let Some(tool) = call.name()
-            && let Some(headers) = self.0.lock().pool().param_headers(&owner, &tool)
+            && let Some(headers) = self.0.lock().pool().param_headers(&requester, &tool)
         {
             call.check_param_headers(headers)?;
         }
         // On a pipe or HTTP+SSE, a client may shake hands again. It then expects a server that is new too.
         if session.is_some() && call.method() == "initialize" {
-            self.0.lock().detach(&owner);
+            self.0.lock().end_backends_of(&requester);
         }
         loop {
             #[cfg(feature = "tasks")]
             if call.method() == "tools/call" && call.accepts_tasks() {
-                request.returns_task = self.leave_task_to_server(call, &owner).await;
+                request.returns_task = self.leave_task_to_server(call, &requester).await;
             }
             let has_listener = session
                 .as_ref()
@@ -145,13 +145,13 @@ impl<R: Runtime> Relay<R> {
             let submitted =
                 self.0
                     .lock()
-                    .submit(target, &owner, waiting, &request, has_listener)?;
+                    .submit(target, &requester, waiting, &request, has_listener)?;
             if let Some(id) = submitted {
                 return Ok(id);
             }
             // Listening first means that no change is missed between the placement and the wait.
             let changed = self.0.changed.listen();
-            match self.place(call, &owner, &request)? {
+            match self.place(call, &requester, &request)? {
                 Next::Submit => {}
                 Next::AwaitOpening(opening) => opening.wait().await.clone()?,
                 Next::AwaitRoom if self.0.changed.total_listeners() <= MAX_WAITING => changed.await,
@@ -169,15 +169,20 @@ impl<R: Runtime> Relay<R> {
     /// Lets the server behind decide whether a call becomes a task, if it has the extension. Returns `false` if
     /// the server in front decides, or has made a task of the call while that waited for a back end.
     #[cfg(feature = "tasks")]
-    async fn leave_task_to_server(&self, call: &Call, owner: &Owner) -> bool {
+    async fn leave_task_to_server(&self, call: &Call, requester: &Requester) -> bool {
         let front = call.server();
         if !front.has_tasks() {
             return true;
         }
-        let has_own_tasks = self.0.lock().pool().server(owner).is_some_and(|server| {
-            !server.version().has_handshake()
-                && mcp_session_core::tasks::is_declared(server.capabilities())
-        });
+        let has_own_tasks = self
+            .0
+            .lock()
+            .pool()
+            .server(requester)
+            .is_some_and(|server| {
+                !server.version().has_handshake()
+                    && mcp_session_core::tasks::is_declared(server.capabilities())
+            });
         has_own_tasks && front.leave_task_to_handler(call).await
     }
 
@@ -185,14 +190,14 @@ impl<R: Runtime> Relay<R> {
     fn place(
         &self,
         call: &Call,
-        owner: &Owner,
+        requester: &Requester,
         request: &ClientRequest<'_>,
     ) -> Result<Next, RpcError> {
         // Only a client of HTTP+SSE that has reconnected may carry on without a handshake.
         if let Some(session) = call.session()
             && call.method() != "initialize"
             && call.client_info().is_some()
-            && !self.0.lock().serves(owner)
+            && !self.0.lock().serves(requester)
         {
             session.close();
             return Err(RpcError::internal(
@@ -206,7 +211,7 @@ impl<R: Runtime> Relay<R> {
         );
         let mut state = self.0.lock();
         let (id, replaces) =
-            match state.place(clock::now(), owner, &holder, request, call.session())? {
+            match state.place(clock::now(), requester, &holder, request, call.session())? {
                 Placement::Ready(_) => return Ok(Next::Submit),
                 Placement::Opening(id) => return Ok(Next::AwaitOpening(state.opening(id))),
                 Placement::Busy => return Ok(Next::AwaitRoom),
@@ -222,7 +227,7 @@ impl<R: Runtime> Relay<R> {
             self.0.clone(),
             id,
             replaces,
-            owner.scope.clone(),
+            requester.scope.clone(),
             options,
         ));
         // The news of the session's end may have come before there was a back end to end.
@@ -230,18 +235,18 @@ impl<R: Runtime> Relay<R> {
             .session()
             .is_some_and(|session| session.info().is_none())
         {
-            self.0.lock().detach(owner);
+            self.0.lock().end_backends_of(requester);
         }
         Ok(Next::AwaitOpening(opening))
     }
 
     /// Passes on the cancellation of a call that the server in front has just stopped.
-    fn cancel(&self, owner: &Owner, params: Json<'_>) {
+    fn cancel(&self, requester: &Requester, params: Json<'_>) {
         let Some(request_id) = params.get("requestId") else {
             return;
         };
         let reason = params.get("reason").and_then(Json::string);
-        let found = self.0.lock().find(owner, request_id);
+        let found = self.0.lock().find(requester, request_id);
         for (backend, waiting) in found {
             if waiting.call().is_cancelled() {
                 self.0.with_translator(backend, |translator| {
@@ -263,23 +268,29 @@ impl<R: Runtime> Handler for Relay<R> {
 
     #[cfg(feature = "tasks")]
     fn server_info(&self, request: &Message) -> Option<serde_json::Value> {
-        let owner = self.owner(request);
+        let requester = self.requester(request);
         let mut state = self.0.lock();
-        state.pool().server(&owner)?.implementation()?.parse().ok()
+        state
+            .pool()
+            .server(&requester)?
+            .implementation()?
+            .parse()
+            .ok()
     }
 
     fn notified(&self, _: &Server, message: Message) {
-        let mut owner = self.owner(&message);
+        let mut requester = self.requester(&message);
         if message.method() == "notifications/cancelled" {
-            self.cancel(&owner, message.params());
+            self.cancel(&requester, message.params());
             // On a pipe, a cancellation does not show which era its call is of.
             if let Some(pipe) = message.pipe_id() {
-                owner.scope = Scope::Pipe(pipe);
-                self.cancel(&owner, message.params());
+                requester.scope = Scope::Pipe(pipe);
+                self.cancel(&requester, message.params());
             }
             return;
         }
-        let Some((backend, opening)) = self.0.lock().recipient(&owner, message.pipe_id()) else {
+        let Some((backend, opening)) = self.0.lock().recipient(&requester, message.pipe_id())
+        else {
             return;
         };
         let pass_on = move |shared: &Shared<R>| {
@@ -302,7 +313,7 @@ impl<R: Runtime> Handler for Relay<R> {
             let principal = session.principal().map(String::from);
             let mut state = self.0.lock();
             for scope in [Scope::Session(session.id()), Scope::Pipe(session.id())] {
-                state.detach(&Owner {
+                state.end_backends_of(&Requester {
                     principal: principal.clone(),
                     scope,
                 });

@@ -9,7 +9,7 @@ use event_listener::Event;
 use futures_channel::oneshot;
 use mcp_session_core::client::{CallId, Request, RequestId, Subscription};
 use mcp_session_core::relay::{
-    self as core, BackendId, ClientRequest, Owner, Placement, Pool, Scope,
+    self as core, BackendId, ClientRequest, Placement, Pool, Requester, Scope,
 };
 use mcp_session_core::server::{Holder, Reply, SessionId};
 use mcp_session_core::{Json, RpcError, Time};
@@ -189,8 +189,8 @@ impl<R: Runtime> State<R> {
         self.tasks.contains_key(&id)
     }
 
-    pub(super) fn serves(&self, owner: &Owner) -> bool {
-        !self.pool.owned_by(owner).is_empty()
+    pub(super) fn serves(&self, requester: &Requester) -> bool {
+        !self.pool.backends_of(requester).is_empty()
     }
 
     pub(super) fn has_only_handshake(&self) -> bool {
@@ -230,12 +230,12 @@ impl<R: Runtime> State<R> {
     pub(super) fn submit(
         &mut self,
         target: &Target,
-        owner: &Owner,
+        requester: &Requester,
         waiting: &Waiting,
         request: &ClientRequest<'_>,
         has_listener: bool,
     ) -> Result<Option<BackendId>, RpcError> {
-        let Some(id) = self.pool.find(owner, request) else {
+        let Some(id) = self.pool.find(requester, request) else {
             return Ok(None);
         };
         let now = clock::now();
@@ -258,7 +258,7 @@ impl<R: Runtime> State<R> {
     pub(super) fn place(
         &mut self,
         now: Time,
-        owner: &Owner,
+        requester: &Requester,
         holder: &Holder,
         request: &ClientRequest<'_>,
         session: Option<Session>,
@@ -266,7 +266,7 @@ impl<R: Runtime> State<R> {
         if self.is_closed {
             return Err(closed());
         }
-        let placement = self.pool.place(now, owner, holder, request);
+        let placement = self.pool.place(now, requester, holder, request);
         if let Placement::Open { id, replaces } = placement {
             let task = Task {
                 opening: Opening::default(),
@@ -284,29 +284,29 @@ impl<R: Runtime> State<R> {
     /// The back end for a notification. With none running, there is no state that the notification could concern.
     pub(super) fn recipient(
         &self,
-        owner: &Owner,
+        requester: &Requester,
         pipe: Option<SessionId>,
     ) -> Option<(BackendId, Opening)> {
-        let mut id = self.pool.owned_by(owner).first().copied();
+        let mut id = self.pool.backends_of(requester).first().copied();
         // On a pipe, a notification does not show which era it is of.
         if let (None, Some(pipe)) = (id, pipe) {
-            let owner = Owner {
+            let requester = Requester {
                 scope: Scope::Pipe(pipe),
-                ..owner.clone()
+                ..requester.clone()
             };
-            id = self.pool.owned_by(&owner).first().copied();
+            id = self.pool.backends_of(&requester).first().copied();
         }
         id.map(|id| (id, self.opening(id)))
     }
 
-    /// The calls of `owner` that have this request ID.
+    /// The calls of `requester` that have this request ID.
     pub(super) fn find(
         &mut self,
-        owner: &Owner,
+        requester: &Requester,
         request_id: Json<'_>,
     ) -> Vec<(BackendId, Waiting)> {
         let mut found = Vec::new();
-        for id in self.pool.owned_by(owner).to_vec() {
+        for id in self.pool.backends_of(requester).to_vec() {
             if let Some(translator) = self.pool.translator(id) {
                 found.extend(
                     translator
@@ -319,9 +319,9 @@ impl<R: Runtime> State<R> {
         found
     }
 
-    /// Ends the back ends of `owner`, and leaves its session as it is.
-    pub(super) fn detach(&mut self, owner: &Owner) {
-        for id in self.pool.owned_by(owner).to_vec() {
+    /// Ends the back ends of `requester`, and leaves its session as it is.
+    pub(super) fn end_backends_of(&mut self, requester: &Requester) {
+        for id in self.pool.backends_of(requester).to_vec() {
             self.pool.end(id);
             if let Some(task) = self.tasks.get_mut(&id) {
                 task.session = None;

@@ -15,7 +15,7 @@ use super::trace::Trace;
 use super::{Server, intake};
 use crate::alarm::Alarm;
 use crate::clock;
-use crate::pipe::{Farewell, Framing, Link};
+use crate::pipe::{Farewell, FramedSocket, Framing};
 use crate::runtime::{Runtime, Socket};
 
 /// The messages of a burst share a write, up to this many.
@@ -23,17 +23,17 @@ const MESSAGES_PER_ROUND: usize = 64;
 /// A peer that is always ready gets this many rounds before the thread's other tasks get a turn.
 const ROUNDS_PER_TURN: usize = 8;
 
-/// Serves `pipe` on `link`, until either ends.
+/// Serves `pipe` on `framed`, until either ends.
 pub(super) async fn run<R: Runtime, S: Socket, F: Framing>(
     runtime: R,
     registration: Registration,
     mut pipe: OpenPipe,
-    link: Link<S, F>,
+    framed: FramedSocket<S, F>,
 ) -> io::Result<()> {
     let mut transport = Transport {
         registration,
         alarm: Alarm::new(runtime),
-        link,
+        framed,
         last_write: clock::now(),
         grace: Grace::default(),
         is_evicted: false,
@@ -41,7 +41,7 @@ pub(super) async fn run<R: Runtime, S: Socket, F: Framing>(
     let served = poll_fn(|cx| pipe.poll(cx, &mut transport)).await;
     drop(pipe);
     // A byte stream has no way to say why it failed, and an evicted peer's output must go at once.
-    let cannot_say_why = F::HALF_CLOSES || transport.is_evicted && transport.link.unwritten() > 0;
+    let cannot_say_why = F::HALF_CLOSES || transport.is_evicted && transport.framed.unwritten() > 0;
     if served.is_err() && cannot_say_why {
         return served;
     }
@@ -103,12 +103,12 @@ impl OpenPipe {
             let mut progress = self.take_input(cx, now, transport)?;
             let mut written = transport.poll_write(cx, now)?;
             if written.is_ready() {
-                let output = transport.link.send(|out| self.pull(cx, now, out));
+                let output = transport.framed.send(|out| self.pull(cx, now, out));
                 if output == Output::End {
                     return Poll::Ready(Ok(()));
                 }
                 // Output may have made room for the message that is held back.
-                let may_resume = self.paused_until().is_some() && transport.link.unwritten() > 0;
+                let may_resume = self.paused_until().is_some() && transport.framed.unwritten() > 0;
                 if output == Output::More || may_resume {
                     progress = Progress::More;
                 }
@@ -157,12 +157,12 @@ impl OpenPipe {
         transport: &mut Transport<R, S, F>,
     ) -> io::Result<Progress> {
         let server = transport.registration.server();
-        let link = &mut transport.link;
+        let framed = &mut transport.framed;
         let mut has_read = false;
         for _ in 0..MESSAGES_PER_ROUND {
             let message = match std::mem::replace(&mut self.input, Input::Open) {
                 Input::Paused(message, _) => Some(*message),
-                Input::Open => link.pop(|incoming| {
+                Input::Open => framed.pop(|incoming| {
                     if let Some(trace) = &mut self.trace {
                         trace.received_on_pipe(&incoming);
                     }
@@ -179,7 +179,7 @@ impl OpenPipe {
                 if self.paused_until().is_some() {
                     return Ok(Progress::Waiting);
                 }
-            } else if link.input_ended() {
+            } else if framed.input_ended() {
                 self.input = Input::Ended;
                 server.with_shard(self.shard, |shard| {
                     shard.endpoint.handle_end_of_input(now, &self.pipe);
@@ -187,7 +187,7 @@ impl OpenPipe {
             } else if has_read {
                 // What has been answered goes out before the next read.
                 return Ok(Progress::More);
-            } else if link.poll_read(cx)?.is_ready() {
+            } else if framed.poll_read(cx)?.is_ready() {
                 has_read = true;
             } else {
                 return Ok(Progress::Waiting);
@@ -231,7 +231,7 @@ impl Drop for OpenPipe {
 struct Transport<R: Runtime, S, F> {
     registration: Registration,
     alarm: Alarm<R>,
-    link: Link<S, F>,
+    framed: FramedSocket<S, F>,
     last_write: Time,
     grace: Grace,
     is_evicted: bool,
@@ -254,12 +254,12 @@ impl<R: Runtime, S: Socket, F: Framing> Transport<R, S, F> {
 
     /// Ready once everything is out. It also counts what is held against the buffer budget.
     fn poll_write(&mut self, cx: &mut Context<'_>, now: Time) -> io::Result<Poll<()>> {
-        let before = self.link.unwritten();
-        let written = self.link.poll_write(cx)?;
-        if self.link.unwritten() < before {
+        let before = self.framed.unwritten();
+        let written = self.framed.poll_write(cx)?;
+        if self.framed.unwritten() < before {
             self.last_write = now;
         }
-        let bytes = self.link.buffered();
+        let bytes = self.framed.buffered();
         self.registration.hold(bytes, bytes);
         Ok(written)
     }
@@ -268,7 +268,7 @@ impl<R: Runtime, S: Socket, F: Framing> Transport<R, S, F> {
     fn poll_keep_alive(&mut self, cx: &mut Context<'_>, now: Time, other: Time) -> Poll<()> {
         let due = self.last_write + self.registration.server().config().limits.keep_alive;
         if due <= now {
-            self.link.keep_alive();
+            self.framed.keep_alive();
             self.last_write = now;
             return Poll::Ready(());
         }
@@ -305,7 +305,7 @@ impl<R: Runtime, S: Socket, F: Framing> Transport<R, S, F> {
             Phase::Serving => Farewell::Done,
             _ => Farewell::ShuttingDown,
         };
-        self.link.say_farewell(farewell);
+        self.framed.say_farewell(farewell);
         poll_fn(|cx| self.poll_close(cx)).await?;
         if F::HALF_CLOSES {
             return Ok(());
@@ -315,7 +315,7 @@ impl<R: Runtime, S: Socket, F: Framing> Transport<R, S, F> {
             if self.phase() == Phase::Stopped || self.alarm.is_late(cx, deadline) {
                 return Poll::Ready(());
             }
-            self.link.poll_linger(cx)
+            self.framed.poll_linger(cx)
         })
         .await;
         Ok(())
@@ -325,7 +325,7 @@ impl<R: Runtime, S: Socket, F: Framing> Transport<R, S, F> {
         loop {
             let now = clock::now();
             self.check_eviction()?;
-            if self.poll_write(cx, now)?.is_ready() && self.link.poll_close(cx)?.is_ready() {
+            if self.poll_write(cx, now)?.is_ready() && self.framed.poll_close(cx)?.is_ready() {
                 return Poll::Ready(Ok(()));
             }
             if self.poll_write_deadline(cx, now, Time::NEVER)?.is_pending() {

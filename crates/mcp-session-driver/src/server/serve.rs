@@ -15,7 +15,7 @@ use super::lifecycle::{self, Registration};
 use super::pipe::{self, OpenPipe};
 use super::{Server, accept, intake};
 use crate::clock;
-use crate::pipe::Link;
+use crate::pipe::FramedSocket;
 use crate::runtime::{Listener, Runtime, Socket};
 use crate::wait::unless;
 
@@ -51,7 +51,7 @@ impl Server {
         let shard = lifecycle.connections() % self.0.shards.len();
         let open_pipe = OpenPipe::new(self, shard, &head, &caller).map_err(io::Error::other)?;
         let lines = Lines::new(self.config().limits.message_bytes);
-        let link = Link::new(socket, lines, Vec::new());
+        let framed = FramedSocket::new(socket, lines, Vec::new());
 
         // There may be no accept loop to see a shutdown through. The registration wakes this task
         // when one begins.
@@ -64,7 +64,11 @@ impl Server {
             self.drain().await;
             pending::<()>().await;
         };
-        let served = unless(draining, pipe::run(runtime, registration, open_pipe, link)).await;
+        let served = unless(
+            draining,
+            pipe::run(runtime, registration, open_pipe, framed),
+        )
+        .await;
         served.unwrap_or(Ok(()))
     }
 

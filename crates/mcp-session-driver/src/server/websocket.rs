@@ -7,7 +7,7 @@ use tungstenite::protocol::Role;
 use super::Server;
 use super::lifecycle::Registration;
 use super::pipe::{self, OpenPipe};
-use crate::pipe::Link;
+use crate::pipe::FramedSocket;
 use crate::pipe::websocket::Frames;
 use crate::runtime::{Runtime, Socket};
 
@@ -86,8 +86,8 @@ impl Upgrade {
         output: Vec<u8>,
     ) {
         let limit = self.server.config().limits.message_bytes;
-        let link = Link::new(socket, Frames::new(Role::Server, limit, input), output);
-        if let Err(cause) = pipe::run(runtime, registration, self.pipe, link).await {
+        let framed = FramedSocket::new(socket, Frames::new(Role::Server, limit, input), output);
+        if let Err(cause) = pipe::run(runtime, registration, self.pipe, framed).await {
             tracing::debug!(%cause, "a WebSocket ended");
         }
     }

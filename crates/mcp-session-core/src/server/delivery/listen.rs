@@ -79,7 +79,7 @@ impl Delivery {
         if listeners.len() > cx.limits().listeners_per_session.max(1)
             && let Some(oldest) = self.streams[listeners[0]].reader()
         {
-            self.detach(cx, oldest);
+            self.stop_reading(cx, oldest);
             cx.events.wake(oldest);
         }
         // Any gap at the queue's front belongs in the head's count.

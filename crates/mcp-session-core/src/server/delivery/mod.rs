@@ -69,7 +69,7 @@ impl Delivery {
     }
 
     pub(crate) fn remove(&mut self, cx: &mut Context, id: ExchangeId) {
-        self.detach(cx, id);
+        self.stop_reading(cx, id);
         let Some(exchange) = self.exchanges.remove(id) else {
             return;
         };
@@ -77,7 +77,7 @@ impl Delivery {
     }
 
     /// Takes an exchange off its stream, so that it ends once its own bytes are out.
-    pub(crate) fn detach(&mut self, cx: &mut Context, id: ExchangeId) {
+    pub(crate) fn stop_reading(&mut self, cx: &mut Context, id: ExchangeId) {
         let Some(exchange) = self.exchanges.get_mut(id) else {
             return;
         };
@@ -88,7 +88,7 @@ impl Delivery {
         if is_pipe && let Some(session) = self.streams[key].session() {
             cx.notices.push_back(Notice::PipeClosed(session));
         }
-        self.streams.detach(cx, key);
+        self.streams.remove_reader(cx, key);
     }
 
     /// Lets go of the streams of a session that is ending, after the journal has taken its last write.
@@ -176,7 +176,7 @@ impl Delivery {
         let (session, number) = stream.resumable_as()?;
         let session = self.streams.of_session(session).for_replay();
         Some(StreamName {
-            owner: session.owner,
+            session_name: session.session_name,
             epoch: session.epoch,
             purpose: stream.purpose()?,
             number,
@@ -218,7 +218,7 @@ impl Delivery {
             cx.events.wake(id);
             if self.exchanges[id].undecided().is_some() {
                 self.exchanges[id].finish_json(cx);
-                return self.detach(cx, id);
+                return self.stop_reading(cx, id);
             }
         }
         if stream.kind() == StreamKind::Call {
@@ -238,7 +238,7 @@ impl Delivery {
     /// Frees the messages that a stream's client has not read, and ends the connection that should have read them.
     pub(crate) fn discard_unread(&mut self, cx: &mut Context, key: StreamKey) {
         if let Some(id) = self.streams[key].reader() {
-            self.detach(cx, id);
+            self.stop_reading(cx, id);
             cx.events.wake(id);
         }
         // With its reader gone, a stream that cannot be resumed may be gone too.

@@ -16,7 +16,7 @@ impl Delivery {
 
     /// Puts `refusal` in the place of whatever an exchange has yet to send. If its head has gone out, it only ends.
     pub(crate) fn refuse(&mut self, cx: &mut Context, id: ExchangeId, refusal: &Refusal) {
-        self.detach(cx, id);
+        self.stop_reading(cx, id);
         let Some(exchange) = self.exchanges.get_mut(id) else {
             return;
         };

@@ -28,7 +28,7 @@ struct Holding {
 
 /// An account in one shard, and how much it holds.
 #[derive(Clone, Copy)]
-struct Account {
+struct AccountInShard {
     shard: usize,
     id: AccountId,
     amount: usize,
@@ -36,7 +36,7 @@ struct Account {
 
 /// A session in one shard.
 #[derive(Clone, Copy)]
-struct Session {
+struct SessionInShard {
     shard: usize,
     key: SessionKey,
 }
@@ -167,7 +167,7 @@ fn session_to_evict(
     asking: usize,
     need: &Need,
     heaviest: &Holding,
-) -> Option<Session> {
+) -> Option<SessionInShard> {
     let max = shards[asking].cx.limits().of(need.limit);
     let is_heavy = heaviest.amount > (max / TRIVIAL_DIVISOR).max(1);
     let is_dominant = is_heavy && heaviest.amount > max / DOMINANT_DIVISOR;
@@ -190,7 +190,7 @@ fn session_to_evict(
 }
 
 /// The idle session that a holder gives up. When the limit is on bytes, a small one is spared for a far larger one.
-fn idle_session_of(shards: Shards, holder: &Holder, limit: SharedLimit) -> Option<Session> {
+fn idle_session_of(shards: Shards, holder: &Holder, limit: SharedLimit) -> Option<SessionInShard> {
     let idle = least_missed(shards, Some(holder))?;
     if limit != SharedLimit::SessionState {
         return Some(idle);
@@ -207,10 +207,10 @@ fn idle_session_of(shards: Shards, holder: &Holder, limit: SharedLimit) -> Optio
 }
 
 /// The idle session that would be missed least, of one holder or of all.
-fn least_missed(shards: Shards, holder: Option<&Holder>) -> Option<Session> {
+fn least_missed(shards: Shards, holder: Option<&Holder>) -> Option<SessionInShard> {
     let mut summary = IdleSummary::new();
     for (shard, endpoint) in shards.iter_mut().enumerate() {
-        let name = |key| Session { shard, key };
+        let name = |key| SessionInShard { shard, key };
         let budget = &endpoint.cx.budget;
         endpoint
             .sessions
@@ -219,10 +219,10 @@ fn least_missed(shards: Shards, holder: Option<&Holder>) -> Option<Session> {
     summary.least_missed(shards.first()?.cx.now)
 }
 
-fn session_of(shards: Shards, account: Account) -> Option<Session> {
+fn session_of(shards: Shards, account: AccountInShard) -> Option<SessionInShard> {
     let shard = account.shard;
     match *shards[shard].cx.budget.owner(account.id)? {
-        AccountOwner::Session(key) => Some(Session { shard, key }),
+        AccountOwner::Session(key) => Some(SessionInShard { shard, key }),
         AccountOwner::Call(_) | AccountOwner::Stream(_) | AccountOwner::Exchange(_) => None,
     }
 }
@@ -248,13 +248,13 @@ fn heaviest_holder(shards: Shards, limit: SharedLimit) -> Option<Holding> {
     heaviest
 }
 
-fn heaviest_account(shards: Shards, holder: &Holder, limit: SharedLimit) -> Option<Account> {
+fn heaviest_account(shards: Shards, holder: &Holder, limit: SharedLimit) -> Option<AccountInShard> {
     let each_shard = shards
         .iter_mut()
         .enumerate()
         .filter_map(|(shard, endpoint)| {
             let (id, amount) = endpoint.cx.budget.heaviest_account(holder, limit)?;
-            Some(Account { shard, id, amount })
+            Some(AccountInShard { shard, id, amount })
         });
     each_shard.max_by_key(|account| account.amount)
 }

@@ -17,7 +17,7 @@ use crate::{Dialect, Version, mirror};
 
 /// The session, dialect and version that a message is served in.
 #[derive(Clone, Copy)]
-pub(super) struct Setting {
+pub(super) struct ServedIn {
     pub(super) session: Option<SessionKey>,
     pub(super) dialect: Dialect,
     pub(super) version: Version,
@@ -31,22 +31,22 @@ impl Endpoint {
         post: &Post,
         session: Option<SessionKey>,
     ) -> Result<(), Refusal> {
-        let mut setting = match session {
-            Some(key) => self.setting_in(key, request.version),
-            None => self.setting_without_session(request)?,
+        let mut served_in = match session {
+            Some(key) => self.served_in_session(key, request.version),
+            None => self.served_without_session(request)?,
         };
-        self.check_messages(request, post, setting)?;
+        self.check_messages(request, post, served_in)?;
         if post.is_initialize() {
-            setting = self.initialize(request, post, setting)?;
+            served_in = self.initialize(request, post, served_in)?;
         }
 
-        self.start_response(id, 202, setting.dialect.rules(setting.version));
+        self.start_response(id, 202, served_in.dialect.rules(served_in.version));
         let stream = post
             .requests()
             .next()
-            .map(|_| self.stream_for_calls(id, request, post, setting));
+            .map(|_| self.stream_for_calls(id, request, post, served_in));
         let calls = self.start_calls(stream, request, post);
-        if let Some(key) = setting.session {
+        if let Some(key) = served_in.session {
             let is_new = session.is_none();
             if is_new {
                 let session_id = self.sessions[key].info().id().to_string();
@@ -54,24 +54,24 @@ impl Endpoint {
                 self.exchange(id).allow_repeat();
             }
             // A session's ID, or the 202 that promises a reply on its stream, must not outrun the store.
-            if is_new || setting.dialect == Dialect::HttpSse {
+            if is_new || served_in.dialect == Dialect::HttpSse {
                 self.cx.journal.hold_until_stored(id, key);
             }
         }
-        self.deliver(request, post, setting, &calls);
+        self.deliver(request, post, served_in, &calls);
         Ok(())
     }
 
-    pub(super) fn setting_in(&self, key: SessionKey, stated: Option<Version>) -> Setting {
+    pub(super) fn served_in_session(&self, key: SessionKey, stated: Option<Version>) -> ServedIn {
         let session = &self.sessions[key];
-        Setting {
+        ServedIn {
             session: Some(key),
             dialect: session.info().dialect(),
             version: session.handshake().version_for(stated),
         }
     }
 
-    fn setting_without_session(&self, request: &Admitted) -> Result<Setting, Refusal> {
+    fn served_without_session(&self, request: &Admitted) -> Result<ServedIn, Refusal> {
         if self.cx.config().require_session && request.lacks_session(&self.cx.gate) {
             return Err(Reason::SessionRequired
                 .because("send `initialize` first, then its Mcp-Session-Id with each request"));
@@ -81,7 +81,7 @@ impl Endpoint {
         } else {
             Dialect::Sessionless
         };
-        Ok(Setting {
+        Ok(ServedIn {
             session: None,
             dialect,
             version: request.version.unwrap_or(assumed_version(dialect)),
@@ -93,10 +93,10 @@ impl Endpoint {
         &mut self,
         request: &Admitted,
         post: &Post,
-        setting: Setting,
+        served_in: ServedIn,
     ) -> Result<(), Refusal> {
-        let version = setting.version;
-        if is_batch(post) && !setting.dialect.rules(version).batches {
+        let version = served_in.version;
+        if is_batch(post) && !served_in.dialect.rules(version).batches {
             let message = format!("{version} has no batches: send one message at a time");
             return Err(Reason::InvalidRequest.because(message));
         }
@@ -105,11 +105,11 @@ impl Endpoint {
         if calls == 0 {
             return Ok(());
         }
-        let shared_stream = self.shared_stream(setting);
+        let shared_stream = self.shared_stream(served_in);
         if shared_stream.is_none() {
             check_accept(request, post)?;
         }
-        if let Some(key) = setting.session {
+        if let Some(key) = served_in.session {
             self.check_session_has_room(key, shared_stream, calls)?;
         }
         let parts = RequestParts::of(request);
@@ -118,10 +118,10 @@ impl Endpoint {
             && request.is_stateless()
             && mirror::task_name_source(post.first().method()).is_some()
         {
-            return self.check_room_for_task_request(parts, setting.session, bytes);
+            return self.check_room_for_task_request(parts, served_in.session, bytes);
         }
-        self.check_accepting(parts, setting.session, bytes)?;
-        self.claim_for(SharedLimit::Calls, calls, parts, setting.session)
+        self.check_accepting(parts, served_in.session, bytes)?;
+        self.claim_for(SharedLimit::Calls, calls, parts, served_in.session)
     }
 
     fn check_session_has_room(
@@ -147,10 +147,10 @@ impl Endpoint {
         Ok(())
     }
 
-    fn shared_stream(&self, setting: Setting) -> Option<StreamKey> {
+    fn shared_stream(&self, served_in: ServedIn) -> Option<StreamKey> {
         self.delivery
             .streams()
-            .of_session(setting.session?)
+            .of_session(served_in.session?)
             .shared()
     }
 
@@ -160,12 +160,12 @@ impl Endpoint {
         id: ExchangeId,
         request: &Admitted,
         post: &Post,
-        setting: Setting,
+        served_in: ServedIn,
     ) -> StreamKey {
-        if let Some(shared) = self.shared_stream(setting) {
+        if let Some(shared) = self.shared_stream(served_in) {
             return shared;
         }
-        let stream = match setting.session {
+        let stream = match served_in.session {
             Some(key) => self
                 .delivery
                 .streams_mut()
@@ -218,14 +218,21 @@ impl Endpoint {
         &mut self,
         request: &Admitted,
         post: &Post,
-        setting: Setting,
+        served_in: ServedIn,
         calls: &[CallId],
     ) {
         let mut calls = calls.iter();
         for envelope in post.payload.messages() {
-            let session = setting.session.map(|key| self.sessions[key].info().clone());
-            let message =
-                Message::new(envelope, request, session, setting.dialect, setting.version);
+            let session = served_in
+                .session
+                .map(|key| self.sessions[key].info().clone());
+            let message = Message::new(
+                envelope,
+                request,
+                session,
+                served_in.dialect,
+                served_in.version,
+            );
             match envelope.kind() {
                 Kind::Request => {
                     let id = *calls.next().expect("each request has been started");
@@ -233,7 +240,7 @@ impl Endpoint {
                         .dispatch(Call::new(id, message, post.state.clone()));
                 }
                 Kind::Notification if envelope.method() == "notifications/cancelled" => {
-                    if let Some(key) = setting.session {
+                    if let Some(key) = served_in.session {
                         self.calls()
                             .cancel_by_request_id(key, message.params(), calls.as_slice());
                     }
@@ -243,7 +250,7 @@ impl Endpoint {
                 }
                 Kind::Notification => self.cx.events.push(Event::Notification(message)),
                 Kind::Response => {
-                    if let Some(key) = setting.session {
+                    if let Some(key) = served_in.session {
                         self.calls().handle_answer(key, envelope);
                     }
                 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::Endpoint;
-use super::messages::Setting;
+use super::messages::ServedIn;
 use super::requests::NewSession;
 use crate::handshake::assumed_version;
 use crate::json::JsonWriter;
@@ -233,16 +233,19 @@ impl Endpoint {
     ) -> Result<(), Refusal> {
         self.room.start_request();
         self.confirm_handshake(live.session, request, post);
-        let mut setting = self.setting_in(live.session, None);
+        let mut served_in = self.served_in_session(live.session, None);
         if let Some(version) = request.version {
-            setting = Setting { version, ..setting };
+            served_in = ServedIn {
+                version,
+                ..served_in
+            };
         }
-        self.check_messages(request, post, setting)?;
+        self.check_messages(request, post, served_in)?;
         if post.is_initialize() {
-            setting = self.initialize(request, post, setting)?;
+            served_in = self.initialize(request, post, served_in)?;
         }
         let calls = self.start_calls(Some(live.stream), request, post);
-        self.deliver(request, post, setting, &calls);
+        self.deliver(request, post, served_in, &calls);
         Ok(())
     }
 

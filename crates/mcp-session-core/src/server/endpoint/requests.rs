@@ -1,7 +1,7 @@
 //! Takes an HTTP request to its session, opens sessions, and serves GET and DELETE.
 
 use super::Endpoint;
-use super::messages::Setting;
+use super::messages::ServedIn;
 use super::room::Need;
 use crate::handshake::{Offer, assumed_version};
 use crate::replay::{self, Resume};
@@ -256,8 +256,8 @@ impl Endpoint {
         &mut self,
         request: &Admitted,
         post: &Post,
-        setting: Setting,
-    ) -> Result<Setting, Refusal> {
+        served_in: ServedIn,
+    ) -> Result<ServedIn, Refusal> {
         let params = post.first().params().unwrap_or(Json::EMPTY_OBJECT);
         let offer = Offer::read(params).map_err(Refusal::invalid_params)?;
         let version = offer.version;
@@ -271,7 +271,7 @@ impl Endpoint {
             ));
         }
 
-        let key = match setting.session {
+        let key = match served_in.session {
             Some(key) => {
                 let allowed = self.sessions[key].handshake().check_initialize();
                 allowed.map_err(|error| Reason::InvalidRequest.because(error.to_string()))?;
@@ -284,7 +284,12 @@ impl Endpoint {
                 opened_by: RequestParts::of(request),
                 client_bytes,
             })?,
-            None => return Ok(Setting { version, ..setting }),
+            None => {
+                return Ok(ServedIn {
+                    version,
+                    ..served_in
+                });
+            }
         };
         let record = Record::Initialized {
             version,
@@ -292,10 +297,10 @@ impl Endpoint {
             client_info,
         };
         self.sessions.record(&mut self.cx, key, record);
-        if setting.session.is_none() {
+        if served_in.session.is_none() {
             self.report_opened(key);
         }
-        Ok(self.setting_in(key, None))
+        Ok(self.served_in_session(key, None))
     }
 
     fn open_http_sse(

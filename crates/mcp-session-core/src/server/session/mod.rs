@@ -136,7 +136,8 @@ impl Session {
     pub(crate) fn hears_of_list_changes(&self) -> bool {
         match self.handshake.state() {
             ServerState::AwaitingInitialize => false,
-            // A pipe is never replaced behind its client's back, so this one has had no handshake at all.
+            // Over HTTP, the client may have shaken hands and listed things in an earlier session, before it
+            // reconnected. A pipe has no earlier session, so its client has never shaken hands.
             ServerState::Skipped => self.info.dialect() != Dialect::Pipe,
             ServerState::Unconfirmed | ServerState::Established => true,
         }

@@ -3,7 +3,7 @@
 //! Only four things change a stream, and each is a group of methods below:
 //!
 //! - A [`StreamRecord`] changes its contents, so a journal of those rebuilds it.
-//! - A reader attaches, reads and detaches.
+//! - A reader is attached, reads and is removed.
 //! - Calls join it and leave it.
 //! - Senders wait for room in its window, and are let go.
 //!
@@ -200,7 +200,7 @@ impl Stream {
                 self.log.close();
                 self.awaiting = Vec::new();
                 if self.reader().is_none() {
-                    self.detach(now);
+                    self.remove_reader(now);
                 }
             }
             StreamRecord::EarlierEpoch { epoch, through } => self.log.end_epoch(epoch, through),
@@ -225,7 +225,7 @@ impl Stream {
         old
     }
 
-    fn detach(&mut self, now: Time) {
+    fn remove_reader(&mut self, now: Time) {
         // Only a reader fills a listen stream, from the queue.
         let may_grow = !self.log.is_closed() && self.kind != StreamKind::Listen;
         self.state = if may_grow {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use smallvec::SmallVec;
 
 use crate::Dialect;
-use crate::replay::{self, Owner};
+use crate::replay::{self, SessionName};
 use crate::server::event::StreamKey;
 use crate::server::{AccountId, SessionId};
 
@@ -80,10 +80,10 @@ impl SessionStreams {
     pub(crate) fn for_replay(&self) -> replay::Session {
         let is_http_sse = self.dialect == Dialect::HttpSse;
         replay::Session {
-            owner: if is_http_sse {
-                Owner::Session(self.id)
+            session_name: if is_http_sse {
+                SessionName::Session(self.id)
             } else {
-                Owner::Tag(self.tag)
+                SessionName::Tag(self.tag)
             },
             epoch: self.epoch,
             has_one_stream: is_http_sse,

@@ -14,7 +14,7 @@ use crate::alarm::Alarm;
 use crate::client::shared::Shared;
 use crate::client::transport::ChannelId;
 use crate::clock;
-use crate::pipe::{Framing, Link};
+use crate::pipe::{FramedSocket, Framing};
 use crate::runtime::{Runtime, Socket};
 
 /// How long the last messages may take to go out, and a server that is not our child to close its side.
@@ -24,7 +24,7 @@ const READS_PER_TURN: usize = 16;
 
 pub(super) struct Carrier<R: Runtime, S, F> {
     shared: Arc<Shared<R>>,
-    link: Link<S, F>,
+    framed: FramedSocket<S, F>,
     alarm: Alarm<R>,
     next_heartbeat: Time,
 }
@@ -40,12 +40,12 @@ impl<R: Runtime, S: Socket, F: Framing> Carrier<R, S, F> {
     /// Only a WebSocket has control frames, and it alone cannot be half closed.
     const IS_WEBSOCKET: bool = !F::HALF_CLOSES;
 
-    pub(super) fn new(shared: Arc<Shared<R>>, link: Link<S, F>) -> Self {
+    pub(super) fn new(shared: Arc<Shared<R>>, framed: FramedSocket<S, F>) -> Self {
         Self {
             alarm: Alarm::new(shared.runtime().clone()),
             next_heartbeat: next_heartbeat(&shared),
             shared,
-            link,
+            framed,
         }
     }
 
@@ -53,12 +53,12 @@ impl<R: Runtime, S: Socket, F: Framing> Carrier<R, S, F> {
     pub(super) async fn run(mut self) -> String {
         let ended = poll_fn(|cx| self.poll_messages(cx)).await;
         let deadline = clock::now() + CLOSE_TIMEOUT;
-        self.link.say_goodbye();
+        self.framed.say_goodbye();
         if Self::IS_WEBSOCKET && ended.is_ok() {
             self.until(deadline, Self::poll_close_frame).await;
         }
         self.until(deadline, Self::poll_close).await;
-        self.until(deadline, |this, cx| this.link.poll_linger(cx))
+        self.until(deadline, |this, cx| this.framed.poll_linger(cx))
             .await;
         match ended {
             Ok(()) => "the server closed the pipe".into(),
@@ -75,7 +75,7 @@ impl<R: Runtime, S: Socket, F: Framing> Carrier<R, S, F> {
         let mut ending = pin!(child.end());
         poll_fn(|cx| {
             // A server that cannot write its last output may never get to exit.
-            let _ = self.link.poll_linger(cx);
+            let _ = self.framed.poll_linger(cx);
             ending.as_mut().poll(cx)
         })
         .await
@@ -98,17 +98,17 @@ impl<R: Runtime, S: Socket, F: Framing> Carrier<R, S, F> {
     }
 
     fn poll_close(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        self.link.poll_close(cx).map(drop)
+        self.framed.poll_close(cx).map(drop)
     }
 
     /// Sends our Close frame, and reads up to the server's. The TCP connection stays whole until then (RFC 6455,
     /// section 7.1.1), or the server would take the close for a broken connection.
     fn poll_close_frame(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        let _ = self.link.poll_write(cx);
+        let _ = self.framed.poll_write(cx);
         for _ in 0..READS_PER_TURN {
-            match self.link.pop(|_| ()) {
+            match self.framed.pop(|_| ()) {
                 Ok(Some(())) => {}
-                Ok(None) if ready!(self.link.poll_read(cx)).is_ok() => {}
+                Ok(None) if ready!(self.framed.poll_read(cx)).is_ok() => {}
                 Ok(None) | Err(_) => return Poll::Ready(()),
             }
         }
@@ -120,21 +120,21 @@ impl<R: Runtime, S: Socket, F: Framing> Carrier<R, S, F> {
     fn poll_messages(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         if Self::IS_WEBSOCKET && self.alarm.is_late(cx, self.next_heartbeat) {
             self.next_heartbeat = next_heartbeat(&self.shared);
-            if self.link.unwritten() == 0 {
-                self.link.keep_alive();
+            if self.framed.unwritten() == 0 {
+                self.framed.keep_alive();
             }
             // The next poll sets the alarm again.
             cx.waker().wake_by_ref();
         }
         for _ in 0..READS_PER_TURN {
             // After a failed write, the server's last output may still be on its way. Reading will tell.
-            let can_send = matches!(self.link.poll_write(cx), Poll::Ready(Ok(())));
+            let can_send = matches!(self.framed.poll_write(cx), Poll::Ready(Ok(())));
             match self.visit_core(can_send, cx)? {
                 Wish::Close => return Poll::Ready(Ok(())),
-                _ if self.link.input_ended() => return Poll::Ready(Ok(())),
-                _ if can_send && self.link.unwritten() > 0 => {}
+                _ if self.framed.input_ended() => return Poll::Ready(Ok(())),
+                _ if can_send && self.framed.unwritten() > 0 => {}
                 Wish::Pause => return Poll::Pending,
-                Wish::Read => ready!(self.link.poll_read(cx))?,
+                Wish::Read => ready!(self.framed.poll_read(cx))?,
             }
         }
         cx.waker().wake_by_ref();
@@ -143,19 +143,19 @@ impl<R: Runtime, S: Socket, F: Framing> Carrier<R, S, F> {
 
     /// Gives the core the messages that were read, and takes those that it has to send.
     fn visit_core(&mut self, can_send: bool, cx: &Context<'_>) -> io::Result<Wish> {
-        let link = &mut self.link;
+        let framed = &mut self.framed;
         self.shared.with(|state, now| {
             let Some(core) = state.pipe() else {
                 return Ok(Wish::Close);
             };
-            while let Some(outcome) = link.pop(|incoming| core.handle_message(incoming, now))? {
+            while let Some(outcome) = framed.pop(|incoming| core.handle_message(incoming, now))? {
                 if let Err(error) = outcome {
                     tracing::warn!(%error, "skipped a message from an MCP server");
                 }
             }
             let is_closing = core.is_closing();
             if can_send || is_closing {
-                link.send(|out| core.poll_send(out, now));
+                framed.send(|out| core.poll_send(out, now));
             }
             state.drain(Some(ChannelId::Pipe), now);
             let channel = match state.watch_channel(ChannelId::Pipe, cx) {

@@ -21,7 +21,7 @@ use super::prelude::{Error, Options};
 use super::shared::Shared;
 use super::transport::{ChannelId, Core};
 use crate::clock;
-use crate::pipe::{Framing, Link};
+use crate::pipe::{FramedSocket, Framing};
 use crate::runtime::{Runtime, Socket};
 
 impl<R: Runtime + Default> Client<R> {
@@ -59,17 +59,17 @@ impl<R: Runtime> Client<R> {
         url: &str,
         options: Options,
     ) -> Result<Self, Error> {
-        let link = websocket::open(&runtime, url, &options).await;
-        let link = link.map_err(|error| error.at_step("WebSocket upgrade"))?;
-        Self::over(runtime, link, options).await
+        let framed = websocket::open(&runtime, url, &options).await;
+        let framed = framed.map_err(|error| error.at_step("WebSocket upgrade"))?;
+        Self::over(runtime, framed, options).await
     }
 
     async fn over(
         runtime: R,
-        link: Link<impl Socket, impl Framing>,
+        framed: FramedSocket<impl Socket, impl Framing>,
         options: Options,
     ) -> Result<Self, Error> {
-        let carry = async |shared| Carrier::new(shared, link).run().await;
+        let carry = async |shared| Carrier::new(shared, framed).run().await;
         Self::start_pipe(runtime, options, carry).connected().await
     }
 
@@ -91,8 +91,8 @@ impl<R: Runtime> Client<R> {
     }
 }
 
-fn lines<S: Socket>(socket: S, options: &Options) -> Link<S, Lines> {
-    Link::new(
+fn lines<S: Socket>(socket: S, options: &Options) -> FramedSocket<S, Lines> {
+    FramedSocket::new(
         socket,
         Lines::new(options.config.max_message_bytes),
         Vec::new(),

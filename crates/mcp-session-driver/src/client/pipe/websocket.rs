@@ -15,7 +15,7 @@ use crate::client::net::{Connection, basic_authorization, before};
 use crate::client::prelude::{Error, HttpError, Options, Token, TokenRequest};
 use crate::client::tasks::provide_token;
 use crate::clock;
-use crate::pipe::Link;
+use crate::pipe::FramedSocket;
 use crate::pipe::websocket::{Frames, SUBPROTOCOL};
 use crate::runtime::Runtime;
 
@@ -28,7 +28,7 @@ pub(super) async fn open<R: Runtime>(
     runtime: &R,
     url: &str,
     options: &Options,
-) -> Result<Link<Connection, Frames>, Error> {
+) -> Result<FramedSocket<Connection, Frames>, Error> {
     let mut token = provide_token(options, TokenRequest::default())
         .await
         .map_err(Error::Token)?;
@@ -38,7 +38,7 @@ pub(super) async fn open<R: Runtime>(
     let mut wait = None;
     loop {
         let error = match upgrade(runtime, url, token.as_ref(), options).await {
-            Ok(link) => return Ok(link),
+            Ok(framed) => return Ok(framed),
             Err(error) => error,
         };
         match &error {
@@ -71,7 +71,7 @@ async fn upgrade(
     url: &str,
     token: Option<&Token>,
     options: &Options,
-) -> Result<Link<Connection, Frames>, Error> {
+) -> Result<FramedSocket<Connection, Frames>, Error> {
     let origin = Origin::of(url)?;
     crate::client::check_tls(&origin)?;
     let (request, key) = request(url, token, options).map_err(|fault| {
@@ -91,7 +91,7 @@ async fn upgrade(
     check_response(&response, &key)?;
     let limit = options.config.max_message_bytes;
     let frames = Frames::new(Role::Client, limit, response.into_body());
-    Ok(Link::new(connection, frames, Vec::new()))
+    Ok(FramedSocket::new(connection, frames, Vec::new()))
 }
 
 /// The request's bytes, and its key.

@@ -260,7 +260,7 @@ impl Streams {
         if stream.kind != StreamKind::Queue {
             // Only a client's cursor knows what arrived, so all of it may have.
             stream.log.seek(u64::MAX);
-            stream.detach(cx.now);
+            stream.remove_reader(cx.now);
         }
         self.note_possible_loss_in_restore(cx, key);
         self.recount(cx, key);
@@ -378,9 +378,9 @@ impl Streams {
         self.recount(cx, key);
     }
 
-    pub(crate) fn detach(&mut self, cx: &mut Context, key: StreamKey) {
+    pub(crate) fn remove_reader(&mut self, cx: &mut Context, key: StreamKey) {
         let stream = &mut self.streams[key];
-        stream.detach(cx.now);
+        stream.remove_reader(cx.now);
         if let Some(session) = stream.session
             && (stream.number.is_some() || stream.kind == StreamKind::Shared)
         {

@@ -1,16 +1,16 @@
 //! Translates for a back end that serves requests with no session.
 //!
 //! Those may come from different clients, so a message from the server is passed on only if it is certain whose it
-//! is. [`Sessionless::accepts`] keeps it certain, by turning away a request that would make it ambiguous.
+//! is. [`IndependentRequests::accepts`] keeps it certain, by turning away a request that would make it ambiguous.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::annotations::Annotations;
-use super::calls::{Call, Hears, Kind, SessionlessCalls};
+use super::calls::{Call, Hears, IndependentCalls, Kind};
 use super::issued::Issued;
-use super::link::{self, Caller, Link};
 use super::listeners::Listeners;
+use super::outlets::{self, Caller, Outlets};
 use super::rounds::{self, Rounds};
 use super::{ClientRequest, Upstream, rewrite};
 use crate::client::{CallId, Error, Event, Notification, Output, Reply, RequestId, ServerRequest};
@@ -22,10 +22,10 @@ use crate::{Json, LogLevel, RpcError, Seed, Time};
 const BLOCKED_AFTER: Duration = Duration::from_secs(5);
 
 #[derive(Debug)]
-pub(super) struct Sessionless<H> {
+pub(super) struct IndependentRequests<H> {
     /// Whether all requests come from one client, as on a pipe.
     is_one_client: bool,
-    calls: SessionlessCalls<H>,
+    calls: IndependentCalls<H>,
     /// Subscriptions that a 2026-07-28 server serves itself.
     subscriptions: BTreeMap<CallId, Caller<H>>,
     /// Subscriptions that the relay serves from an older server.
@@ -39,11 +39,11 @@ pub(super) struct Sessionless<H> {
     is_retired: bool,
 }
 
-impl<H: Clone + PartialEq> Sessionless<H> {
+impl<H: Clone + PartialEq> IndependentRequests<H> {
     pub(super) fn new(is_one_client: bool, seed: Seed) -> Self {
         Self {
             is_one_client,
-            calls: SessionlessCalls::new(),
+            calls: IndependentCalls::new(),
             subscriptions: BTreeMap::new(),
             listeners: Listeners::new(),
             rounds: Rounds::new(seed),
@@ -92,7 +92,7 @@ impl<H: Clone + PartialEq> Sessionless<H> {
     /// Whether the server's logs and questions could still be traced to their calls, with this one running too.
     pub(super) fn accepts(
         &self,
-        link: &Link<H, impl Upstream>,
+        outlets: &Outlets<H, impl Upstream>,
         request: &ClientRequest<'_>,
     ) -> bool {
         if self.is_retired {
@@ -103,10 +103,10 @@ impl<H: Clone + PartialEq> Sessionless<H> {
         {
             return true;
         }
-        let hears = hears(link, request);
-        if link.server_is_stateless() {
+        let hears = hears(outlets, request);
+        if outlets.server_is_stateless() {
             // Its logs go only to calls that ask, and on streams of their own they show whose they are.
-            let may_be_confused = hears.logs() && link.is_one_stream();
+            let may_be_confused = hears.logs() && outlets.is_one_stream();
             return !may_be_confused || self.calls.iter().all(|(_, call)| !call.hears().logs());
         }
         // A call that hears anything runs alone, so the first one tells.
@@ -121,7 +121,7 @@ impl<H: Clone + PartialEq> Sessionless<H> {
 
     pub(super) fn handle_request(
         &mut self,
-        link: &mut Link<H, impl Upstream>,
+        outlets: &mut Outlets<H, impl Upstream>,
         now: Time,
         handle: H,
         request: &ClientRequest<'_>,
@@ -129,40 +129,40 @@ impl<H: Clone + PartialEq> Sessionless<H> {
         match (
             request.method,
             request.is_stateless(),
-            link.server_is_stateless(),
+            outlets.server_is_stateless(),
         ) {
             ("initialize", false, _) => {
-                let result = rewrite::initialize_result(link.server(), request.version);
-                link.respond(handle, Ok(result));
+                let result = rewrite::initialize_result(outlets.server(), request.version);
+                outlets.respond(handle, Ok(result));
             }
-            ("ping" | "logging/setLevel", false, true) => link.respond_empty(handle),
+            ("ping" | "logging/setLevel", false, true) => outlets.respond_empty(handle),
             ("server/discover", true, false) => {
-                link.respond(handle, Ok(rewrite::discover_result(link.server())))
+                outlets.respond(handle, Ok(rewrite::discover_result(outlets.server())))
             }
-            ("subscriptions/listen", true, false) => self.listeners.add(link, handle, request),
+            ("subscriptions/listen", true, false) => self.listeners.add(outlets, handle, request),
             ("subscriptions/listen", true, true) => {
-                let call = link.send(request.method, request.params);
+                let call = outlets.send(request.method, request.params);
                 self.subscriptions
                     .insert(call, Caller::new(handle, request));
             }
             (_, true, false) => match request.request_state() {
-                Some(state) => self.resume(link, now, handle, request, state),
-                None => self.start(link, now, handle, request),
+                Some(state) => self.resume(outlets, now, handle, request, state),
+                None => self.start(outlets, now, handle, request),
             },
             // Where the relay follows such a server's task, it makes rounds of the task's questions.
             (_, true, true) => match request.request_state() {
                 Some(state) if self.calls.parked_under(state).is_some() => {
-                    self.resume(link, now, handle, request, state);
+                    self.resume(outlets, now, handle, request, state);
                 }
-                _ => self.start(link, now, handle, request),
+                _ => self.start(outlets, now, handle, request),
             },
-            _ => self.start(link, now, handle, request),
+            _ => self.start(outlets, now, handle, request),
         }
     }
 
     pub(super) fn cancel(
         &mut self,
-        link: &mut Link<H, impl Upstream>,
+        outlets: &mut Outlets<H, impl Upstream>,
         handle: &H,
         reason: Option<&str>,
     ) {
@@ -170,31 +170,33 @@ impl<H: Clone + PartialEq> Sessionless<H> {
         let call = self.calls.newest(|call| call.caller().is_some_and(is_its));
         let subscription = self.subscriptions.iter().find(|(_, caller)| is_its(caller));
         let Some(id) = call.or(subscription.map(|(&id, _)| id)) else {
-            return self.listeners.cancel(link, handle, reason);
+            return self.listeners.cancel(outlets, handle, reason);
         };
         self.subscriptions.remove(&id);
-        self.abandon(link, id, reason);
-        link.confirm_cancellation(handle.clone(), reason);
+        self.abandon(outlets, id, reason);
+        outlets.confirm_cancellation(handle.clone(), reason);
     }
 
     pub(super) fn handle_output(
         &mut self,
-        link: &mut Link<H, impl Upstream>,
+        outlets: &mut Outlets<H, impl Upstream>,
         now: Time,
         output: Output,
     ) {
         match output {
             Output::Progress(id, progress) => {
                 if let Some(caller) = self.calls.get(id).and_then(Call::caller) {
-                    link.report_progress(caller, &progress);
+                    outlets.report_progress(caller, &progress);
                 }
             }
-            Output::Finished(id, finished) => self.finish(link, id, &finished),
-            Output::Request(id, request) => self.ask(link, now, id, request),
+            Output::Finished(id, finished) => self.finish(outlets, id, &finished),
+            Output::Request(id, request) => self.ask(outlets, now, id, request),
             Output::RequestWithdrawn(id) => self.rounds.withdraw(id),
-            Output::Event(Event::Notification(notification)) => self.pass_on(link, &notification),
+            Output::Event(Event::Notification(notification)) => {
+                self.pass_on(outlets, &notification)
+            }
             Output::Event(Event::Missed { call: None, .. } | Event::SessionRenewed) => {
-                self.listeners.announce_everything(link);
+                self.listeners.announce_everything(outlets);
             }
             _ => {}
         }
@@ -217,7 +219,7 @@ impl<H: Clone + PartialEq> Sessionless<H> {
 
     pub(super) fn handle_timeout(
         &mut self,
-        link: &mut Link<H, impl Upstream>,
+        outlets: &mut Outlets<H, impl Upstream>,
         now: Time,
         input_time: Duration,
     ) {
@@ -225,61 +227,61 @@ impl<H: Clone + PartialEq> Sessionless<H> {
         for (id, call) in self.calls.iter() {
             match call.caller() {
                 None if call.since() + input_time <= now => expired.push(id),
-                Some(_) if call.since() + BLOCKED_AFTER <= now => self.rounds.refuse(link, None),
+                Some(_) if call.since() + BLOCKED_AFTER <= now => self.rounds.refuse(outlets, None),
                 _ => {}
             }
         }
         for id in expired {
             self.abandon(
-                link,
+                outlets,
                 id,
                 Some("the client did not come back with the input"),
             );
         }
     }
 
-    pub(super) fn fail_all(&mut self, link: &mut Link<H, impl Upstream>, error: &RpcError) {
-        self.listeners.fail_all(link, error);
+    pub(super) fn fail_all(&mut self, outlets: &mut Outlets<H, impl Upstream>, error: &RpcError) {
+        self.listeners.fail_all(outlets, error);
         for caller in self.callers() {
-            link.fail(caller.handle.clone(), error);
+            outlets.fail(caller.handle.clone(), error);
         }
-        self.calls = SessionlessCalls::new();
+        self.calls = IndependentCalls::new();
         self.subscriptions.clear();
     }
 
     fn start(
         &mut self,
-        link: &mut Link<H, impl Upstream>,
+        outlets: &mut Outlets<H, impl Upstream>,
         now: Time,
         handle: H,
         request: &ClientRequest<'_>,
     ) {
-        let hears = hears(link, request);
-        let id = if request.is_stateless() && !link.server_is_stateless() {
+        let hears = hears(outlets, request);
+        let id = if request.is_stateless() && !outlets.server_is_stateless() {
             if hears.log_level.is_some() && !self.has_set_log_level {
                 // Each call has a level of its own, so the relay takes all logs and filters them.
-                link.send("logging/setLevel", Json::trusted(r#"{"level":"debug"}"#));
+                outlets.send("logging/setLevel", Json::trusted(r#"{"level":"debug"}"#));
                 self.has_set_log_level = true;
             }
             let params = rewrite::edit(request.params, &[("inputResponses", None)]);
             let params = rewrite::edit_meta(params.json(), meta::LOG_LEVEL, None);
-            link.send(request.method, params.json())
+            outlets.send(request.method, params.json())
         } else {
-            link.forward(request)
+            outlets.forward(request)
         };
         let call = Call::new(now, Caller::new(handle, request), Kind::of(request), hears);
         let carries_roots = call.can_answer("roots/list");
         self.calls.insert(id, call);
         if carries_roots {
             self.rounds.assign_to(id);
-            self.begin_round(link, now, id);
+            self.begin_round(outlets, now, id);
         }
     }
 
     /// Joins a retry to the call that waits for its answers.
     fn resume(
         &mut self,
-        link: &mut Link<H, impl Upstream>,
+        outlets: &mut Outlets<H, impl Upstream>,
         now: Time,
         handle: H,
         retry: &ClientRequest<'_>,
@@ -290,47 +292,53 @@ impl<H: Clone + PartialEq> Sessionless<H> {
         let Some((id, call)) = parked.filter(|(_, call)| call.kind() == Kind::of(retry)) else {
             let error = "`requestState` was changed, has been used or has expired. Nothing ran for this request, \
                          but the call that it came from had started";
-            return link.fail(handle, &RpcError::invalid_params(error));
+            return outlets.fail(handle, &RpcError::invalid_params(error));
         };
-        self.rounds.answer(link, id, retry);
+        self.rounds.answer(outlets, id, retry);
         let Some(outcome) = call.attach(now, Caller::new(handle.clone(), retry)) else {
-            return self.begin_round(link, now, id);
+            return self.begin_round(outlets, now, id);
         };
         self.calls.remove(id);
-        self.rounds.refuse(link, Some(id));
-        link.respond(handle, outcome);
+        self.rounds.refuse(outlets, Some(id));
+        outlets.respond(handle, outcome);
     }
 
     /// If a call has open questions and its client is waiting, sends the client away to answer them.
-    fn begin_round(&mut self, link: &mut Link<H, impl Upstream>, now: Time, id: CallId) {
+    fn begin_round(&mut self, outlets: &mut Outlets<H, impl Upstream>, now: Time, id: CallId) {
         if let Some(call) = self.calls.get_mut(id)
             && let Some(caller) = call.caller()
             && let Some((result, request_state)) = self.rounds.begin(id)
         {
-            link.respond(
+            outlets.respond(
                 caller.handle.clone(),
-                Ok(rewrite::with_server_info(result.json(), link.server())),
+                Ok(rewrite::with_server_info(result.json(), outlets.server())),
             );
             call.park(now, request_state);
         }
     }
 
     /// Stops a call that nobody waits for.
-    fn abandon(&mut self, link: &mut Link<H, impl Upstream>, id: CallId, reason: Option<&str>) {
-        link.upstream().cancel(id, reason);
-        self.rounds.refuse(link, Some(id));
+    fn abandon(
+        &mut self,
+        outlets: &mut Outlets<H, impl Upstream>,
+        id: CallId,
+        reason: Option<&str>,
+    ) {
+        outlets.upstream().cancel(id, reason);
+        self.rounds.refuse(outlets, Some(id));
         if let Some(call) = self.calls.remove(id) {
-            let may_still_ask = !link.server_is_stateless() && !call.hears().questions.is_empty();
+            let may_still_ask =
+                !outlets.server_is_stateless() && !call.hears().questions.is_empty();
             if may_still_ask && !self.is_one_client {
                 self.is_retired = true;
-                self.listeners.move_all(link);
+                self.listeners.move_all(outlets);
             }
         }
     }
 
     fn finish(
         &mut self,
-        link: &mut Link<H, impl Upstream>,
+        outlets: &mut Outlets<H, impl Upstream>,
         id: CallId,
         finished: &Result<Reply, Error>,
     ) {
@@ -339,31 +347,33 @@ impl<H: Clone + PartialEq> Sessionless<H> {
             let tagged = outcome.map(|result| {
                 rewrite::edit_meta(result, meta::SUBSCRIPTION_ID, Some(caller.id.json()))
             });
-            return link.respond(caller.handle, tagged);
+            return outlets.respond(caller.handle, tagged);
         }
         let Some(kind) = self.calls.get(id).map(Call::kind) else {
-            return self.listeners.handle_finished(link, id, outcome.is_ok());
+            return self.listeners.handle_finished(outlets, id, outcome.is_ok());
         };
-        if link.server_is_stateless() {
+        if outlets.server_is_stateless() {
             self.issued.learn(kind, &outcome);
         }
         if let (Ok(result), Kind::ListTools) = (&outcome, kind) {
             self.annotations.learn(*result);
         }
         let outcome = outcome.map(|result| match kind {
-            Kind::Older if link.server_is_stateless() => rewrite::without_stateless_members(result),
+            Kind::Older if outlets.server_is_stateless() => {
+                rewrite::without_stateless_members(result)
+            }
             Kind::Older => result.into(),
             Kind::Discover => rewrite::with_every_version(result),
-            _ => rewrite::with_server_info(result, link.server()),
+            _ => rewrite::with_server_info(result, outlets.server()),
         });
         if let Some((handle, outcome)) = self.calls.finish(id, outcome) {
-            link.respond(handle, outcome);
+            outlets.respond(handle, outcome);
         }
     }
 
     fn ask(
         &mut self,
-        link: &mut Link<H, impl Upstream>,
+        outlets: &mut Outlets<H, impl Upstream>,
         now: Time,
         id: RequestId,
         request: ServerRequest,
@@ -371,15 +381,15 @@ impl<H: Clone + PartialEq> Sessionless<H> {
         let carrier = self.origin(request.call(), |call| call.can_answer(request.method()));
         // Servers ask for the roots as they start, on behalf of whoever calls first.
         if carrier.is_none() && request.method() != "roots/list" {
-            return link.upstream().respond(id, Err(rounds::unanswerable()));
+            return outlets.upstream().respond(id, Err(rounds::unanswerable()));
         }
         self.rounds.add(id, request, carrier);
         if let Some(carrier) = carrier {
-            self.begin_round(link, now, carrier);
+            self.begin_round(outlets, now, carrier);
         }
     }
 
-    fn pass_on(&mut self, link: &mut Link<H, impl Upstream>, notification: &Notification) {
+    fn pass_on(&mut self, outlets: &mut Outlets<H, impl Upstream>, notification: &Notification) {
         let (method, params) = (notification.method(), notification.params());
         if let Some(caller) = notification
             .call()
@@ -387,18 +397,18 @@ impl<H: Clone + PartialEq> Sessionless<H> {
         {
             self.issued.learn_from_notification(method, params);
             let params = rewrite::edit_meta(params, meta::SUBSCRIPTION_ID, Some(caller.id.json()));
-            return link.notify(caller.route(), method.to_owned(), params);
+            return outlets.notify(caller.route(), method.to_owned(), params);
         }
-        if link::is_change(method) {
-            return self.listeners.handle_change(link, method, params);
+        if outlets::is_change(method) {
+            return self.listeners.handle_change(outlets, method, params);
         }
         let level = params
             .get("level")
             .and_then(|level| level.parse::<LogLevel>().ok());
-        let is_wanted_by = |call: &Call<H>| method != link::LOG || call.wants_log(level);
+        let is_wanted_by = |call: &Call<H>| method != outlets::LOG || call.wants_log(level);
         let origin = match notification.call() {
             // Such a server logs only for the calls that ask, and `accepts` lets one of those run at a time.
-            None if method == link::LOG && link.server_is_stateless() => {
+            None if method == outlets::LOG && outlets.server_is_stateless() => {
                 self.calls.newest(|call| call.hears().logs())
             }
             shown => self.origin(shown, is_wanted_by),
@@ -407,7 +417,7 @@ impl<H: Clone + PartialEq> Sessionless<H> {
             && let Some(caller) = call.caller()
             && is_wanted_by(call)
         {
-            link.notify(caller.route(), method.to_owned(), params.into());
+            outlets.notify(caller.route(), method.to_owned(), params.into());
         }
     }
 
@@ -423,9 +433,9 @@ impl<H: Clone + PartialEq> Sessionless<H> {
 }
 
 /// What this server might send for `request`, besides its progress and its result.
-fn hears<H: Clone>(link: &Link<H, impl Upstream>, request: &ClientRequest<'_>) -> Hears {
+fn hears<H: Clone>(outlets: &Outlets<H, impl Upstream>, request: &ClientRequest<'_>) -> Hears {
     Hears {
-        log_level: request.log_level().filter(|_| link.server_logs()),
+        log_level: request.log_level().filter(|_| outlets.server_logs()),
         questions: request.answerable_methods(),
     }
 }

@@ -1,4 +1,4 @@
-//! A translator's two outputs: to the server, and to the clients.
+//! A translator's two outlets: to the server, and to the clients.
 
 use std::borrow::Cow;
 use std::collections::VecDeque;
@@ -37,7 +37,7 @@ pub(super) fn list_notifications(
 }
 
 #[derive(Debug)]
-pub(super) struct Link<H, U> {
+pub(super) struct Outlets<H, U> {
     upstream: U,
     server: ServerInfo,
     /// Whether the server declares logging.
@@ -45,7 +45,7 @@ pub(super) struct Link<H, U> {
     actions: VecDeque<Action<H>>,
 }
 
-impl<H: Clone, U: Upstream> Link<H, U> {
+impl<H: Clone, U: Upstream> Outlets<H, U> {
     pub(super) fn new(upstream: U, server: ServerInfo) -> Self {
         Self {
             upstream,
