@@ -18,19 +18,19 @@ pub(crate) enum Idle {
     /// Nothing has been heard since `initialize`.
     Unconfirmed,
     /// It is an HTTP+SSE session that has lost its stream.
-    Detached,
+    StreamLost,
     /// It waits for its next request.
     Established,
 }
 
 impl Idle {
-    pub(super) const ALL: [Self; 3] = [Self::Unconfirmed, Self::Detached, Self::Established];
+    pub(super) const ALL: [Self; 3] = [Self::Unconfirmed, Self::StreamLost, Self::Established];
 
     /// How long a session may stay in this state.
     pub(crate) fn timeout(self, limits: &Limits) -> Duration {
         match self {
             Self::Unconfirmed => limits.handshake_timeout,
-            Self::Detached => limits.replay_time,
+            Self::StreamLost => limits.replay_time,
             Self::Established => limits.idle_session_timeout,
         }
     }
@@ -38,7 +38,7 @@ impl Idle {
     pub(super) fn end_reason(self) -> EndReason {
         match self {
             Self::Unconfirmed => EndReason::HandshakeTimeout,
-            Self::Detached => EndReason::NotResumed,
+            Self::StreamLost => EndReason::NotResumed,
             Self::Established => EndReason::Idle,
         }
     }

@@ -152,7 +152,7 @@ impl Session {
     /// The state that it is in whenever it is not busy.
     pub(crate) fn idle_state(&self) -> Idle {
         if self.info.dialect() == Dialect::HttpSse {
-            Idle::Detached
+            Idle::StreamLost
         } else if self.handshake.state().is_confirmed() {
             Idle::Established
         } else {
