@@ -47,6 +47,8 @@ pub use stats::Stats;
 #[derive(Clone)]
 pub struct Server(Arc<Shared>);
 
+/// Every call changes the count of handles. The alignment keeps that off the cache lines that others read.
+#[repr(align(128))]
 struct Shared {
     gate: Arc<Gate>,
     handler: Arc<dyn Handler>,

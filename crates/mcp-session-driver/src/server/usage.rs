@@ -10,8 +10,10 @@ use super::Server;
 use super::shards::Shard;
 use crate::clock;
 
-/// The sum of what each shard has published, and of connections' buffers.
+/// The sum of what each shard has published, and of connections' buffers. Every call changes it, so it has
+/// cache lines of its own.
 #[derive(Default)]
+#[repr(align(128))]
 pub(super) struct Totals {
     sessions: AtomicUsize,
     session_state_bytes: AtomicUsize,

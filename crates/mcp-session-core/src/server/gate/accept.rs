@@ -23,6 +23,15 @@ impl Accept {
             "text/*",
             "*/*",
         ];
+        // The specification asks for both forms, and nearly every client writes that the same way.
+        let usual = ["application/json, text/event-stream"];
+        if head.all(Header::Accept).eq(usual) {
+            return Self {
+                json: true,
+                sse: true,
+                names_sse: true,
+            };
+        }
         let mut verdicts = [None; RANGES.len()];
         let mut unstated = true;
         for item in head.list(Header::Accept) {

@@ -318,7 +318,11 @@ impl RequestHead {
     /// Clients send an empty header where they have no value yet, so that counts as none.
     #[inline]
     pub(in crate::server) fn get(&self, header: Header) -> Option<&str> {
-        self.all(header).next().filter(|value| !value.is_empty())
+        if !self.has(header) {
+            return None;
+        }
+        let first = &self.0.lines[self.0.first[header as usize] as usize];
+        Some(self.value(first)).filter(|value| !value.is_empty())
     }
 
     /// The items of a comma-separated header, over all its lines.
