@@ -170,8 +170,9 @@ impl<R: Runtime> Relay<R> {
     /// the server in front decides, or has made a task of the call while that waited for a back end.
     #[cfg(feature = "tasks")]
     async fn leave_task_to_server(&self, call: &Call, requester: &Requester) -> bool {
-        let front = call.server();
-        if !front.has_tasks() {
+        use crate::server::tasks;
+
+        if !tasks::has_tasks(call.server()) {
             return true;
         }
         let has_own_tasks = self
@@ -183,7 +184,7 @@ impl<R: Runtime> Relay<R> {
                 !server.version().has_handshake()
                     && mcp_session_core::tasks::is_declared(server.capabilities())
             });
-        has_own_tasks && front.leave_task_to_handler(call).await
+        has_own_tasks && tasks::leave_task_to_handler(call).await
     }
 
     /// Asks the pool where a call is to go, and starts a back end if it says so.

@@ -20,7 +20,7 @@ mod shards;
 mod stats;
 mod stored;
 #[cfg(feature = "tasks")]
-mod tasks;
+pub(crate) mod tasks;
 mod trace;
 mod turns;
 mod usage;

@@ -71,22 +71,22 @@ impl SharedTasks {
     }
 }
 
+/// Whether `server` makes tasks of slow calls.
 #[cfg(feature = "relay")]
-impl Server {
-    pub(crate) fn has_tasks(&self) -> bool {
-        self.0.tasks.is_some()
-    }
+pub(crate) fn has_tasks(server: &Server) -> bool {
+    server.0.tasks.is_some()
+}
 
-    /// Makes no task of `call`, so that its handler can. Returns `false` if the call is one already.
-    pub(crate) async fn leave_task_to_handler(&self, call: &Call) -> bool {
-        // A call is watched only after its handler's first poll.
-        futures_lite::future::yield_now().await;
-        let key = CallKey {
-            shard: call.shard(),
-            call: call.id(),
-        };
-        change(self, |table, now| table.unwatch(now, key))
-    }
+/// Makes no task of `call`, so that its handler can. Returns `false` if the call is one already.
+#[cfg(feature = "relay")]
+pub(crate) async fn leave_task_to_handler(call: &Call) -> bool {
+    // A call is watched only after its handler's first poll.
+    futures_lite::future::yield_now().await;
+    let key = CallKey {
+        shard: call.shard(),
+        call: call.id(),
+    };
+    change(call.server(), |table, now| table.unwatch(now, key))
 }
 
 impl State {

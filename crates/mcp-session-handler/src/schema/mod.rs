@@ -1,5 +1,7 @@
 //! JSON Schema validation, with explanations that a model can act on.
 
+mod flat;
+
 use std::sync::Arc;
 
 use jsonschema::error::ValidationErrorKind;
@@ -7,6 +9,8 @@ use jsonschema::json::{JsonText, JsonTextNode};
 use jsonschema::{ValidationError, Validator};
 use mcp_session_core::Json;
 use serde_json::Value;
+
+use self::flat::FlatSchema;
 
 /// The validator can list all errors or only the first. A longer value could hold millions.
 const MAX_BYTES_FOR_ALL_ERRORS: usize = 16 * 1024;
@@ -36,6 +40,7 @@ const OBJECT_KEYWORDS: [&str; 5] = [
 #[derive(Clone)]
 pub(crate) struct Schema {
     validator: Arc<Validator<JsonText>>,
+    flat: Option<Arc<FlatSchema>>,
     /// The properties for which any string is as good as any other.
     free_text: Arc<[String]>,
 }
@@ -76,6 +81,7 @@ impl Schema {
         {
             Ok(validator) => Ok(Self {
                 validator: Arc::new(validator),
+                flat: FlatSchema::of(schema).map(Arc::new),
                 free_text: free_text_properties(schema).into(),
             }),
             Err(error) => Err(at_field(&error, &error)),
@@ -84,6 +90,9 @@ impl Schema {
 
     /// The error names each field and the rule that it breaks.
     pub(crate) fn check(&self, value: Json<'_>) -> Result<(), String> {
+        if self.flat.as_ref().is_some_and(|flat| flat.accepts(value)) {
+            return Ok(());
+        }
         if value.text().len() > LONG_BYTES
             && let Some(shortened) = self.without_free_text(value)
             && let Ok(shortened) = Json::new(&shortened)
@@ -140,13 +149,6 @@ impl Schema {
 
 /// The properties whose contents no keyword of `schema` can read.
 fn free_text_properties(schema: &Value) -> Vec<String> {
-    let has_only = |schema: &Value, others: &[&str]| {
-        let is_allowed =
-            |keyword: &String| BLIND_KEYWORDS.contains(&&**keyword) || others.contains(&&**keyword);
-        schema
-            .as_object()
-            .is_some_and(|keywords| keywords.keys().all(is_allowed))
-    };
     let mut names = Vec::new();
     if has_only(schema, &OBJECT_KEYWORDS) {
         for (name, property) in schema["properties"].as_object().into_iter().flatten() {
@@ -156,6 +158,13 @@ fn free_text_properties(schema: &Value) -> Vec<String> {
         }
     }
     names
+}
+
+/// Whether every keyword of `schema` is blind, or is one of `others`.
+fn has_only(schema: &Value, others: &[&str]) -> bool {
+    let is_allowed = |keyword: &str| BLIND_KEYWORDS.contains(&keyword) || others.contains(&keyword);
+    let keywords = schema.as_object();
+    keywords.is_some_and(|keywords| keywords.keys().all(|keyword| is_allowed(keyword)))
 }
 
 /// The value itself is left out, because it may be large or secret.
