@@ -202,7 +202,7 @@ impl Server {
         }
         let upload = unidentified.identify(&gate, identity.caller(&head));
         let admitted = match platform::receive(&mut request, &gate, upload).await {
-            Ok(Received::Admitted(admitted)) => admitted,
+            Ok(Received::Admitted(admitted)) => *admitted,
             Ok(Received::OtherPath(..)) => return refuse(gate.no_such_path()),
             Err(refusal) => {
                 if let Some(stand_in) = refusal.stand_in() {
