@@ -34,14 +34,14 @@ fn escape_with<S: Simd>(simd: S, text: &str, out: &mut Vec<u8>) {
     let mut at = 0;
     while at < text.len() {
         let bytes = block::load(simd, &text.as_bytes()[at..]);
-        let is_quoted = bytes.simd_eq(b'"') | bytes.simd_eq(b'\\');
-        let is_plain = !is_quoted & bytes.simd_ge(b' ') & bytes.simd_lt(0x80);
+        let is_quote_or_backslash = bytes.simd_eq(b'"') | bytes.simd_eq(b'\\');
+        let is_plain = !is_quote_or_backslash & bytes.simd_ge(b' ') & bytes.simd_lt(0x80);
         if is_plain.all_true() {
             out.extend_from_slice(bytes.as_array());
             at += block::LEN;
             continue;
         }
-        let Some(stop) = escape_block(bytes, is_quoted, out) else {
+        let Some(stop) = escape_block(bytes, is_quote_or_backslash, out) else {
             at += block::LEN;
             continue;
         };
@@ -104,8 +104,10 @@ fn write_character(character: char, out: &mut Vec<u8>) {
 /// Where U+0085, U+2028 or U+2029 starts. A character that the block's end cuts off may be one.
 #[inline(always)]
 fn may_start_line_break<S: Simd>(bytes: Block<S>) -> u64 {
+    // A plain shift brings in zeros. This one brings in ones, so that bytes past the block's end match.
     let ahead = |distance: u32, found: u64| !(!found >> distance);
     let next_line = block::find(bytes, 0xc2) & ahead(1, block::find(bytes, 0x85));
+    // U+2028 ends in A8 and U+2029 in A9, so with the lowest bit set one search finds both.
     let separator = block::find(bytes, 0xe2)
         & ahead(1, block::find(bytes, 0x80))
         & ahead(2, block::find(bytes | 1, 0xa9));

@@ -34,6 +34,7 @@ impl<'a> Scanner<'a> {
         }
     }
 
+    /// Starts at the byte `at`, so that the caller can leave out a byte order mark.
     pub(crate) fn starting_at(self, at: usize) -> Self {
         Self { at, ..self }
     }
@@ -104,6 +105,7 @@ impl<'a> Scanner<'a> {
     /// Passes over any value, and gives it.
     #[inline]
     pub(crate) fn value(&mut self) -> Result<Json<'a>, Fault> {
+        // Peeking passes over white space, which is not part of the value.
         self.peek();
         let start = self.at;
         self.skip_value()?;

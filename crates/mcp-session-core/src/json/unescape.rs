@@ -42,7 +42,9 @@ fn unescape_with<S: Simd>(simd: S, mut rest: &[u8]) -> Option<String> {
         let backslashes = block::find(bytes, b'\\');
         let escaped = escapes.next(backslashes);
         // A block is decoded up to its first `\u`, or to the padding after the last byte.
-        let stops = escaped & block::find(bytes, b'u') | block::find(bytes, 0);
+        let unicode_escapes = escaped & block::find(bytes, b'u');
+        let padding = block::find(bytes, 0);
+        let stops = unicode_escapes | padding;
         let kept = (escaped | !backslashes) & block::before_first(stops);
         if stops != 0 && escaped & kept == 0 {
             // Where `\u` escapes are many, they are close together, and little lies between them.
