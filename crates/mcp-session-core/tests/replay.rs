@@ -144,7 +144,7 @@ fn a_segment_holds_messages_of_about_one_age_up_to_its_size() {
         .map(|(_, it)| it.first()..=it.last())
         .collect();
     assert_eq!(spans, [1..=3, 4..=5, 6..=6, 7..=7]);
-    assert_eq!(segments[1].1.lines(), b"x\nx\n");
+    assert_eq!(*segments[1].1.lines(), *b"x\nx\n");
     assert_eq!(
         segments[2].1.started(),
         Time::EPOCH + Duration::from_millis(1001)
@@ -220,16 +220,20 @@ enum Step {
     Reconnect,
     /// The server trims a lane up to any position, written or not.
     Trim(Lane, Index),
+    /// The server packs what it has written, which no client can notice.
+    Pack,
 }
 
 fn step() -> impl Strategy<Value = Step> {
-    let lane = || select(Lane::BOTH.to_vec());
+    // Most messages are notifications, and it takes a few in a row to make a segment that can be packed.
+    let lane = || prop_oneof![3 => Just(Lane::Notifications), 1 => Just(Lane::Pinned)];
     prop_oneof![
         5 => (lane(), 0..12usize).prop_map(|(lane, len)| Step::Append { lane, len }),
         3 => any::<Index>().prop_map(Step::Commit),
-        6 => (1..40usize).prop_map(Step::Write),
+        6 => (1..80usize).prop_map(Step::Write),
         1 => any::<Index>().prop_map(Step::Resume),
         1 => Just(Step::Reconnect),
+        2 => Just(Step::Pack),
         1 => (lane(), any::<Index>()).prop_map(|(lane, through)| Step::Trim(lane, through)),
     ]
 }
@@ -336,7 +340,7 @@ proptest! {
     /// Whatever is cut and trimmed, each message after a cursor arrives once and in order, or is counted as missed.
     #[test]
     fn a_reader_gets_each_message_once_or_is_told_of_the_gap(
-        segment_bytes in 0..40usize,
+        segment_bytes in 0..150usize,
         steps in prop::collection::vec(step(), 0..120),
     ) {
         let mut log = Log::new(segment_bytes);
@@ -345,7 +349,7 @@ proptest! {
         for step in steps {
             match step {
                 Step::Append { lane, len } => {
-                    let message = format!("{}{}", log.appended(), "x".repeat(len));
+                    let message = format!("message {}{}", log.appended(), "x".repeat(len));
                     let position = log.append(Time::EPOCH, lane, &message).unwrap();
                     model.kept.insert(position, (lane, format!("{message}\n").into()));
                 }
@@ -370,6 +374,7 @@ proptest! {
                     let through = up_to(through, log.appended());
                     model.trim(&mut log, lane, through);
                 }
+                Step::Pack => log.pack_written(),
             }
             model.check(&log);
         }

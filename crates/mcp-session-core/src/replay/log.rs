@@ -1,11 +1,11 @@
 //! One stream's messages: its send queue, its replay buffer and the source of its journal.
 
 use std::collections::VecDeque;
-use std::fmt;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::{Run, Segment};
 use crate::Time;
 
 /// A segment is trimmed whole, so its messages should be of about one age.
@@ -27,66 +27,6 @@ pub enum Lane {
 impl Lane {
     /// Both lanes, in the order in which to trim them.
     pub const BOTH: [Self; 2] = [Self::Notifications, Self::Pinned];
-}
-
-/// Consecutive messages of one lane, in one allocation.
-pub struct Segment {
-    first: u64,
-    count: u64,
-    started: Time,
-    lines: Vec<u8>,
-}
-
-impl Segment {
-    /// The position of its first message.
-    pub fn first(&self) -> u64 {
-        self.first
-    }
-
-    /// The position of its last message.
-    pub fn last(&self) -> u64 {
-        self.first + self.count - 1
-    }
-
-    /// When its first message was appended.
-    pub fn started(&self) -> Time {
-        self.started
-    }
-
-    /// Its messages, each ending in a line feed.
-    pub fn lines(&self) -> &[u8] {
-        &self.lines
-    }
-
-    pub(crate) fn run(&self) -> Run<'_> {
-        Run {
-            first: self.first,
-            count: self.count,
-            lines: &self.lines,
-        }
-    }
-
-    /// Gives back spare capacity by a copy. Shrinking in place would leave a long-lived block in the middle of
-    /// the space that the next segment could have grown into, and the heap would creep up.
-    fn shrink(&mut self) {
-        if self.lines.capacity() > self.lines.len() + self.lines.len() / 16 {
-            self.lines = self.lines.clone();
-        }
-    }
-}
-
-impl fmt::Debug for Segment {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Segment({}..={})", self.first, self.last())
-    }
-}
-
-/// `count` messages from position `first` on, each ending in a line feed.
-#[derive(Clone, Copy)]
-pub(crate) struct Run<'a> {
-    pub(crate) first: u64,
-    pub(crate) count: u64,
-    pub(crate) lines: &'a [u8],
 }
 
 /// A message, or part of a large one, on its way out.
@@ -113,6 +53,14 @@ struct Segments {
     unwritten_bytes: usize,
 }
 
+impl Segments {
+    /// The index of the first segment that goes beyond `position`.
+    fn index_after(&self, position: u64) -> usize {
+        self.list
+            .partition_point(|segment| segment.last() <= position)
+    }
+}
+
 /// Where a log's one reader stands.
 #[derive(Clone, Copy, Debug, Default)]
 struct Reader {
@@ -127,8 +75,8 @@ impl Reader {
     /// How many of a segment's bytes are behind it.
     fn bytes_read(&self, segment: &Segment) -> usize {
         if segment.last() <= self.written {
-            segment.lines.len()
-        } else if segment.first == self.segment {
+            segment.bytes()
+        } else if segment.first() == self.segment {
             self.offset
         } else {
             0
@@ -150,6 +98,8 @@ pub struct Log {
     reader: Reader,
     /// A resume moves the reader back. This is how far it had come.
     furthest: u64,
+    /// [`Self::pack_written`] has dealt with the segments up to here.
+    packed_through: u64,
     is_closed: bool,
     /// Each earlier epoch, with the last position that it stored.
     earlier_epochs: Vec<(u32, u64)>,
@@ -167,6 +117,7 @@ impl Log {
             committed: 0,
             reader: Reader::default(),
             furthest: 0,
+            packed_through: 0,
             is_closed: false,
             earlier_epochs: Vec::new(),
         }
@@ -207,8 +158,8 @@ impl Log {
         let Some((_, segment)) = self.next_segment() else {
             return false;
         };
-        let read = &segment.lines[..self.reader.bytes_read(segment)];
-        !read.is_empty() && !read.ends_with(b"\n")
+        let read = self.reader.bytes_read(segment);
+        read > 0 && segment.lines()[read - 1] != b'\n'
     }
 
     /// The bytes that are ahead of the reader.
@@ -245,7 +196,7 @@ impl Log {
             let segments = self.lanes[lane as usize].list.iter();
             all.extend(segments.map(|segment| (lane, segment)));
         }
-        all.sort_by_key(|(_, segment)| segment.first);
+        all.sort_unstable_by_key(|(_, segment)| segment.first());
         all
     }
 
@@ -254,7 +205,7 @@ impl Log {
         let mut present = 0;
         for lane in Lane::BOTH {
             for segment in self.ahead(lane) {
-                present += segment.count.min(segment.last() - self.written());
+                present += segment.count().min(segment.last() - self.written());
             }
         }
         self.appended - self.written() - present
@@ -278,9 +229,8 @@ impl Log {
 
     /// The segments of `lane` that the reader has not finished.
     fn ahead(&self, lane: Lane) -> impl Iterator<Item = &Segment> {
-        let segments = &self.lanes[lane as usize].list;
-        let finished = segments.partition_point(|segment| segment.last() <= self.written());
-        segments.range(finished..)
+        let segments = &self.lanes[lane as usize];
+        segments.list.range(segments.index_after(self.written())..)
     }
 
     /// The first segment of either lane that the reader has not finished.
@@ -288,7 +238,7 @@ impl Log {
         Lane::BOTH
             .into_iter()
             .filter_map(|lane| Some((lane, self.ahead(lane).next()?)))
-            .min_by_key(|(_, segment)| segment.first)
+            .min_by_key(|(_, segment)| segment.first())
     }
 }
 
@@ -321,36 +271,29 @@ impl Log {
 
         let mut capacity = run.lines.len();
         if let Some(newest) = segments.list.back_mut() {
-            let continues = newest.last() + 1 == run.first && now <= newest.started + SEGMENT_SPAN;
-            if continues && newest.lines.len() + run.lines.len() <= self.segment_bytes {
+            let continues =
+                newest.last() + 1 == run.first && now <= newest.started() + SEGMENT_SPAN;
+            if continues && newest.bytes() + run.lines.len() <= self.segment_bytes {
                 // A reader that had finished this segment is in the middle of it from now on.
                 if newest.last() <= self.reader.written {
-                    self.reader.segment = newest.first;
-                    self.reader.offset = newest.lines.len();
+                    self.reader.segment = newest.first();
+                    self.reader.offset = newest.bytes();
                 }
-                newest.lines.extend_from_slice(run.lines);
-                newest.count += run.count;
-                return;
+                return newest.extend(run);
             }
             if continues {
                 // The stream is busy enough to fill segments, so the next need not grow by steps.
-                capacity = capacity.max(newest.lines.len().min(self.segment_bytes));
+                let expected = newest.bytes() + newest.bytes() / 16;
+                capacity = capacity.max(expected.min(self.segment_bytes));
             }
             newest.shrink();
         }
 
-        let mut lines = Vec::with_capacity(capacity);
-        lines.extend_from_slice(run.lines);
         // Most streams never have a second segment.
         if segments.list.capacity() == 0 {
             segments.list.reserve_exact(1);
         }
-        segments.list.push_back(Segment {
-            first: run.first,
-            count: run.count,
-            started: now,
-            lines,
-        });
+        segments.list.push_back(Segment::new(now, run, capacity));
     }
 
     /// Lets the messages up to `through` go out. A host with no store commits each as it appends it.
@@ -379,8 +322,8 @@ impl Log {
         while let Some(oldest) = segments.list.front()
             && oldest.last() <= through
         {
-            segments.bytes -= oldest.lines.len();
-            segments.unwritten_bytes -= oldest.lines.len() - self.reader.bytes_read(oldest);
+            segments.bytes -= oldest.bytes();
+            segments.unwritten_bytes -= oldest.bytes() - self.reader.bytes_read(oldest);
             segments.list.pop_front();
         }
         let list = &mut segments.list;
@@ -398,27 +341,33 @@ impl Log {
         }
     }
 
+    /// Keeps the notifications that have been written in less memory, until a resume needs them. Nothing else
+    /// about the log changes.
+    ///
+    /// Memory that the kernel has yet to map costs more than all the rest of an event.
+    pub fn pack_written(&mut self) {
+        let segments = &mut self.lanes[Lane::Notifications as usize];
+        let start = segments.index_after(self.packed_through);
+        for segment in segments.list.range_mut(start..) {
+            let may_grow = segment.last() == self.appended && !self.is_closed;
+            if may_grow || segment.last() > self.reader.written {
+                break;
+            }
+            segment.pack();
+            self.packed_through = segment.last();
+        }
+    }
+
     /// Makes a segment of `lane` end at `position`, if one spans it and the reader has not come to that segment.
     pub(crate) fn split_after(&mut self, lane: Lane, position: u64) {
-        let segments = &mut self.lanes[lane as usize].list;
-        let index = segments.partition_point(|segment| segment.last() <= position);
-        let Some(segment) = segments.get_mut(index) else {
-            return;
-        };
-        if segment.first <= self.reader.written || segment.first > position {
-            return;
+        let segments = &mut self.lanes[lane as usize];
+        let index = segments.index_after(position);
+        if let Some(segment) = segments.list.get_mut(index)
+            && (self.reader.written + 1..=position).contains(&segment.first())
+        {
+            let rest = segment.split_after(position);
+            segments.list.insert(index + 1, rest);
         }
-        let kept = position + 1 - segment.first;
-        let mut line_feeds = memchr::memchr_iter(b'\n', &segment.lines);
-        let end = line_feeds.nth(kept as usize - 1).map_or(0, |at| at + 1);
-        let rest = Segment {
-            first: position + 1,
-            count: segment.count - kept,
-            started: segment.started,
-            lines: segment.lines.split_off(end),
-        };
-        segment.count = kept;
-        segments.insert(index + 1, rest);
     }
 }
 
@@ -427,19 +376,20 @@ impl Log {
     /// Gives `emit` the committed messages of the next segment, up to `max_bytes` of them. Returns false if it
     /// gave nothing, because the reader is at the end or at a [gap](Self::skip_gap).
     pub fn read(&mut self, max_bytes: usize, mut emit: impl FnMut(Piece<'_>)) -> bool {
+        self.unpack_next();
         let Some((lane, segment)) = self.next_segment() else {
             return false;
         };
-        if segment.first > self.written() + 1 {
+        if segment.first() > self.written() + 1 {
             return false;
         }
         let start = self.reader.bytes_read(segment);
-        let end = segment.lines.len().min(start.saturating_add(max_bytes));
-        let lines = &segment.lines[..end];
+        let end = segment.bytes().min(start.saturating_add(max_bytes));
+        let lines = &segment.lines()[..end];
 
         let mut reader = Reader {
             written: self.written(),
-            segment: segment.first,
+            segment: segment.first(),
             offset: start,
         };
         while reader.offset < end && reader.written < self.committed {
@@ -464,7 +414,7 @@ impl Log {
     /// Moves the reader over the gap just ahead of it, and gives the number of messages that it lacks.
     pub fn skip_gap(&mut self) -> u64 {
         let gap_end = match self.next_segment() {
-            Some((_, segment)) => segment.first - 1,
+            Some((_, segment)) => segment.first() - 1,
             None => self.appended,
         };
         let missed = gap_end.min(self.committed).saturating_sub(self.written());
@@ -480,17 +430,18 @@ impl Log {
             written,
             ..Reader::default()
         };
+        self.unpack_next();
         if let Some((_, segment)) = self.next_segment()
-            && segment.first <= written
+            && segment.first() <= written
         {
             self.reader = Reader {
                 written,
-                segment: segment.first,
-                offset: offset_after(segment, written),
+                segment: segment.first(),
+                offset: segment.offset_after(written),
             };
         }
         for lane in Lane::BOTH {
-            let unread = |segment: &Segment| segment.lines.len() - self.reader.bytes_read(segment);
+            let unread = |segment: &Segment| segment.bytes() - self.reader.bytes_read(segment);
             let unwritten_bytes = self.ahead(lane).map(unread).sum();
             self.lanes[lane as usize].unwritten_bytes = unwritten_bytes;
         }
@@ -502,15 +453,15 @@ impl Log {
             self.seek(self.furthest());
         }
     }
-}
 
-/// Where the message after `position` starts in `segment`, which holds them both.
-fn offset_after(segment: &Segment, position: u64) -> usize {
-    // Most resumes are near the end, so the search goes backwards.
-    let later_messages = segment.last() - position;
-    let mut line_feeds = memchr::memchr_iter(b'\n', &segment.lines);
-    let line_feed = line_feeds.nth_back(later_messages as usize);
-    line_feed.map_or(0, |at| at + 1)
+    /// Unpacks the next notifications for good, since the reader may come back to them many times.
+    fn unpack_next(&mut self) {
+        let segments = &mut self.lanes[Lane::Notifications as usize];
+        let next = segments.index_after(self.reader.written);
+        if let Some(segment) = segments.list.get_mut(next) {
+            segment.unpack();
+        }
+    }
 }
 
 #[cfg(test)]

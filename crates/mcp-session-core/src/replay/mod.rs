@@ -17,6 +17,7 @@
 //! | what each cursor gets, a stale one included | [`resume`] and [`Resume`], in `resume.rs` |
 //! | what an event ID holds | [`EventId`], in `event_id.rs` |
 //! | how messages are kept, read and trimmed | [`Log`], in `log.rs` |
+//! | how they take less memory once they are written | `packed.rs` |
 //! | how they look on the wire | [`EventWriter`], in `sse.rs` |
 //!
 //! ```
@@ -25,11 +26,14 @@
 
 mod event_id;
 mod log;
+mod packed;
 mod resume;
+mod segment;
 mod sse;
 
 pub use event_id::{EventId, SessionName, StreamName, StreamPurpose};
-pub(crate) use log::Run;
-pub use log::{Lane, Log, NotOneLine, Piece, Segment};
+pub use log::{Lane, Log, NotOneLine, Piece};
 pub use resume::{Resume, Session, resume};
+pub(crate) use segment::Run;
+pub use segment::Segment;
 pub use sse::{EventWriter, write_keep_alive, write_retry};

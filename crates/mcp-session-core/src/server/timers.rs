@@ -25,7 +25,11 @@ impl Default for Alarm {
 }
 
 #[derive(Default)]
-pub(crate) struct Timers(BTreeSet<(Time, Timer)>);
+pub(crate) struct Timers {
+    entries: BTreeSet<(Time, Timer)>,
+    /// The time of the first entry. A host asks for it after every message.
+    first: Option<Time>,
+}
 
 impl Timers {
     /// Makes sure that `timer` fires no later than `deadline`. One that fires early is set again by its
@@ -34,7 +38,8 @@ impl Timers {
     pub(crate) fn set(&mut self, alarm: &mut Alarm, timer: Timer, deadline: Time) {
         if deadline < alarm.0 {
             self.clear(alarm, timer);
-            self.0.insert((deadline, timer));
+            self.entries.insert((deadline, timer));
+            self.find_first();
             alarm.0 = deadline;
         }
     }
@@ -43,20 +48,27 @@ impl Timers {
     #[inline]
     pub(crate) fn clear(&mut self, alarm: &mut Alarm, timer: Timer) {
         if alarm.0 != Time::NEVER {
-            self.0.remove(&(alarm.0, timer));
+            self.entries.remove(&(alarm.0, timer));
+            self.find_first();
             alarm.0 = Time::NEVER;
         }
     }
 
     #[inline]
     pub(crate) fn deadline(&self) -> Time {
-        self.0.first().map_or(Time::NEVER, |entry| entry.0)
+        self.first.unwrap_or(Time::NEVER)
     }
 
     pub(crate) fn pop_due(&mut self, now: Time) -> Option<Timer> {
         if self.deadline() > now {
             return None;
         }
-        self.0.pop_first().map(|(_, timer)| timer)
+        let (_, timer) = self.entries.pop_first()?;
+        self.find_first();
+        Some(timer)
+    }
+
+    fn find_first(&mut self) {
+        self.first = self.entries.first().map(|&(time, _)| time);
     }
 }

@@ -54,9 +54,10 @@ proptest! {
     fn a_log_that_has_ended_keeps_little_spare_memory(segment_bytes in 0..400usize, count in 0..300u64) {
         let mut log = numbered(segment_bytes, count);
         log.close();
-        for (_, segment) in log.segments() {
-            let spare = segment.lines.capacity() - segment.lines.len();
-            prop_assert!(spare <= segment.lines.len() / 16);
+        for segment in &mut log.lanes[LANE as usize].list {
+            let lines = segment.unpack();
+            let spare = lines.capacity() - lines.len();
+            prop_assert!(spare <= lines.len() / 16);
         }
     }
 
@@ -67,6 +68,31 @@ proptest! {
         let list = &log.lanes[LANE as usize].list;
         prop_assert!(list.capacity() <= 16.max(list.len() * 4));
     }
+}
+
+#[test]
+fn only_segments_that_are_written_and_cannot_grow_are_packed() {
+    let mut log = Log::new(1000);
+    for position in 1..=30 {
+        log.append(Time::EPOCH, LANE, &format!("{position:099}"))
+            .unwrap();
+    }
+    log.commit(30);
+    let pack = |log: &mut Log| {
+        log.pack_written();
+        Vec::from_iter(log.segments().iter().map(|(_, it)| it.is_packed()))
+    };
+    log.seek(15);
+    assert_eq!(pack(&mut log), [true, false, false]);
+    log.seek(30);
+    assert_eq!(pack(&mut log), [true, true, false]);
+    log.close();
+    assert_eq!(pack(&mut log), [true, true, true]);
+
+    // What a resume has needed stays ready for the next.
+    log.seek(15);
+    while log.read(usize::MAX, |_| {}) {}
+    assert_eq!(pack(&mut log), [true, false, false]);
 }
 
 #[test]

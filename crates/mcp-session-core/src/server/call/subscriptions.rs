@@ -86,7 +86,8 @@ impl Calls<'_> {
         let mut lines = BTreeSet::new();
         if let Some(queue) = streams.of_session(session).queue() {
             for (_, segment) in streams[queue].log().segments() {
-                let each_line = segment.lines().split_inclusive(|&byte| byte == b'\n');
+                let text = segment.lines();
+                let each_line = text.split_inclusive(|&byte| byte == b'\n');
                 lines.extend(each_line.map(Vec::from));
             }
         }

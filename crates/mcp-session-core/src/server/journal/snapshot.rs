@@ -50,15 +50,14 @@ pub(crate) fn write(key: SessionKey, session: &Session, streams: &Streams) -> Fr
 
 fn write_stream(frame: &mut Frame, number: u64, stream: &Stream) {
     frame.push(Record::StreamOpened(number, stream.kind()));
-    let mut push = |record| frame.push(Record::Stream(number, record));
+    let mut push = |record: StreamRecord<'_>| frame.push(Record::Stream(number, record));
     let log = stream.log();
     for (lane, segment) in log.segments() {
-        let run = segment.run();
         push(StreamRecord::Appended {
             lane,
-            first: run.first,
-            count: run.count,
-            lines: run.lines,
+            first: segment.first(),
+            count: segment.count(),
+            lines: &segment.lines(),
         });
     }
     // This keeps the last position, even if the messages up to there have been trimmed.

@@ -49,7 +49,7 @@ impl Streams {
         self.append(cx, queue, Lane::Notifications, line);
         // The oldest goes only if the rest fill the queue without it, so one large message gets through.
         while let Some(oldest) = self[queue].log.oldest(Lane::Notifications) {
-            let rest = self[queue].log.unwritten_bytes() - oldest.lines().len();
+            let rest = self[queue].log.unwritten_bytes() - oldest.bytes();
             if rest < cx.limits().queue_bytes.max(1) {
                 break;
             }

@@ -417,10 +417,12 @@ impl Streams {
         missed
     }
 
-    /// Frees what has been read, unless it is kept for replay, and lets senders go on.
+    /// Packs what has been read if it is kept for replay, frees it if not, and lets senders go on.
     pub(crate) fn finish_reading(&mut self, cx: &mut Context, key: StreamKey) {
         let stream = &mut self.streams[key];
-        if stream.number.is_none() {
+        if stream.number.is_some() {
+            stream.log.pack_written();
+        } else {
             let through = stream.log.written();
             for lane in Lane::BOTH {
                 stream.apply(cx.now, StreamRecord::Trimmed { lane, through });
