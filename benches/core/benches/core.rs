@@ -191,6 +191,26 @@ fn requests(criterion: &mut Criterion) {
             move || assert!(bench.exchange(&request).is_none() && bench.written.len() > bytes)
         });
     }
+    // A head that repeats the last one is not parsed again. One with a new ID from a gateway is.
+    sized(
+        criterion,
+        "call, by different heads in turn",
+        &[1, 2],
+        |_| Throughput::Elements(1),
+        |count| {
+            let mut bench = Bench::new();
+            let request = Request::post(&rpc::echo(1, &text(32))).session(&bench.session);
+            let with_id = |id| {
+                request
+                    .clone()
+                    .also("X-Request-Id", &format!("{id}"))
+                    .bytes()
+            };
+            let requests = Vec::from_iter((0..count).map(with_id));
+            let mut turns = (0..count).cycle();
+            move || assert!(bench.exchange(&requests[turns.next().unwrap()]).is_none())
+        },
+    );
 }
 
 fn streams(criterion: &mut Criterion) {

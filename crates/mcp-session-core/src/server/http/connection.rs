@@ -22,8 +22,9 @@ use crate::{Grace, Time};
 pub const LINGER: Duration = Duration::from_secs(5);
 /// How long a peer has to read a piece of output, before others may claim the memory.
 const READING_TIME: Duration = Duration::from_secs(1);
-/// An idle connection keeps its last head's memory for the next one, unless it is larger than this.
-const REUSED_HEAD_BYTES: usize = 2048;
+/// An idle connection keeps its last head for the next one, unless it is larger than this. That leaves room
+/// for an access token.
+const REUSED_HEAD_BYTES: usize = 4096;
 
 /// What a [`Connection`] needs next. Step again once that is done, and at [`Connection::deadline`]
 /// in any case.
@@ -488,8 +489,8 @@ impl Connection {
         }
         let head = self.head.get_or_insert_default();
         let limit = gate.config().limits.head_bytes;
-        let Some((framing, len)) = framing::read_head(self.input.bytes(), searched, limit, head)?
-        else {
+        let read = framing::read_head(self.input.bytes(), searched, limit, head, self.framing)?;
+        let Some((framing, len)) = read else {
             self.state = State::Head {
                 searched: self.input.len(),
             };

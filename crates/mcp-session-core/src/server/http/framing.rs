@@ -23,13 +23,21 @@ pub(super) struct Framing {
 
 /// Reads the head at the front of `input` into `head`, and gives its length too. `None` means that
 /// it is not all there. The first `searched` bytes are known to hold no end.
+///
+/// `head` and `last` are those of the connection's last request, or else the defaults.
 #[inline]
 pub(super) fn read_head(
     input: &[u8],
     searched: usize,
     limit: usize,
     head: &mut RequestHead,
+    last: Framing,
 ) -> Result<Option<(Framing, usize)>, Refusal> {
+    if searched == 0
+        && let Some(len) = head.repeat(input)
+    {
+        return Ok(Some((Framing::of(head, last.http_1_0)?, len)));
+    }
     let starts_with_method = input
         .first()
         .is_none_or(|&byte| is_token(char::from(byte).encode_utf8(&mut [0; 2])));
@@ -116,23 +124,7 @@ fn parse_head(bytes: &[u8], head: &mut RequestHead) -> Result<(Framing, usize), 
             others.map(|(name, value)| (name, value.as_bytes())),
         );
     }
-    if !http_1_0 && !head.has(Header::Host) {
-        return Err(Reason::Framing.because("an HTTP/1.1 request must have a Host header"));
-    }
-    let keep_alive = !head.lists(Header::Connection, "close")
-        && (!http_1_0 || head.lists(Header::Connection, "keep-alive"));
-    let expects_continue = !http_1_0 && head.lists(Header::Expect, "100-continue");
-    let body_len = body_len(head, http_1_0)?;
-    Ok((
-        Framing {
-            body_len,
-            expects_continue,
-            keep_alive,
-            http_1_0,
-            head_only: method == "HEAD",
-        },
-        len,
-    ))
+    Ok((Framing::of(head, http_1_0)?, len))
 }
 
 /// A target in absolute form carries the host, in place of the header (RFC 9112, section 3.2.2).
@@ -209,6 +201,22 @@ impl Date {
 }
 
 impl Framing {
+    fn of(head: &RequestHead, http_1_0: bool) -> Result<Self, Refusal> {
+        if !http_1_0 && !head.has(Header::Host) {
+            return Err(Reason::Framing.because("an HTTP/1.1 request must have a Host header"));
+        }
+        let keep_alive = !head.lists(Header::Connection, "close")
+            && (!http_1_0 || head.lists(Header::Connection, "keep-alive"));
+        let expects_continue = !http_1_0 && head.lists(Header::Expect, "100-continue");
+        Ok(Self {
+            body_len: body_len(head, http_1_0)?,
+            expects_continue,
+            keep_alive,
+            http_1_0,
+            head_only: head.method() == "HEAD",
+        })
+    }
+
     #[inline]
     pub(super) fn body_len(&self) -> Option<usize> {
         self.body_len
@@ -316,5 +324,76 @@ fn reason_phrase(status: u16) -> &'static str {
         501 => "Not Implemented",
         503 => "Service Unavailable",
         _ => "",
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// All that is known of the head in `input`, when it follows the one in `earlier` on a connection.
+    fn read_after(earlier: Option<&[u8]>, input: &[u8]) -> String {
+        let mut head = RequestHead::default();
+        let mut last = Framing::default();
+        if let Some(earlier) = earlier {
+            (last, _) = read_head(earlier, 0, 1000, &mut head, last)
+                .unwrap()
+                .unwrap();
+        }
+        let read = read_head(input, 0, 1000, &mut head, last);
+        let Ok(Some(read)) = read else {
+            return format!("{read:?}");
+        };
+        let headers = Vec::from_iter(head.headers());
+        let conflict = head.conflicting_header();
+        format!(
+            "{read:?} {} {} {headers:?} {conflict:?}",
+            head.method(),
+            head.target()
+        )
+    }
+
+    #[test]
+    fn a_head_is_read_alike_whatever_came_before_it() {
+        let heads: [&[u8]; 8] = [
+            b"POST /mcp HTTP/1.1\r\nHost: a\r\nContent-Length: 25\r\nExpect: 100-continue\r\n\r\n",
+            b"POST /mcp HTTP/1.0\r\nContent-Length:  25 \r\nConnection: keep-alive\r\n\r\n",
+            b"HEAD /mcp HTTP/1.1\nHost: a\ncontent-length: 0\n\n",
+            b"POST /mcp HTTP/1.1\r\nHost: a\r\nContent-Length: 25\r\nContent-Length: 25\r\n\r\n",
+            b"POST /mcp HTTP/1.1\r\nHost: a\r\nContent-Length: 25, 25\r\n\r\n",
+            b"POST http://b/mcp HTTP/1.1\r\nHost: a\r\nContent-Length: 25\r\n\r\n",
+            b"POST /mcp HTTP/1.1\r\nHost: a\r\nX: \xff\r\nContent-Length: 25\r\n\r\n",
+            b"POST /mcp HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: chunked\r\n\r\n",
+        ];
+        for earlier in heads {
+            let mut inputs = vec![b"POST/mcpContent-Length25hostb".to_vec()];
+            for at in 0..earlier.len() {
+                inputs.push(earlier[..at].to_vec());
+                for byte in *b"07 ,+x\n\xff" {
+                    inputs.push([&earlier[..at], &[byte], &earlier[at..]].concat());
+                    inputs.push([&earlier[..at], &[byte], &earlier[at + 1..], b"{}"].concat());
+                }
+            }
+            for input in inputs {
+                let shown = input.escape_ascii();
+                let alone = read_after(None, &input);
+                assert_eq!(read_after(Some(earlier), &input), alone, "{shown}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_head_that_a_handler_still_has_keeps_its_length() {
+        let with_length =
+            |len| format!("POST / HTTP/1.1\r\nHost: a\r\nContent-Length: {len}\r\n\r\n");
+        let mut head = RequestHead::default();
+        parse_head(with_length(25).as_bytes(), &mut head).unwrap();
+        assert!(head.repeat(with_length(31).as_bytes()).is_some());
+
+        let held = head.clone();
+        let next = with_length(47);
+        read_head(next.as_bytes(), 0, 1000, &mut head, Framing::default()).unwrap();
+        assert_eq!(held.header("content-length"), Some("31"));
+        assert_eq!(head.header("content-length"), Some("47"));
     }
 }

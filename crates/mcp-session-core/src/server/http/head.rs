@@ -90,9 +90,35 @@ struct Parts {
     repeated: u16,
     /// Where a header that must have one value first shows a second, in `lines`.
     conflict: Option<u32>,
+    /// Whether `text` starts with the head as it was sent, and `lines` has every value in it.
+    is_verbatim: bool,
 }
 
 impl Parts {
+    /// Every part must be a slice of `source`.
+    fn fill<'a>(
+        &mut self,
+        source: &str,
+        method: &str,
+        target: &str,
+        headers: impl ExactSizeIterator<Item = (&'a str, &'a [u8])>,
+    ) {
+        self.text.clear();
+        self.text.reserve_exact(2 * source.len());
+        self.text.extend([source, source]);
+        self.text[source.len()..].make_ascii_lowercase();
+        self.method = span_in(source, method.as_bytes());
+        self.target = span_in(source, target.as_bytes());
+        self.present = 0;
+        self.repeated = 0;
+        self.conflict = None;
+        self.lines.clear();
+        self.lines.reserve_exact(headers.len());
+        for (name, value) in headers {
+            self.add_line(source, name, value);
+        }
+    }
+
     /// `name` and `value` are slices of `source`, which `text` starts with.
     #[inline]
     fn add_line(&mut self, source: &str, name: &str, value: &[u8]) {
@@ -104,6 +130,7 @@ impl Parts {
         if header.is_single() {
             let mut text = &source[value.range()];
             if memchr::memchr(b',', text.as_bytes()).is_some() {
+                self.is_verbatim = false;
                 text = one_copy(text);
                 value = span_in(source, text.as_bytes());
                 // Only a media type's quoted parameter may have a comma of its own.
@@ -112,6 +139,7 @@ impl Parts {
                 }
             }
             if is_repeated {
+                self.is_verbatim = false;
                 let first = &self.lines[self.first[header as usize] as usize];
                 if source[first.value.range()] == *text {
                     return;
@@ -176,13 +204,13 @@ impl RequestHead {
             .iter()
             .cloned()
             .map(|(name, value)| (&source[name], &source.as_bytes()[value]));
-        let mut head = Self::default();
-        head.refill(source, &source[method], &source[target], headers);
-        head
+        let mut parts = Parts::default();
+        parts.fill(source, &source[method], &source[target], headers);
+        Self(Arc::new(parts))
     }
 
-    /// Becomes another request's head, in the same memory if nobody else still looks at it. Every part
-    /// must be a slice of `source`.
+    /// Becomes the head that was sent as `source`, in the same memory if nobody else still looks at it. Every
+    /// part must be a slice of `source`.
     pub(super) fn refill<'a>(
         &mut self,
         source: &str,
@@ -193,23 +221,30 @@ impl RequestHead {
         if Arc::strong_count(&self.0) > 1 {
             *self = Self::default();
         }
-        let Some(parts) = Arc::get_mut(&mut self.0) else {
-            return;
-        };
-        parts.text.clear();
-        parts.text.reserve_exact(2 * source.len());
-        parts.text.extend([source, source]);
-        parts.text[source.len()..].make_ascii_lowercase();
-        parts.method = span_in(source, method.as_bytes());
-        parts.target = span_in(source, target.as_bytes());
-        parts.present = 0;
-        parts.repeated = 0;
-        parts.conflict = None;
-        parts.lines.clear();
-        parts.lines.reserve_exact(headers.len());
-        for (name, value) in headers {
-            parts.add_line(source, name, value);
+        if let Some(parts) = Arc::get_mut(&mut self.0) {
+            parts.is_verbatim = true;
+            parts.fill(source, method, target, headers);
         }
+    }
+
+    /// Becomes the head at the front of `input`, and gives its length, if that differs from this one only in
+    /// the digits of its `Content-Length`. A client's calls on one connection mostly do.
+    pub(super) fn repeat(&mut self, input: &[u8]) -> Option<usize> {
+        let len = self.text_len();
+        let digits = self.first_line(Header::ContentLength)?.value.range();
+        let old = &self.0.text.as_bytes()[..len];
+        let new = input.get(..len)?;
+        let is_repeat = self.0.is_verbatim
+            && old[..digits.start] == new[..digits.start]
+            && old[digits.end..] == new[digits.end..]
+            && new[digits.clone()].iter().all(u8::is_ascii_digit);
+        if !is_repeat {
+            return None;
+        }
+        let new_digits = str::from_utf8(&new[digits.clone()]).ok()?;
+        let parts = Arc::get_mut(&mut self.0)?;
+        parts.text.replace_range(digits, new_digits);
+        Some(len)
     }
 
     /// The HTTP method.
@@ -318,11 +353,8 @@ impl RequestHead {
     /// Clients send an empty header where they have no value yet, so that counts as none.
     #[inline]
     pub(in crate::server) fn get(&self, header: Header) -> Option<&str> {
-        if !self.has(header) {
-            return None;
-        }
-        let first = &self.0.lines[self.0.first[header as usize] as usize];
-        Some(self.value(first)).filter(|value| !value.is_empty())
+        let value = self.value(self.first_line(header)?);
+        (!value.is_empty()).then_some(value)
     }
 
     /// The items of a comma-separated header, over all its lines.
@@ -364,6 +396,12 @@ impl RequestHead {
     /// The memory that the head holds.
     pub(in crate::server) fn len(&self) -> usize {
         self.0.text.len() + self.0.lines.len() * size_of::<Line>()
+    }
+
+    #[inline]
+    fn first_line(&self, header: Header) -> Option<&Line> {
+        let index = self.0.first[header as usize] as usize;
+        self.has(header).then(|| &self.0.lines[index])
     }
 
     fn name(&self, line: &Line) -> &str {
