@@ -1,12 +1,10 @@
-//! Writes text as the contents of a JSON string, on one line.
-//!
-//! JSON allows U+0085, U+2028 and U+2029 in a string, but some deployed peers split lines at them. So they
-//! are written as escapes too.
+//! Writes text as the contents of a JSON string, with an escape for each of the [`line_breaks`] too.
 
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch, mask8x64};
 
 use super::block::{self, Block};
+use super::line_breaks;
 use super::strings::plain_len;
 
 /// Appends `text` with its escapes, and with no quotes around it.
@@ -23,9 +21,24 @@ fn escape_in_blocks(text: &str, out: &mut Vec<u8>) {
     let level = Level::new();
     // With no vector instructions, as in plain WebAssembly, blocks would only add work.
     if level.is_fallback() {
-        return text.chars().for_each(|next| write_character(next, out));
+        return escape_bytewise(text, out);
     }
     dispatch!(level, simd => escape_with(simd, text, out));
+}
+
+fn escape_bytewise(text: &str, out: &mut Vec<u8>) {
+    let may_need_escape =
+        |byte| matches!(byte, b'"' | b'\\' | ..b' ') || line_breaks::may_start_with(byte);
+    let mut rest = text;
+    while let Some(at) = rest.bytes().position(may_need_escape) {
+        let mut characters = rest[at..].chars();
+        out.extend_from_slice(&rest.as_bytes()[..at]);
+        if let Some(character) = characters.next() {
+            write_character(character, out);
+        }
+        rest = characters.as_str();
+    }
+    out.extend_from_slice(rest.as_bytes());
 }
 
 #[inline(always)]
@@ -68,7 +81,7 @@ fn escape_block<S: Simd>(
         letters = is_control.select(all(letter), letters);
         is_escaped |= is_control;
     }
-    let stops = block::find_controls(letters) | may_start_line_break(bytes);
+    let stops = block::find_controls(letters) | line_breaks::find_beyond_ascii(bytes);
     let written = block::before_first(stops);
     let backslashes = is_escaped.to_bitmask() & written;
     let end = out.len() + (written.count_ones() + backslashes.count_ones()) as usize;
@@ -93,47 +106,12 @@ fn write_character(character: char, out: &mut Vec<u8>) {
         '\t' => out.extend_from_slice(br"\t"),
         '\u{8}' => out.extend_from_slice(br"\b"),
         '\u{c}' => out.extend_from_slice(br"\f"),
-        ..' ' | '\u{85}' | '\u{2028}' | '\u{2029}' => {
+        _ if character < ' ' || line_breaks::BEYOND_ASCII.contains(&character) => {
             let digit = |shift: usize| b"0123456789abcdef"[character as usize >> shift & 0xf];
             out.extend_from_slice(&[b'\\', b'u', digit(12), digit(8), digit(4), digit(0)]);
         }
         _ => out.extend_from_slice(character.encode_utf8(&mut [0; 4]).as_bytes()),
     }
-}
-
-/// Where U+0085, U+2028 or U+2029 starts. A character that the block's end cuts off may be one.
-#[inline(always)]
-fn may_start_line_break<S: Simd>(bytes: Block<S>) -> u64 {
-    // A plain shift brings in zeros. This one brings in ones, so that bytes past the block's end match.
-    let ahead = |distance: u32, found: u64| !(!found >> distance);
-    let next_line = block::find(bytes, 0xc2) & ahead(1, block::find(bytes, 0x85));
-    // U+2028 ends in A8 and U+2029 in A9, so with the lowest bit set one search finds both.
-    let separator = block::find(bytes, 0xe2)
-        & ahead(1, block::find(bytes, 0x80))
-        & ahead(2, block::find(bytes | 1, 0xa9));
-    next_line | separator
-}
-
-/// Whether some reader would take a character of `json` for the end of a line.
-pub(super) fn has_line_break(json: &[u8]) -> bool {
-    dispatch!(Level::new(), simd => has_line_break_with(simd, json))
-}
-
-#[inline(always)]
-fn has_line_break_with<S: Simd>(simd: S, json: &[u8]) -> bool {
-    for start in (0..json.len()).step_by(block::LEN) {
-        let bytes = block::load(simd, &json[start..]);
-        let ascii = bytes.simd_eq(b'\n') | bytes.simd_eq(b'\r');
-        let mut suspects = ascii.to_bitmask() | may_start_line_break(bytes);
-        while suspects != 0 {
-            let rest = &json[start + suspects.trailing_zeros() as usize..];
-            if let [b'\n' | b'\r', ..] | [0xc2, 0x85, ..] | [0xe2, 0x80, 0xa8 | 0xa9, ..] = rest {
-                return true;
-            }
-            suspects &= suspects - 1;
-        }
-    }
-    false
 }
 
 #[cfg(test)]
@@ -185,12 +163,12 @@ mod tests {
                 .replace('\u{85}', r"\u0085")
                 .replace('\u{2028}', r"\u2028")
                 .replace('\u{2029}', r"\u2029");
-            prop_assert_eq!(has_line_break(theirs.as_bytes()), theirs != expected);
+            prop_assert_eq!(line_breaks::has_any(theirs.as_bytes()), theirs != expected);
 
             let mut outputs = [const { Vec::new() }; 3];
             escape(&text, &mut outputs[0]);
             dispatch!(Level::baseline(), simd => escape_with(simd, &text, &mut outputs[1]));
-            text.chars().for_each(|next| write_character(next, &mut outputs[2]));
+            escape_bytewise(&text, &mut outputs[2]);
             for output in outputs {
                 prop_assert_eq!(String::from_utf8(output).unwrap(), &*expected);
             }

@@ -4,6 +4,7 @@ mod block;
 mod decode;
 mod encode;
 mod escape;
+mod line_breaks;
 mod normalise;
 mod scan;
 mod strings;

@@ -24,8 +24,31 @@ pub(super) fn unescape(contents: &str) -> Option<Cow<'_, str>> {
     if memchr::memchr(b'\\', contents.as_bytes()).is_none() {
         return Some(Cow::Borrowed(contents));
     }
-    let text = dispatch!(Level::new(), simd => unescape_with(simd, contents.as_bytes()));
+    let level = Level::new();
+    // With no vector instructions, as in plain WebAssembly, blocks would only add work.
+    let text = if level.is_fallback() {
+        unescape_bytewise(contents.as_bytes())
+    } else {
+        dispatch!(level, simd => unescape_with(simd, contents.as_bytes()))
+    };
     text.map(Cow::Owned)
+}
+
+fn unescape_bytewise(mut rest: &[u8]) -> Option<String> {
+    let mut text = Vec::with_capacity(rest.len());
+    while let Some(backslash) = memchr::memchr(b'\\', rest) {
+        text.extend_from_slice(&rest[..backslash]);
+        let (&escaped, after) = rest[backslash + 1..].split_first()?;
+        if escaped == b'u' {
+            rest = decode_unicode_escapes(after, &mut text)?;
+            continue;
+        }
+        let letter = LETTERS.iter().find(|&&(letter, _)| letter == escaped);
+        text.push(letter.map_or(escaped, |&(_, meaning)| meaning));
+        rest = after;
+    }
+    text.extend_from_slice(rest);
+    String::from_utf8(text).ok()
 }
 
 /// It takes no branch for the common escapes, which come too irregularly to predict.
@@ -141,6 +164,7 @@ mod tests {
                     let text = dispatch!(level, simd => unescape_with(simd, contents.as_bytes()));
                     assert_eq!(text.as_ref(), Some(&expected), "{repeated} after {padding}");
                 }
+                assert_eq!(unescape_bytewise(contents.as_bytes()), Some(expected));
             }
         }
     }

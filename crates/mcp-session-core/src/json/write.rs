@@ -5,17 +5,8 @@ use serde::Serialize;
 
 use super::Json;
 use super::encode::encode;
-use super::escape::{escape, has_line_break};
-
-/// Each character that some reader takes for the end of a line, and what is written in its place. In valid
-/// JSON the first two can only be white space, and the others can only be in a string.
-const LINE_BREAKS: [(&str, &str); 5] = [
-    ("\n", " "),
-    ("\r", " "),
-    ("\u{85}", r"\u0085"),
-    ("\u{2028}", r"\u2028"),
-    ("\u{2029}", r"\u2029"),
-];
+use super::escape::escape;
+use super::line_breaks::keep_on_one_line;
 
 pub(crate) trait JsonWriter {
     /// Appends text of our own, as it is.
@@ -74,25 +65,6 @@ pub(crate) fn one_line(value: &serde_json::Value) -> String {
     let mut out = Vec::new();
     out.value(value).expect("a `Value` always serialises");
     String::from_utf8(out).expect("only text was written")
-}
-
-/// Replaces each of [`LINE_BREAKS`] in the JSON that `out` holds from `start` on.
-#[inline]
-fn keep_on_one_line(out: &mut Vec<u8>, start: usize) {
-    if has_line_break(&out[start..]) {
-        replace_line_breaks(out, start);
-    }
-}
-
-#[cold]
-fn replace_line_breaks(out: &mut Vec<u8>, start: usize) {
-    let mut json = String::from_utf8(out.split_off(start)).expect("only text was written");
-    for (line_break, replacement) in LINE_BREAKS {
-        if json.contains(line_break) {
-            json = json.replace(line_break, replacement);
-        }
-    }
-    out.text(&json);
 }
 
 #[cfg(test)]
