@@ -32,7 +32,7 @@ pub struct Job {
     /// mcp-session's adapter
     #[arg(long, default_value = "tokio")]
     pub runtime: Runtime,
-    /// The HTTP proxy for mcp-session's client
+    /// The HTTP proxy
     #[arg(long, value_name = "URL")]
     pub proxy: Option<String>,
     /// Seconds before the measurement

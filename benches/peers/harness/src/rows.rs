@@ -209,10 +209,7 @@ pub fn all() -> Vec<Row> {
     let start_up = Workload { metric: Metric::StartUp, connections: 1, ..stateless };
     let resident = |connections| Workload { metric: Metric::Resident, connections, ..stateless };
     let tail = Workload { metric: Metric::TailLatency, connections: 1, server_threads: 2, ..stateless };
-    let https = |name, title, is_proxied| {
-        client(name, title, Workload { dialect: Https { is_proxied }, ..session })
-            .only(&[Ours]).against(Baseline::Row("client-session"))
-    };
+    let https = |name, title, is_proxied| client(name, title, Workload { dialect: Https { is_proxied }, ..session });
     let (smol, std): (&[_], &[_]) = (&["--runtime", "smol"], &["--runtime", "std"]);
     let anonymous = |name, title| in_set("oauth")(name, title, stateless).only(&[Ours]);
     let with_token = |name, title, baseline| {

@@ -6,7 +6,7 @@ use std::{
     sync::{Mutex, MutexGuard},
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use caller::{Caller, Job, Steps};
 use rmcp::{
     ClientHandler, RoleClient,
@@ -59,10 +59,12 @@ struct Rmcp(RunningService<RoleClient, Follower>);
 
 impl Rmcp {
     async fn connect(job: &'static Job) -> Result<Self> {
-        let http = reqwest::Client::builder()
+        let mut http = reqwest::Client::builder()
             .no_proxy()
-            .redirect(reqwest::redirect::Policy::none())
-            .build()?;
+            .redirect(reqwest::redirect::Policy::none());
+        if let Some(url) = &job.proxy {
+            http = http.proxy(reqwest::Proxy::all(url)?);
+        }
         let mut config = StreamableHttpClientTransportConfig::with_uri(&*job.url)
             .max_concurrent_requests(job.callers);
         config.channel_buffer_capacity = 1024;
@@ -78,7 +80,7 @@ impl Rmcp {
                 ClientLifecycleMode::Initialize,
             )
         };
-        let transport = StreamableHttpClientTransport::with_client(http, config);
+        let transport = StreamableHttpClientTransport::with_client(http.build()?, config);
         let follower = Follower {
             job,
             version,
@@ -119,5 +121,8 @@ impl Caller for Rmcp {
 
 fn main() -> Result<()> {
     let job = Job::from_args()?;
+    #[allow(deprecated, reason = "mcp-session's client has the same provider")]
+    let provider = rustls::crypto::ring::default_provider();
+    ensure!(provider.install_default().is_ok(), "TLS is set up already");
     job.measure_on_tokio(Rmcp::connect(job))
 }
