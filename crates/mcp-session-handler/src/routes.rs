@@ -259,7 +259,7 @@ impl<R> Routes<R> {
         allows: impl Fn(&Tool) -> bool,
     ) -> Result<Reply, RpcError> {
         let mut routes = Vec::from_iter(self.tools.values());
-        routes.sort_by_key(|route| route.position);
+        routes.sort_unstable_by_key(|route| route.position);
         let mut tools = Vec::new();
         for tool in routes.iter().map(|route| route.compiled.tool()) {
             if allows(tool) {

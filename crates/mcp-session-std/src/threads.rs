@@ -20,7 +20,7 @@ use crate::poller::POLLER;
 
 /// How often the watchdog looks, and the sockets are polled, while there is work.
 const TICK: Duration = Duration::from_millis(1);
-/// Code that runs for longer than this is slow: a switch between threads costs little beside it.
+/// A handler that runs for longer than this is slow: a switch between threads costs little beside it.
 const SLOW: Duration = Duration::from_micros(100);
 /// After a slow handler, so many polls must be quick before handlers are taken to be quick again.
 const QUICK_RUN: usize = 64;
@@ -32,7 +32,9 @@ static POOL: LazyLock<Mutex<Pool>> = LazyLock::new(|| {
     Mutex::new(Pool::new())
 });
 /// How many more polls of handlers must be quick, of the [`QUICK_RUN`].
-static CAUTION: AtomicUsize = AtomicUsize::new(QUICK_RUN);
+static CAUTION: AtomicUsize = AtomicUsize::new(0);
+static CORES: LazyLock<usize> =
+    LazyLock::new(|| thread::available_parallelism().map_or(1, usize::from));
 static THREAD_CALLED: Condvar = Condvar::new();
 static WATCHDOG_CALLED: Condvar = Condvar::new();
 
@@ -40,7 +42,6 @@ thread_local!(static IS_IN_POOL: Cell<bool> = const { Cell::new(false) });
 
 struct Pool {
     queue: VecDeque<Runnable>,
-    cores: usize,
     running_tasks: usize,
     spare_threads: usize,
     /// Whether a thread has been called and has not come yet.
@@ -58,7 +59,6 @@ impl Pool {
     fn new() -> Self {
         Self {
             queue: VecDeque::new(),
-            cores: thread::available_parallelism().map_or(1, usize::from),
             running_tasks: 0,
             spare_threads: 0,
             is_thread_called: false,
@@ -137,7 +137,7 @@ fn run(mut pool: Guard, task: Runnable, has_backlog: bool) -> Guard {
         WATCHDOG_CALLED.notify_one();
     }
     pool.running_tasks += 1;
-    if has_backlog && pool.running_tasks < pool.cores {
+    if has_backlog && pool.running_tasks < *CORES {
         call_thread(pool);
     } else {
         drop(pool);
@@ -204,17 +204,17 @@ fn watch() {
     call_thread(lock(&POOL));
     loop {
         let mut pool = lock(&POOL);
-        let unvisited = pool.last_visit.elapsed();
-        if pool.is_polling && unvisited > TICK {
+        // A shorter patience would often mistake the watchdog's own waking for a task that blocks.
+        if pool.last_visit.elapsed() <= TICK {
+            drop(pool);
+        } else if pool.is_polling {
             pool.is_watchdog_asleep = true;
             drop(WATCHDOG_CALLED.wait_while(pool, |pool| pool.is_watchdog_asleep));
-        } else if !pool.is_polling && unvisited > SLOW {
+        } else {
             CAUTION.store(QUICK_RUN, Ordering::Relaxed);
             if !call_thread(pool) {
                 fire_timers();
             }
-        } else {
-            drop(pool);
         }
         thread::sleep(TICK);
     }

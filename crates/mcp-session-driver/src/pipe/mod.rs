@@ -142,12 +142,11 @@ impl<S: Socket, F: Framing> FramedSocket<S, F> {
         if self.input_ended || self.reply_bytes > MAX_REPLY_BYTES {
             return Poll::Pending;
         }
-        buffers::with_read_buffer(|buffer| {
-            let len = ready!(self.socket.poll_read_now(cx, buffer))?;
-            self.input_ended = len == 0;
-            self.framing.receive(&buffer[..len]);
-            Poll::Ready(Ok(()))
-        })
+        let read = |buffer: &mut [u8]| self.socket.poll_read_now(cx, buffer);
+        let receive = |bytes: &[u8]| self.framing.receive(bytes);
+        let len = ready!(buffers::read_and_receive(read, receive))?;
+        self.input_ended = len == 0;
+        Poll::Ready(Ok(()))
     }
 
     /// Writes and flushes all that has been sent.
@@ -183,7 +182,7 @@ impl<S: Socket, F: Framing> FramedSocket<S, F> {
         if self.input_ended {
             return Poll::Ready(());
         }
-        let read = buffers::with_read_buffer(|buffer| self.socket.poll_read(cx, buffer));
+        let read = buffers::read_and_receive(|buffer| self.socket.poll_read(cx, buffer), |_| {});
         if let Ok(1..) = ready!(read) {
             cx.waker().wake_by_ref();
             return Poll::Pending;

@@ -1,10 +1,14 @@
 //! Each thread's buffers. Connections borrow them only while they have bytes in hand.
 
 use std::cell::{Cell, RefCell};
+use std::io;
+use std::task::Poll;
 
 use mcp_session_core::jsonrpc::TextMemory;
 
-const READ_BYTES: usize = 256 * 1024;
+/// A runtime may have thousands of threads, so each starts with a small buffer for reading.
+const MIN_READ_BYTES: usize = 4 * 1024;
+const MAX_READ_BYTES: usize = 256 * 1024;
 const MAX_SPARES: usize = 8;
 const MAX_SPARE_BYTES: usize = 8 << 20;
 
@@ -15,13 +19,23 @@ thread_local! {
     static SPARES: RefCell<Vec<Vec<u8>>> = const { RefCell::new(Vec::new()) };
 }
 
-/// Lends the buffer that sockets are read into.
-pub(crate) fn with_read_buffer<T>(read: impl FnOnce(&mut [u8]) -> T) -> T {
+/// Lends `read` the buffer that sockets are read into, and then gives `receive` the bytes. At the end of the
+/// input they are empty.
+pub(crate) fn read_and_receive(
+    read: impl FnOnce(&mut [u8]) -> Poll<io::Result<usize>>,
+    receive: impl FnOnce(&[u8]),
+) -> Poll<io::Result<usize>> {
     let mut buffer = READ.take();
     if buffer.is_empty() {
-        buffer = vec![0; READ_BYTES];
+        buffer = vec![0; MIN_READ_BYTES];
     }
     let outcome = read(&mut buffer);
+    if let Poll::Ready(Ok(len)) = outcome {
+        receive(&buffer[..len]);
+        if len == buffer.len() {
+            buffer.resize(MAX_READ_BYTES.min(4 * len), 0);
+        }
+    }
     READ.set(buffer);
     outcome
 }
@@ -105,6 +119,17 @@ pub(crate) fn release(buffer: &mut Vec<u8>) {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_buffer_for_reading_grows_only_while_reads_fill_it() {
+        let kib_read = [1, 4, 15, 1000, 1000, 1000, 1000].map(|ready: usize| {
+            let mut received = 0;
+            let read = |buffer: &mut [u8]| Poll::Ready(Ok(buffer.len().min(ready << 10)));
+            assert!(read_and_receive(read, |bytes| received = bytes.len()).is_ready());
+            received >> 10
+        });
+        assert_eq!(kib_read, [1, 4, 15, 16, 64, 256, 256]);
+    }
 
     #[test]
     fn a_long_text_gets_the_last_ones_memory_only_if_that_fits() {

@@ -203,14 +203,15 @@ impl<R: Runtime, S: Socket> Driver<'_, R, S> {
         cx: &mut Context<'_>,
         read: impl FnOnce(&mut S, &mut Context<'_>, &mut [u8]) -> Poll<io::Result<usize>>,
     ) -> Poll<Result<(), End>> {
-        buffers::with_read_buffer(|buffer| {
-            let Ok(len @ 1..) = ready!(read(self.socket, cx, buffer)) else {
-                return Poll::Ready(Err(End::Closed));
-            };
+        let read = |buffer: &mut [u8]| read(self.socket, cx, buffer);
+        let receive = |bytes: &[u8]| {
             self.registration.set_idle(false);
             self.http.supply_input(buffers::borrow);
-            self.http.receive(self.now, &buffer[..len]);
-            Poll::Ready(Ok(()))
+            self.http.receive(self.now, bytes);
+        };
+        Poll::Ready(match ready!(buffers::read_and_receive(read, receive)) {
+            Ok(1..) => Ok(()),
+            _ => Err(End::Closed),
         })
     }
 
