@@ -33,6 +33,7 @@ pub mod client;
 mod pipe;
 mod poller;
 mod runtime;
+mod sleeper;
 mod threads;
 #[cfg(unix)]
 mod unix;
@@ -52,7 +53,7 @@ pub use mcp_session_driver::server_list;
 pub use pipe::{serve_pipe, serve_stdio};
 pub use poller::Sleep;
 pub use runtime::{Socket, Threads};
-pub use threads::block_on;
+pub use sleeper::block_on;
 #[cfg(unix)]
 pub use unix::serve_unix;
 

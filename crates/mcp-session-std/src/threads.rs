@@ -6,11 +6,9 @@
 
 use std::cell::Cell;
 use std::collections::VecDeque;
-use std::pin::pin;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::{Arc, Condvar, LazyLock, Mutex, MutexGuard, PoisonError};
-use std::task::{Context, Poll, Wake, Waker};
-use std::thread::{self, Thread};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Condvar, LazyLock, Mutex, MutexGuard, PoisonError};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use async_task::{Runnable, Task};
@@ -228,49 +226,23 @@ fn fire_timers() {
     }
 }
 
+pub(crate) fn is_in_pool() -> bool {
+    IS_IN_POOL.get()
+}
+
 /// Lets another thread carry on at once, if this one is the pool's.
 pub(crate) fn before_blocking() {
-    if IS_IN_POOL.get() {
+    if is_in_pool() {
         call_thread(lock(&POOL));
-    }
-}
-
-struct Unpark {
-    thread: Thread,
-    is_woken: AtomicBool,
-}
-
-impl Wake for Unpark {
-    fn wake(self: Arc<Self>) {
-        self.is_woken.store(true, Ordering::Release);
-        self.thread.unpark();
-    }
-}
-
-/// Runs `future` on this thread, which sleeps whenever the future has to wait.
-pub fn block_on<T>(future: impl Future<Output = T>) -> T {
-    let mut future = pin!(future);
-    let unpark = Arc::new(Unpark {
-        thread: thread::current(),
-        is_woken: AtomicBool::new(false),
-    });
-    let waker = Waker::from(unpark.clone());
-    loop {
-        if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
-            return output;
-        }
-        while !unpark.is_woken.swap(false, Ordering::Acquire) {
-            before_blocking();
-            thread::park();
-        }
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::sync::Barrier;
+    use std::sync::{Arc, Barrier};
 
     use super::*;
+    use crate::block_on;
 
     #[test]
     fn tasks_that_block_without_warning_all_get_a_thread() {
