@@ -191,7 +191,7 @@ fn requests(criterion: &mut Criterion) {
             move || assert!(bench.exchange(&request).is_none() && bench.written.len() > bytes)
         });
     }
-    // A head that repeats the last one is not parsed again. One with a new ID from a gateway is.
+    // A head that is the same as the last one is not parsed again. One with a new ID from a gateway is.
     sized(
         criterion,
         "call, by different heads in turn",

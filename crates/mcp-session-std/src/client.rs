@@ -20,7 +20,8 @@ pub use mcp_session_driver::client::prelude::*;
 use mcp_session_driver::runtime::{Blocking, Socket};
 use serde::Serialize;
 
-use crate::{Threads, block_on};
+use crate::Threads;
+use crate::sleeper::block_on_client;
 
 /// Makes a callback for [`Options::on_request`] or [`Options::token_provider`] out of a plain function,
 /// which may block.
@@ -78,7 +79,7 @@ pub fn connect_pipe(
     options: Options,
 ) -> Result<Client, Error> {
     let socket = socket(reader, writer).map_err(|error| Error::Unreachable(error.to_string()))?;
-    block_on(driver::Client::connect_pipe_on(Threads, socket, options)).map(Client)
+    block_on_client(driver::Client::connect_pipe_on(Threads, socket, options)).map(Client)
 }
 
 /// A connection to one server. Clones share it, and any number of threads may call at once.
@@ -95,12 +96,12 @@ impl Client {
 
     /// Like [`Self::connect`], with settings and callbacks.
     pub fn connect_with(url: &str, options: Options) -> Result<Self, Error> {
-        block_on(driver::Client::connect_with(url, options)).map(Self)
+        block_on_client(driver::Client::connect_with(url, options)).map(Self)
     }
 
     /// Starts `command`, and speaks to it over its standard input and output.
     pub fn spawn(command: Command, options: Options) -> Result<Self, Error> {
-        block_on(driver::Client::spawn(command, options)).map(Self)
+        block_on_client(driver::Client::spawn(command, options)).map(Self)
     }
 
     /// Takes up the session and the calls of [`Self::save`] or [`Self::suspend`].
@@ -126,7 +127,7 @@ impl Client {
 
     /// Calls a tool.
     pub fn call_tool(&self, name: &str, arguments: impl Serialize) -> Result<Reply, Error> {
-        block_on(self.0.call_tool(name, arguments))
+        block_on_client(self.0.call_tool(name, arguments))
     }
 
     /// Calls a tool, and hands each step of its progress to `on_progress`, on this thread.
@@ -136,22 +137,22 @@ impl Client {
         arguments: impl Serialize,
         on_progress: impl FnMut(Progress),
     ) -> Result<Reply, Error> {
-        block_on(self.0.call_tool_with_progress(name, arguments, on_progress))
+        block_on_client(self.0.call_tool_with_progress(name, arguments, on_progress))
     }
 
     /// Sends a request of any method, such as `prompts/get`. `()` stands for no parameters.
     pub fn request(&self, method: &str, params: impl Serialize) -> Result<Reply, Error> {
-        block_on(self.0.request(method, params))
+        block_on_client(self.0.request(method, params))
     }
 
     /// Gets every page of a list such as `tools/list`, and returns them as one result.
     pub fn list(&self, method: &str) -> Result<Reply, Error> {
-        block_on(self.0.list(method))
+        block_on_client(self.0.list(method))
     }
 
     /// Sends a notification of any method, and waits until the server has taken it.
     pub fn notify(&self, method: &str, params: impl Serialize) -> Result<(), Error> {
-        block_on(self.0.notify(method, params))
+        block_on_client(self.0.notify(method, params))
     }
 
     /// Sends `request`, and returns at once.
@@ -162,12 +163,12 @@ impl Client {
     /// Replaces the client's subscription, and returns the part that the server can deliver.
     /// The changes come from [`Self::next_event`].
     pub fn subscribe(&self, subscription: Subscription) -> Result<Subscription, Error> {
-        block_on(self.0.subscribe(subscription))
+        block_on_client(self.0.subscribe(subscription))
     }
 
     /// The next log message, change notification or notice; `None` once the client has closed.
     pub fn next_event(&self) -> Option<Event> {
-        block_on(self.0.next_event())
+        block_on_client(self.0.next_event())
     }
 
     /// The client's state. It holds credentials.
@@ -182,7 +183,7 @@ impl Client {
 
     /// Cancels the calls in flight and ends the session, for every clone.
     pub fn close(&self) {
-        block_on(self.0.close());
+        block_on_client(self.0.close());
     }
 }
 
@@ -199,11 +200,11 @@ impl Call {
 
     /// The next step of its progress, or `None` once the outcome is there.
     pub fn progress(&mut self) -> Option<Progress> {
-        block_on(self.0.progress())
+        block_on_client(self.0.progress())
     }
 
     /// Waits for the outcome.
     pub fn finish(self) -> Result<Reply, Error> {
-        block_on(self.0.finish())
+        block_on_client(self.0.finish())
     }
 }

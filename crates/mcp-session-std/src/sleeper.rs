@@ -1,8 +1,8 @@
 //! Threads that sleep in [`block_on`], and how they are woken.
 //!
 //! A thread that is woken often takes the core of the one that woke it, if that one has been busy. The pool's
-//! thread would then be switched out and in again for each reply to a client. So it collects the application's
-//! threads that are due, and wakes only one, which wakes the rest.
+//! thread would then be switched out and in again for each reply to a client. So it collects the callers that
+//! are due, and wakes only one, which wakes the rest.
 
 use std::pin::pin;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
@@ -15,9 +15,23 @@ static DUE: Mutex<Vec<Arc<Sleeper>>> = Mutex::new(Vec::new());
 
 /// Runs `future` on this thread, which sleeps whenever the future has to wait.
 pub fn block_on<T>(future: impl Future<Output = T>) -> T {
+    run(future, Waking::AtOnce)
+}
+
+/// Like [`block_on`], for a thread that calls a client.
+#[cfg(feature = "client")]
+pub(crate) fn block_on_client<T>(future: impl Future<Output = T>) -> T {
+    // One of the pool's own threads must not wait for a task, which may need that very thread.
+    if threads::is_in_pool() {
+        return block_on(future);
+    }
+    run(future, Waking::Together)
+}
+
+fn run<T>(future: impl Future<Output = T>, waking: Waking) -> T {
     let mut future = pin!(future);
     let sleeper = Arc::new(Sleeper {
-        is_in_pool: threads::is_in_pool(),
+        waking,
         state: Mutex::default(),
         woken: Condvar::new(),
     });
@@ -30,8 +44,17 @@ pub fn block_on<T>(future: impl Future<Output = T>) -> T {
     }
 }
 
+/// When a sleeper goes on, after one of the pool's tasks has woken it.
+#[derive(PartialEq)]
+enum Waking {
+    AtOnce,
+    /// After the tasks that are ready have run, with all the others that those wake.
+    #[cfg_attr(not(feature = "client"), expect(dead_code))]
+    Together,
+}
+
 struct Sleeper {
-    is_in_pool: bool,
+    waking: Waking,
     state: Mutex<State>,
     woken: Condvar,
 }
@@ -81,15 +104,13 @@ impl Sleeper {
 
 impl Wake for Sleeper {
     fn wake(self: Arc<Self>) {
-        // One of the pool's own threads must not wait for a task, which may need that very thread.
-        if self.is_in_pool || !threads::is_in_pool() {
+        if self.waking == Waking::AtOnce || !threads::is_in_pool() {
             return self.wake_with(&mut Vec::new());
         }
         let mut due = lock(&DUE);
         due.push(self);
         if due.len() == 1 {
             drop(due);
-            // This runs after the tasks that are ready now, which may add more.
             threads::spawn(async { wake_due() }).detach();
         }
     }
@@ -105,32 +126,34 @@ fn wake_due() {
 #[cfg(test)]
 mod tests {
     use std::future::poll_fn;
-    use std::sync::mpsc;
+    use std::sync::mpsc::{self, Sender};
     use std::thread;
 
     use super::*;
 
+    /// Sends its waker, and then waits to be woken, or else leaves at once.
+    fn call(wakers: Sender<Waker>, must_wait: bool) {
+        let mut wakers = Some(wakers);
+        let future = poll_fn(|cx| {
+            if let Some(wakers) = wakers.take() {
+                wakers.send(cx.waker().clone()).unwrap();
+                if must_wait {
+                    return Poll::Pending;
+                }
+            }
+            Poll::Ready(())
+        });
+        run(future, Waking::Together);
+    }
+
     #[test]
-    fn sleepers_that_one_task_wakes_all_go_on_though_some_have_left() {
+    fn callers_that_one_task_wakes_all_go_on_though_some_have_left() {
         for _ in 0..50 {
             let (sender, wakers) = mpsc::channel();
-            let start = |must_wait: bool| {
-                let mut sender = Some(sender.clone());
-                thread::spawn(move || {
-                    block_on(poll_fn(|cx| match sender.take() {
-                        Some(sender) => {
-                            sender.send(cx.waker().clone()).unwrap();
-                            if must_wait {
-                                Poll::Pending
-                            } else {
-                                Poll::Ready(())
-                            }
-                        }
-                        None => Poll::Ready(()),
-                    }))
-                })
-            };
-            let callers = [true, false, true, true, false, false].map(start);
+            let callers = [true, false, true, true, false, false].map(|must_wait| {
+                let sender = sender.clone();
+                thread::spawn(move || call(sender, must_wait))
+            });
             let wakers = Vec::from_iter(wakers.iter().take(callers.len()));
             threads::spawn(async { wakers.into_iter().for_each(Waker::wake) }).detach();
             for caller in callers {

@@ -50,6 +50,7 @@ fn replace(out: &mut Vec<u8>, start: usize) {
     out.extend_from_slice(json.as_bytes());
 }
 
+/// Whether `json` holds a line break.
 pub(super) fn has_any(json: &[u8]) -> bool {
     dispatch!(Level::new(), simd => has_any_with(simd, json))
 }

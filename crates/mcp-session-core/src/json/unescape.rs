@@ -26,12 +26,16 @@ pub(super) fn unescape(contents: &str) -> Option<Cow<'_, str>> {
     }
     let level = Level::new();
     // With no vector instructions, as in plain WebAssembly, blocks would only add work.
-    let text = if level.is_fallback() {
-        unescape_bytewise(contents.as_bytes())
+    let mut text = if level.is_fallback() {
+        unescape_bytewise(contents.as_bytes())?
     } else {
-        dispatch!(level, simd => unescape_with(simd, contents.as_bytes()))
+        dispatch!(level, simd => unescape_with(simd, contents.as_bytes()))?
     };
-    text.map(Cow::Owned)
+    // Text that was written as `\u` escapes is far shorter than they were.
+    if text.len() < text.capacity() - text.capacity() / 4 {
+        text.shrink_to_fit();
+    }
+    Some(Cow::Owned(text))
 }
 
 fn unescape_bytewise(mut rest: &[u8]) -> Option<String> {
@@ -87,10 +91,6 @@ fn unescape_with<S: Simd>(simd: S, mut rest: &[u8]) -> Option<String> {
         escapes = Escapes::default();
     }
     text.push_str(simdutf8::basic::from_utf8(&piece).ok()?);
-    // Text that was written as `\u` escapes is far shorter than they were.
-    if text.len() < text.capacity() - text.capacity() / 4 {
-        text.shrink_to_fit();
-    }
     Some(text)
 }
 

@@ -344,7 +344,7 @@ impl Log {
     /// Keeps the notifications that have been written in less memory, until a resume needs them. Nothing else
     /// about the log changes.
     ///
-    /// Memory that the kernel has yet to map costs more than all the rest of an event.
+    /// That saves time too: the memory that it frees is used again, and fresh memory costs page faults.
     pub fn pack_written(&mut self) {
         let segments = &mut self.lanes[Lane::Notifications as usize];
         let start = segments.index_after(self.packed_through);

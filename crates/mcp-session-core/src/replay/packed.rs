@@ -31,7 +31,8 @@ impl Packed {
         for line_feed in memchr::memchr_iter(b'\n', lines) {
             let message = &lines[line_start..line_feed];
             let start = shared_start(previous, message).min(MAX_SHARED);
-            let end = shared_end(previous, &message[start..]).min(MAX_SHARED);
+            let longest_end = MAX_SHARED.min(message.len() - start);
+            let end = shared_end(previous, message).min(longest_end);
             entries.extend_from_slice(&[start as u8, end as u8]);
             entries.extend_from_slice(&message[start..message.len() - end]);
             entries.push(b'\n');
@@ -111,6 +112,21 @@ mod tests {
         let packed = Packed::new(lines.as_bytes()).unwrap();
         assert!(packed.entries.len() < lines.len() / 20);
         assert_eq!(packed.unpack(), lines.as_bytes());
+    }
+
+    #[test]
+    fn a_message_keeps_only_what_differs_from_the_one_before() {
+        let lines = [19, 20, 21].map(|step| format!("{{\"progress\":{step},\"total\":100}}\n"));
+        let packed = Packed::new(lines.concat().as_bytes()).unwrap();
+        let expected: [&[u8]; 6] = [
+            &[0, 0],
+            lines[0].as_bytes(),
+            &[12, 13],
+            b"20\n",
+            &[13, 13],
+            b"1\n",
+        ];
+        assert_eq!(*packed.entries, expected.concat());
     }
 
     #[test]

@@ -205,9 +205,11 @@ impl<R: Runtime, S: Socket> Driver<'_, R, S> {
     ) -> Poll<Result<(), End>> {
         let read = |buffer: &mut [u8]| read(self.socket, cx, buffer);
         let receive = |bytes: &[u8]| {
-            self.registration.set_idle(false);
-            self.http.supply_input(buffers::borrow);
-            self.http.receive(self.now, bytes);
+            if !bytes.is_empty() {
+                self.registration.set_idle(false);
+                self.http.supply_input(buffers::borrow);
+                self.http.receive(self.now, bytes);
+            }
         };
         Poll::Ready(match ready!(buffers::read_and_receive(read, receive)) {
             Ok(1..) => Ok(()),

@@ -22,8 +22,8 @@ use crate::{Grace, Time};
 pub const LINGER: Duration = Duration::from_secs(5);
 /// How long a peer has to read a piece of output, before others may claim the memory.
 const READING_TIME: Duration = Duration::from_secs(1);
-/// An idle connection keeps its last head for the next one, unless it is larger than this. That leaves room
-/// for an access token.
+/// An idle connection keeps its last head for the next one, unless it is larger than this. A head takes twice
+/// its length, so this leaves room for an access token of about 1 KiB.
 const REUSED_HEAD_BYTES: usize = 4096;
 
 /// What a [`Connection`] needs next. Step again once that is done, and at [`Connection::deadline`]

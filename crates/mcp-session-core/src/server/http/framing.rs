@@ -34,7 +34,7 @@ pub(super) fn read_head(
     last: Framing,
 ) -> Result<Option<(Framing, usize)>, Refusal> {
     if searched == 0
-        && let Some(len) = head.repeat(input)
+        && let Some(len) = head.reuse_for(input)
     {
         return Ok(Some((Framing::of(head, last.http_1_0)?, len)));
     }
@@ -366,6 +366,7 @@ mod tests {
             b"POST /mcp HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: chunked\r\n\r\n",
         ];
         for earlier in heads {
+            // This is the text that is kept of the absolute form. It must not pass for a head.
             let mut inputs = vec![b"POST/mcpContent-Length25hostb".to_vec()];
             for at in 0..earlier.len() {
                 inputs.push(earlier[..at].to_vec());
@@ -388,7 +389,7 @@ mod tests {
             |len| format!("POST / HTTP/1.1\r\nHost: a\r\nContent-Length: {len}\r\n\r\n");
         let mut head = RequestHead::default();
         parse_head(with_length(25).as_bytes(), &mut head).unwrap();
-        assert!(head.repeat(with_length(31).as_bytes()).is_some());
+        assert!(head.reuse_for(with_length(31).as_bytes()).is_some());
 
         let held = head.clone();
         let next = with_length(47);

@@ -77,7 +77,8 @@ pub struct RequestHead(Arc<Parts>);
 
 #[derive(Default)]
 struct Parts {
-    /// The head, and then all of it again in lower case, which is quicker than converting each name.
+    /// The head, and then all of it again in lower case, which is quicker than converting each name. Only
+    /// names are read from the copy.
     text: String,
     method: Span,
     target: Span,
@@ -227,18 +228,18 @@ impl RequestHead {
         }
     }
 
-    /// Becomes the head at the front of `input`, and gives its length, if that differs from this one only in
-    /// the digits of its `Content-Length`. A client's calls on one connection mostly do.
-    pub(super) fn repeat(&mut self, input: &[u8]) -> Option<usize> {
+    /// Becomes the head at the front of `input`, and gives its length, if that is the same as this one but for
+    /// another `Content-Length` of as many digits. A client's calls on one connection mostly are.
+    pub(super) fn reuse_for(&mut self, input: &[u8]) -> Option<usize> {
         let len = self.text_len();
         let digits = self.first_line(Header::ContentLength)?.value.range();
         let old = &self.0.text.as_bytes()[..len];
         let new = input.get(..len)?;
-        let is_repeat = self.0.is_verbatim
+        let is_same = self.0.is_verbatim
             && old[..digits.start] == new[..digits.start]
             && old[digits.end..] == new[digits.end..]
             && new[digits.clone()].iter().all(u8::is_ascii_digit);
-        if !is_repeat {
+        if !is_same {
             return None;
         }
         let new_digits = str::from_utf8(&new[digits.clone()]).ok()?;
