@@ -283,8 +283,7 @@ impl Log {
             }
             if continues {
                 // The stream is busy enough to fill segments, so the next need not grow by steps.
-                let expected = newest.bytes() + newest.bytes() / 16;
-                capacity = capacity.max(expected.min(self.segment_bytes));
+                capacity = capacity.max(newest.bytes().min(self.segment_bytes));
             }
             newest.shrink();
         }
