@@ -21,7 +21,7 @@ use mcp_session_driver::runtime::{Blocking, Socket};
 use serde::Serialize;
 
 use crate::Threads;
-use crate::sleeper::block_on_client;
+use crate::sleeper::{block_on_client, run_in_pool};
 
 /// Makes a callback for [`Options::on_request`] or [`Options::token_provider`] out of a plain function,
 /// which may block.
@@ -127,7 +127,7 @@ impl Client {
 
     /// Calls a tool.
     pub fn call_tool(&self, name: &str, arguments: impl Serialize) -> Result<Reply, Error> {
-        block_on_client(self.0.call_tool(name, arguments))
+        self.send(Request::tool(name, arguments))
     }
 
     /// Calls a tool, and hands each step of its progress to `on_progress`, on this thread.
@@ -135,14 +135,25 @@ impl Client {
         &self,
         name: &str,
         arguments: impl Serialize,
-        on_progress: impl FnMut(Progress),
+        mut on_progress: impl FnMut(Progress),
     ) -> Result<Reply, Error> {
-        block_on_client(self.0.call_tool_with_progress(name, arguments, on_progress))
+        let request = Request::tool(name, arguments).with_progress();
+        let start = self.0.prepare(request);
+        let (mut call, mut step) = run_in_pool(async {
+            let mut call = start();
+            let first_step = call.progress().await;
+            (Call(call), first_step)
+        });
+        while let Some(progress) = step {
+            on_progress(progress);
+            step = call.progress();
+        }
+        call.finish()
     }
 
     /// Sends a request of any method, such as `prompts/get`. `()` stands for no parameters.
     pub fn request(&self, method: &str, params: impl Serialize) -> Result<Reply, Error> {
-        block_on_client(self.0.request(method, params))
+        self.send(Request::new(method.to_owned(), params))
     }
 
     /// Gets every page of a list such as `tools/list`, and returns them as one result.
@@ -184,6 +195,12 @@ impl Client {
     /// Cancels the calls in flight and ends the session, for every clone.
     pub fn close(&self) {
         block_on_client(self.0.close());
+    }
+
+    /// Sends `request`, and waits for the outcome.
+    fn send(&self, request: Request) -> Result<Reply, Error> {
+        let start = self.0.prepare(request);
+        run_in_pool(async { start().finish().await })
     }
 }
 

@@ -28,6 +28,20 @@ pub(crate) fn block_on_client<T>(future: impl Future<Output = T>) -> T {
     run(future, Waking::Together)
 }
 
+/// Like [`block_on_client`], but the pool runs `future` while this thread sleeps.
+///
+/// With many callers, each one's stack and heap have left the processor's cache by the time that it wakes.
+/// The pool's thread is always warm, so the same work costs less there.
+#[cfg(feature = "client")]
+pub(crate) fn run_in_pool<T: Send + 'static>(
+    future: impl Future<Output = T> + Send + 'static,
+) -> T {
+    if threads::is_in_pool() {
+        return block_on(future);
+    }
+    block_on_client(threads::spawn(future))
+}
+
 fn run<T>(future: impl Future<Output = T>, waking: Waking) -> T {
     let mut future = pin!(future);
     let sleeper = Arc::new(Sleeper {

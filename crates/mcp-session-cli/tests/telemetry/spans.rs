@@ -2,7 +2,7 @@
 
 use mcp_session_tokio::client::Client;
 use mcp_session_tokio::{Call, Reply};
-use opentelemetry::trace::{SpanKind, Status, TraceContextExt};
+use opentelemetry::trace::{SpanKind, Status, TraceContextExt, TraceId};
 use opentelemetry_sdk::trace::SpanData;
 use serde_json::{Value, json};
 use testkit::{Request, eventually, rpc};
@@ -142,7 +142,10 @@ async fn assert_one_trace_to(url: &str) {
     let calling = client.call_tool("build", ()).instrument(application);
     assert!(calling.await.unwrap().is_error());
     client.close().await;
+    assert_leads_to_work(trace);
+}
 
+fn assert_leads_to_work(trace: TraceId) {
     let spans = spans_of(&trace.to_string(), 4);
     let found: Vec<_> = spans.iter().map(|it| (&*it.name, &it.span_kind)).collect();
     assert_eq!(
@@ -164,6 +167,18 @@ async fn assert_one_trace_to(url: &str) {
 async fn a_trace_crosses_from_a_client_to_a_handler() {
     let (remote, _) = observe(|| Remote::with(work));
     assert_one_trace_to(&remote.url).await;
+}
+
+#[test]
+fn a_trace_crosses_from_a_blocking_client_though_another_thread_sends_the_call() {
+    let (remote, _) = observe(|| Remote::with(work));
+    let client = mcp_session_std::client::Client::connect(&remote.url).unwrap();
+    let application = tracing::info_span!("application").entered();
+    let trace = application.context().span().span_context().trace_id();
+    assert!(client.call_tool("build", ()).unwrap().is_error());
+    drop(application);
+    client.close();
+    assert_leads_to_work(trace);
 }
 
 #[tokio::test]

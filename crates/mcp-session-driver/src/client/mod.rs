@@ -228,14 +228,23 @@ impl<R: Runtime> Client<R> {
 
     /// Sends `request` now, and returns the means to follow it.
     pub fn start(&self, request: Request) -> Call<R> {
+        let start = self.prepare(request);
+        start()
+    }
+
+    /// Returns a function that does what [`Self::start`] does, on any thread. The call's span belongs to the
+    /// trace that is current here and now.
+    pub fn prepare(&self, request: Request) -> impl FnOnce() -> Call<R> + Send + use<R> {
         let (request, span) = spans::of_sent(request);
-        self.track(|state, now| state.call(request, span, now))
+        let client = self.clone();
+        move || client.track(|state, now| state.call(request, span, now))
     }
 
     /// Replaces the client's subscription, in any dialect, and renews it after every break. The changes
     /// come from [`Self::next_event`]. It returns the part of `subscription` that this server can deliver.
     pub async fn subscribe(&self, subscription: Subscription) -> Result<Subscription, Error> {
         let reply = self
+            .clone()
             .track(|state, now| state.core().subscribe(subscription, now))
             .finish()
             .await?;
@@ -246,13 +255,13 @@ impl<R: Runtime> Client<R> {
             .unwrap_or_default())
     }
 
-    fn track(&self, begin: impl FnOnce(&mut State, mcp_session_core::Time) -> CallId) -> Call<R> {
+    fn track(self, begin: impl FnOnce(&mut State, mcp_session_core::Time) -> CallId) -> Call<R> {
         let id = self.shared().with(|state, now| {
             let id = begin(state, now);
             state.open_inbox(id);
             id
         });
-        Call::new(self.clone(), id)
+        Call::new(self, id)
     }
 
     /// The next log message, change notification or notice; `None` once the client has closed.
