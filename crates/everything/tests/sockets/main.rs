@@ -5,6 +5,7 @@ mod connections;
 mod handlers;
 mod hooks;
 mod host;
+mod process;
 mod resources_and_prompts;
 mod resume;
 mod router;
@@ -13,6 +14,7 @@ mod stress;
 #[cfg(feature = "tasks")]
 mod tasks;
 mod threads;
+mod turns;
 #[cfg(unix)]
 mod unix;
 mod watching;

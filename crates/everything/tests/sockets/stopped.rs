@@ -1,69 +1,20 @@
 //! A process that is stopped for longer than its time-outs, and whose timers run first when it goes on.
-//!
-//! Nothing here runs unless the test polls it, and no timer that is set after the stop ever fires.
 
-use std::future::poll_fn;
 use std::io;
-use std::pin::{Pin, pin};
-use std::sync::{Arc, Mutex, OnceLock, mpsc};
-use std::task::{Context, Poll, Waker};
-use std::time::{Duration, Instant};
+use std::pin::pin;
+use std::sync::mpsc;
+use std::task::{Context, Poll};
+use std::time::Duration;
 
-use mcp_session_driver::hosted::{Request, RequestBody};
-use mcp_session_driver::runtime::{BoxFuture, Runtime, Socket};
-use mcp_session_driver::{Caller, Limits, RequestHead, Server};
+use mcp_session_driver::Caller;
+use mcp_session_driver::hosted::RequestBody;
+use mcp_session_driver::runtime::Socket;
 use mcp_session_smol::smol::block_on;
 use testkit::rpc;
 
-use crate::host::builder;
+use crate::process::{Process, poll_once, post};
 
 const TIMEOUT: Duration = Duration::from_millis(1);
-/// Enough for the longest grace.
-const STOP: Duration = Duration::from_secs(2);
-
-#[derive(Clone, Default)]
-struct Process {
-    tasks: Arc<Mutex<Vec<BoxFuture<()>>>>,
-    continued_at: Arc<OnceLock<Instant>>,
-}
-
-impl Process {
-    fn server(&self, change: impl FnOnce(&mut Limits)) -> Server {
-        let server = builder(|config| change(&mut config.limits), everything::router()).build();
-        server.attach(self);
-        server
-    }
-
-    fn stop_and_continue(&self) {
-        std::thread::sleep(STOP);
-        self.continued_at.set(Instant::now()).unwrap();
-        let tasks = std::mem::take(&mut *self.tasks.lock().unwrap());
-        for mut task in tasks {
-            let _ = poll_once(task.as_mut());
-        }
-    }
-}
-
-impl Runtime for Process {
-    type Socket = Peer;
-    type Sleep = BoxFuture<()>;
-
-    fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        self.tasks.lock().unwrap().push(Box::pin(task));
-    }
-
-    fn sleep_until(&self, deadline: Instant) -> BoxFuture<()> {
-        let continued_at = self.continued_at.clone();
-        Box::pin(poll_fn(move |_| match continued_at.get() {
-            Some(&continued_at) if deadline <= continued_at => Poll::Ready(()),
-            _ => Poll::Pending,
-        }))
-    }
-
-    async fn connect(&self, _: &str, _: u16) -> io::Result<Peer> {
-        Err(io::ErrorKind::Unsupported.into())
-    }
-}
 
 /// A client that sends what the test gives it, and has no room for what it is sent.
 struct Peer(mpsc::Receiver<String>);
@@ -95,15 +46,6 @@ impl RequestBody for Peer {
         buffer.extend(text.bytes());
         Poll::Ready(Ok(true))
     }
-}
-
-fn poll_once<F: Future + ?Sized>(future: Pin<&mut F>) -> Poll<F::Output> {
-    future.poll(&mut Context::from_waker(Waker::noop()))
-}
-
-fn post() -> Request {
-    let headers = [("content-type", &b"application/json"[..])];
-    Request::new(RequestHead::new("POST", "/mcp", headers))
 }
 
 #[test]

@@ -247,6 +247,9 @@ async fn receive(
         stall: None,
     };
     let mut last = poll_fn(|cx| reader.poll(cx, body)).await?;
+    if turns::should_yield_after_reading(reader.upload.buffered() + last.len()) {
+        yield_now().await;
+    }
     let received = reader.upload.finish(clock::now(), &server.0.gate, &last);
     buffers::take_back(&mut last);
     received

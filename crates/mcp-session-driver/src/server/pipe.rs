@@ -12,7 +12,7 @@ use mcp_session_core::{Grace, Time};
 use super::exchange::LocalExchange;
 use super::lifecycle::Registration;
 use super::trace::Trace;
-use super::{Server, intake};
+use super::{Server, intake, turns};
 use crate::alarm::Alarm;
 use crate::clock;
 use crate::pipe::{Farewell, FramedSocket, Framing};
@@ -189,6 +189,10 @@ impl OpenPipe {
                 return Ok(Progress::More);
             } else if framed.poll_read(cx)?.is_ready() {
                 has_read = true;
+                if turns::should_yield_after_reading(framed.buffered()) {
+                    cx.waker().wake_by_ref();
+                    return Ok(Progress::Waiting);
+                }
             } else {
                 return Ok(Progress::Waiting);
             }
