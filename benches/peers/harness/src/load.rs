@@ -204,9 +204,6 @@ pub async fn measure(
             busy: None,
         });
     }
-    if workload.metric == Metric::TailLatency {
-        return tail_latency(server, workers.remove(0), duration).await;
-    }
     let sessions = if let Dialect::Sessions(count) = workload.dialect {
         count
     } else {
@@ -276,47 +273,6 @@ pub async fn measure(
         _ => median(latencies).context("no latency")?,
     };
     Ok(Sample { figure, busy })
-}
-
-/// A call's time counts from when it was due, so one that a stall holds back counts as slow too.
-async fn tail_latency(server: &Server, mut light: Worker, duration: Duration) -> Result<Sample> {
-    const HEAVY_BYTES: usize = 30 << 20;
-    const PACE: Duration = Duration::from_millis(1);
-    let heavy_call = Call::echo(&samples::document(HEAVY_BYTES), None);
-    let address = server.address;
-    let (is_ready, ready) = tokio::sync::oneshot::channel();
-    // It has a thread, so that checking its replies does not hold up the light client.
-    let heavy = std::thread::spawn(move || {
-        let runtime = tokio::runtime::Builder::new_current_thread()
-            .enable_all()
-            .build()?;
-        runtime.block_on(async {
-            let mut client = Client::connect(address, "").await?;
-            client.call(Scope::Stateless, &heavy_call).await?;
-            let deadline = Instant::now() + duration;
-            let _ = is_ready.send(());
-            while Instant::now() < deadline {
-                client.call(Scope::Stateless, &heavy_call).await?;
-            }
-            anyhow::Ok(())
-        })
-    });
-    // If it has failed, joining it says why.
-    let _ = ready.await;
-    let mut due = Instant::now();
-    let deadline = due + duration;
-    while due < deadline {
-        std::thread::sleep(due.saturating_duration_since(Instant::now()));
-        light.operate().await?;
-        light.latencies.push(due.elapsed().as_secs_f64() * 1e6);
-        due += PACE;
-    }
-    heavy.join().ok().context("the heavy client panicked")??;
-    light.latencies.sort_by(f64::total_cmp);
-    Ok(Sample {
-        figure: light.latencies[light.latencies.len() * 99 / 100],
-        busy: None,
-    })
 }
 
 /// The tools that the server lists.

@@ -14,6 +14,7 @@ mod samples;
 mod server;
 mod sse;
 mod store;
+mod tail;
 
 use std::{
     collections::{BTreeMap, btree_map::Entry},
@@ -166,6 +167,9 @@ impl Bench {
             &self.cores,
         )?;
         let sample = match job.workload.dialect {
+            dialect if job.workload.metric == Metric::TailLatency => {
+                tail::measure(server.address, dialect, self.duration).await
+            }
             Dialect::Stdio | Dialect::WebSocket => {
                 pipe::measure(&mut server, job.workload, self.duration).await
             }

@@ -2,6 +2,7 @@
 
 use std::{
     collections::BTreeSet,
+    net::SocketAddr,
     time::{Duration, Instant},
 };
 
@@ -20,7 +21,7 @@ use crate::{
     server::Server,
 };
 
-struct Client {
+pub struct Client {
     input: Box<dyn AsyncWrite + Unpin>,
     output: BufReader<Box<dyn AsyncRead + Unpin>>,
     is_websocket: bool,
@@ -38,33 +39,49 @@ struct Response {
 const TEXT_FRAME: u8 = 0x81;
 /// The length in a frame's second byte which says that two more bytes hold the real one.
 const LONGER: u8 = 126;
+/// The same for eight more bytes.
+const LONGEST: u8 = 127;
 const MASKED: u8 = 0x80;
 
 impl Client {
-    async fn connect(server: &mut Server, dialect: Dialect) -> Result<Self> {
-        let is_websocket = dialect == Dialect::WebSocket;
-        let (input, output): (Box<dyn AsyncWrite + Unpin>, Box<dyn AsyncRead + Unpin>) =
-            if is_websocket {
-                let socket = TcpStream::connect(server.address).await?;
-                socket.set_nodelay(true)?;
-                let (output, input) = socket.into_split();
-                (Box::new(input), Box::new(output))
-            } else {
-                let (input, output) = server.pipes()?;
-                (Box::new(input), Box::new(output))
-            };
-        let mut client = Self {
-            input,
-            output: BufReader::new(output),
-            is_websocket,
+    fn new(
+        input: impl AsyncWrite + Unpin + 'static,
+        output: impl AsyncRead + Unpin + 'static,
+    ) -> Self {
+        Self {
+            input: Box::new(input),
+            output: BufReader::new(Box::new(output)),
+            is_websocket: false,
             next_id: 0,
             in_flight: BTreeSet::new(),
             line: Vec::new(),
-        };
-        if is_websocket {
-            client.upgrade().await?;
         }
-        Ok(client)
+    }
+
+    async fn on_stdio(server: &mut Server) -> Result<Self> {
+        let (input, output) = server.pipes()?;
+        Self::new(input, output).initialize().await
+    }
+
+    pub async fn on_websocket(address: SocketAddr) -> Result<Self> {
+        let socket = TcpStream::connect(address).await?;
+        socket.set_nodelay(true)?;
+        let (output, input) = socket.into_split();
+        let mut client = Self::new(input, output);
+        client.upgrade().await?;
+        client.initialize().await
+    }
+
+    async fn initialize(mut self) -> Result<Self> {
+        self.call(&Call::initialize()).await?;
+        self.write(r#"{"method":"notifications/initialized","jsonrpc":"2.0"}"#)
+            .await?;
+        Ok(self)
+    }
+
+    pub async fn call(&mut self, call: &Call) -> Result<()> {
+        self.send(call).await?;
+        self.receive(call).await
     }
 
     async fn upgrade(&mut self) -> Result<()> {
@@ -74,6 +91,7 @@ impl Client {
         let mut head = String::new();
         while !head.ends_with("\r\n\r\n") && self.output.read_line(&mut head).await? > 0 {}
         ensure!(head.starts_with("HTTP/1.1 101"), "no WebSocket: {head}");
+        self.is_websocket = true;
         Ok(())
     }
 
@@ -85,12 +103,14 @@ impl Client {
                 .await?);
         }
         let mut frame = vec![TEXT_FRAME];
-        match u8::try_from(message.len()) {
-            Ok(len @ ..LONGER) => frame.push(MASKED | len),
-            _ => {
-                frame.push(MASKED | LONGER);
-                frame.extend(u16::try_from(message.len())?.to_be_bytes());
-            }
+        if let Ok(len @ ..LONGER) = u8::try_from(message.len()) {
+            frame.push(MASKED | len);
+        } else if let Ok(len) = u16::try_from(message.len()) {
+            frame.push(MASKED | LONGER);
+            frame.extend(len.to_be_bytes());
+        } else {
+            frame.push(MASKED | LONGEST);
+            frame.extend(u64::try_from(message.len())?.to_be_bytes());
         }
         let mask = [1, 2, 3, 4];
         frame.extend(mask);
@@ -111,10 +131,11 @@ impl Client {
         }
         ensure!(self.output.read_u8().await? == TEXT_FRAME, "not a text");
         let len = match self.output.read_u8().await? {
-            LONGER => self.output.read_u16().await?,
+            LONGER => self.output.read_u16().await?.into(),
+            LONGEST => self.output.read_u64().await?,
             len => len.into(),
         };
-        self.line.resize(len.into(), 0);
+        self.line.resize(len.try_into()?, 0);
         self.output.read_exact(&mut self.line).await?;
         Ok(())
     }
@@ -161,14 +182,12 @@ pub async fn measure(
     workload: Workload,
     duration: Duration,
 ) -> Result<Sample> {
-    let mut client = Client::connect(server, workload.dialect).await?;
+    let mut client = match workload.dialect {
+        Dialect::WebSocket => Client::on_websocket(server.address).await?,
+        _ => Client::on_stdio(server).await?,
+    };
     let depth = workload.connections;
-    let (initialize, echo) = (Call::initialize(), Call::echo(samples::SHORT_TEXT, None));
-    client.send(&initialize).await?;
-    client.receive(&initialize).await?;
-    client
-        .write(r#"{"method":"notifications/initialized","jsonrpc":"2.0"}"#)
-        .await?;
+    let echo = Call::echo(samples::SHORT_TEXT, None);
     client.call_for(&echo, depth, duration / 4).await?;
 
     let (start, cpu_before) = (Instant::now(), server.cpu_time()?);

@@ -208,7 +208,10 @@ pub fn all() -> Vec<Row> {
     };
     let start_up = Workload { metric: Metric::StartUp, connections: 1, ..stateless };
     let resident = |connections| Workload { metric: Metric::Resident, connections, ..stateless };
-    let tail = Workload { metric: Metric::TailLatency, connections: 1, server_threads: 2, ..stateless };
+    let tail = |name, title, dialect| {
+        let workload = Workload { dialect, metric: Metric::TailLatency, connections: 1, server_threads: 2, ..stateless };
+        in_set("tails")(name, title, workload).only(&[Ours, Rmcp, Turbomcp])
+    };
     let https = |name, title, is_proxied| client(name, title, Workload { dialect: Https { is_proxied }, ..session });
     let (smol, std): (&[_], &[_]) = (&["--runtime", "smol"], &["--runtime", "std"]);
     let anonymous = |name, title| in_set("oauth")(name, title, stateless).only(&[Ours]);
@@ -264,7 +267,12 @@ pub fn all() -> Vec<Row> {
             .only(&[Ours]),
         wide("task", "task, and the request for its result", of(Task)).only(&[Ours]),
         wide("start-up", "start-up, to the first reply", start_up),
-        wide("tail", "p99 of small calls beside 30 MiB echoes", tail).only(&[Ours, Rmcp, Turbomcp]),
+
+        tail("tail", "p99 of small calls beside 30 MiB echoes", Stateless),
+        tail("tail-smol", "the same on smol", Stateless).flags(smol),
+        tail("tail-std", "the same on std", Stateless).flags(std),
+        tail("tail-axum", "the same through axum", Stateless).flags(&["--host", "axum"]),
+        tail("tail-websocket", "the same, with the echoes on a WebSocket", WebSocket).only(&[Ours]),
 
         flat("sessions-100", "small call among 100 sessions", sessions(100)),
         // rmcp would need gigabytes.
