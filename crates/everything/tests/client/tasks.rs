@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use mcp_session_driver::client::prelude::*;
 use mcp_session_driver::client::{Call, Client};
@@ -144,9 +144,12 @@ async fn a_task_has_the_same_input_errors_and_cancellation_as_a_call<R: Runtime 
 
     let endless =
         || Request::tool("count", json!({ "n": 1_000_000, "interval_ms": 5 })).with_progress();
+    let start = Instant::now();
     let mut call = client.start(endless());
     until::<R>(|| served.server.stats().tasks == 3).await;
-    for _ in 0..100 {
+    // The client can cancel the task only once it has the ID. Any step after these shows that it has.
+    let most_steps_before_task = start.elapsed().as_millis() / 5;
+    for _ in 0..most_steps_before_task + 100 {
         call.progress().await.unwrap();
     }
     drop(call);
