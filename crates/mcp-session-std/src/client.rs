@@ -139,6 +139,7 @@ impl Client {
     ) -> Result<Reply, Error> {
         let request = Request::tool(name, arguments).with_progress();
         let start = self.0.prepare(request);
+        // `on_progress` must run on this thread, so the pool hands the call back at its first step.
         let (mut call, mut step) = run_in_pool(async {
             let mut call = start();
             let first_step = call.progress().await;

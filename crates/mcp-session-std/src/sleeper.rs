@@ -36,10 +36,11 @@ pub(crate) fn block_on_client<T>(future: impl Future<Output = T>) -> T {
 pub(crate) fn run_in_pool<T: Send + 'static>(
     future: impl Future<Output = T> + Send + 'static,
 ) -> T {
+    // One of the pool's own threads is warm already, and must not wait for a task that may need it.
     if threads::is_in_pool() {
         return block_on(future);
     }
-    block_on_client(threads::spawn(future))
+    run(threads::spawn(future), Waking::Together)
 }
 
 fn run<T>(future: impl Future<Output = T>, waking: Waking) -> T {

@@ -39,7 +39,7 @@ struct Response {
 const TEXT_FRAME: u8 = 0x81;
 /// The length in a frame's second byte which says that two more bytes hold the real one.
 const LONGER: u8 = 126;
-/// The same for eight more bytes.
+/// The length in that byte which says that eight more bytes hold the real one.
 const LONGEST: u8 = 127;
 const MASKED: u8 = 0x80;
 

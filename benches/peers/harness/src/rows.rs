@@ -269,10 +269,10 @@ pub fn all() -> Vec<Row> {
         wide("start-up", "start-up, to the first reply", start_up),
 
         tail("tail", "p99 of small calls beside 30 MiB echoes", Stateless),
-        tail("tail-smol", "the same on smol", Stateless).flags(smol),
-        tail("tail-std", "the same on std", Stateless).flags(std),
-        tail("tail-axum", "the same through axum", Stateless).flags(&["--host", "axum"]),
-        tail("tail-websocket", "the same, with the echoes on a WebSocket", WebSocket).only(&[Ours]),
+        tail("tail-smol", "p99 beside 30 MiB echoes, on smol", Stateless).flags(smol),
+        tail("tail-std", "p99 beside 30 MiB echoes, on std", Stateless).flags(std),
+        tail("tail-axum", "p99 beside 30 MiB echoes, through axum", Stateless).flags(&["--host", "axum"]),
+        tail("tail-websocket", "p99 beside 30 MiB echoes on a WebSocket", WebSocket).only(&[Ours]),
 
         flat("sessions-100", "small call among 100 sessions", sessions(100)),
         // rmcp would need gigabytes.

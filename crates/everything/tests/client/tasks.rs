@@ -142,13 +142,15 @@ async fn a_task_has_the_same_input_errors_and_cancellation_as_a_call<R: Runtime 
         "the job broke, as it always does"
     );
 
-    let endless =
-        || Request::tool("count", json!({ "n": 1_000_000, "interval_ms": 5 })).with_progress();
+    let interval_ms = 5;
+    let arguments = json!({ "n": 1_000_000, "interval_ms": interval_ms });
+    let endless = Request::tool("count", arguments).with_progress();
     let start = Instant::now();
-    let mut call = client.start(endless());
+    let mut call = client.start(endless);
     until::<R>(|| served.server.stats().tasks == 3).await;
-    // The client can cancel the task only once it has the ID. Any step after these shows that it has.
-    let most_steps_before_task = start.elapsed().as_millis() / 5;
+    // The client can cancel the task only once it has the task's ID. So the test reads past every step that
+    // may have been sent before the call became a task.
+    let most_steps_before_task = start.elapsed().as_millis() / interval_ms;
     for _ in 0..most_steps_before_task + 100 {
         call.progress().await.unwrap();
     }

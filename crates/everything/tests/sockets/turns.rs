@@ -10,7 +10,8 @@ use std::task::{Context, Poll, Wake, Waker};
 
 use mcp_session_driver::Caller;
 use mcp_session_driver::runtime::{BoxFuture, Listener, Socket};
-use testkit::rpc;
+use serde_json::Value;
+use testkit::{Request, rpc};
 
 use crate::process::{Process, poll_once, post};
 
@@ -24,8 +25,8 @@ struct Peer {
 }
 
 impl Peer {
-    fn send(&self, text: &str) {
-        self.unread.lock().unwrap().extend(text.as_bytes());
+    fn send(&self, bytes: &[u8]) {
+        self.unread.lock().unwrap().extend(bytes);
     }
 
     fn take_writes(&self) -> usize {
@@ -87,7 +88,7 @@ fn writes_by_turn(task: &mut BoxFuture<()>, peer: &Peer) -> Vec<usize> {
 }
 
 /// Sends `request`, with a pause before its last byte. Gives the writes in each turn after that byte.
-fn serve_in_turns(mut task: BoxFuture<()>, peer: &Peer, request: &str) -> Vec<usize> {
+fn serve_in_turns(mut task: BoxFuture<()>, peer: &Peer, request: &[u8]) -> Vec<usize> {
     let (most, last_byte) = request.split_at(request.len() - 1);
     peer.send(most);
     writes_by_turn(&mut task, peer);
@@ -95,24 +96,19 @@ fn serve_in_turns(mut task: BoxFuture<()>, peer: &Peer, request: &str) -> Vec<us
     writes_by_turn(&mut task, peer)
 }
 
-fn echo(len: usize) -> String {
-    rpc::echo(1, &"x".repeat(len)).to_string()
+fn echo(len: usize) -> Value {
+    rpc::echo(1, &"x".repeat(len))
 }
 
 fn echo_on_a_connection(len: usize) -> Vec<usize> {
     let process = Process::default();
     let server = process.server(|_| {});
-    process.take_tasks();
     let peer = Peer::default();
     let mut serving = pin!(server.serve_on(process.clone(), AcceptOnce(Some(peer.clone()))));
     assert!(poll_once(serving.as_mut()).is_pending());
     let connection = process.take_tasks().pop().unwrap();
-    let body = echo(len);
-    let request = format!(
-        "POST /mcp HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\nContent-Length: {}\r\n\r\n{body}",
-        body.len()
-    );
-    serve_in_turns(connection, &peer, &request)
+    let request = Request::post(&echo(len)).without("Accept");
+    serve_in_turns(connection, &peer, &request.bytes())
 }
 
 fn echo_on_a_pipe(len: usize) -> Vec<usize> {
@@ -124,7 +120,8 @@ fn echo_on_a_pipe(len: usize) -> Vec<usize> {
         let serving = server.serve_pipe_on(process, socket, Caller::default());
         serving.await.unwrap();
     };
-    serve_in_turns(Box::pin(pipe), &peer, &format!("{}\n", echo(len)))
+    let line = format!("{}\n", echo(len));
+    serve_in_turns(Box::pin(pipe), &peer, line.as_bytes())
 }
 
 #[test]
@@ -142,7 +139,7 @@ fn a_pipe_yields_before_it_parses_a_message_only_if_that_is_huge() {
 #[test]
 fn a_hosts_task_yields_before_it_parses_a_huge_request() {
     let server = Process::default().server(|_| {});
-    let body = echo(HUGE);
+    let body = echo(HUGE).to_string();
     let mut body = body.as_bytes();
     let mut serving = pin!(server.handle(post(), &mut body));
     assert!(poll_once(serving.as_mut()).is_pending());

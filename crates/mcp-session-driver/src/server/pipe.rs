@@ -190,6 +190,7 @@ impl OpenPipe {
             } else if framed.poll_read(cx)?.is_ready() {
                 has_read = true;
                 if turns::should_yield_after_reading(framed.buffered()) {
+                    // `Progress::More` would start another round at once, with no yield.
                     cx.waker().wake_by_ref();
                     return Ok(Progress::Waiting);
                 }
